@@ -1,0 +1,79 @@
+"""A dispatch mode that writes down the ATen calls of whatever runs under it, real or fake."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoremat._torch import OpOverload, TorchDispatchMode
+from autoremat.capture import operators
+from autoremat.capture.ir import Call, Layout, Ref, Value, leaves, map_operands, plain
+
+
+class Recorder(TorchDispatchMode):
+    """Collects `calls`. It holds no tensor, so storages die when they would without it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.freed_at: dict[Value, int] = {}
+        """For each dead storage, its last version and how many calls came before its death."""
+        self.forward, self.module, self.source = True, "", ""
+        """The labels for the calls that come next."""
+        self._live: dict[int, Value] = {}
+        self._watchers: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if operators.is_view(func) or func.namespace == "prim":
+            return func(*args, **kwargs)
+        operands, options = map_operands(self._operand, (args, kwargs))
+        result = func(*args, **kwargs)
+        writes = tuple(self._advance(operators.written(func, args, kwargs)))
+        outputs = tuple(map(self._output, leaves(result)))
+        labels = self.forward, self.module, self.source
+        self.calls.append(Call(func, operands, options, outputs, writes, *labels))
+        return result
+
+    def ref(self, tensor: Tensor) -> Ref:
+        """The tensor as an operand. A storage not seen before is external."""
+        layout = Layout.of(tensor)
+        value = self._live.get(id(tensor.untyped_storage()))
+        return Ref(value or self.admit(tensor, external=True), layout)
+
+    def admit(self, tensor: Tensor, external: bool) -> Value:
+        """Start to follow the tensor's storage."""
+        storage = tensor.untyped_storage()
+        key = id(storage)
+        value = self._live[key] = Value(Layout.of(tensor), plain(storage.nbytes()), external)
+        on_death = functools.partial(_forget, weakref.ref(self), key)
+        self._watchers[key] = weakref.ref(storage, on_death)
+        return value
+
+    def _operand(self, operand: Any) -> Any:
+        return self.ref(operand) if isinstance(operand, Tensor) else plain(operand)
+
+    def _output(self, result: Any) -> Value | None:
+        if isinstance(result, Tensor) and id(result.untyped_storage()) not in self._live:
+            return self.admit(result, external=False)
+        return None
+
+    def _advance(self, targets: list[Tensor]) -> list[tuple[Value, Value]]:
+        writes = []
+        for key in dict.fromkeys(id(target.untyped_storage()) for target in targets):
+            before = self._live[key]
+            after = self._live[key] = Value(before.layout, before.nbytes, before.external)
+            writes.append((before, after))
+        return writes
+
+
+def _forget(owner: weakref.ref[Recorder], key: int, _storage: object) -> None:
+    if recorder := owner():
+        recorder.freed_at[recorder._live.pop(key)] = len(recorder.calls)
+        del recorder._watchers[key]

@@ -1,0 +1,45 @@
+"""Rooflines of the devices that can be planned for by name. Imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """A kernel takes as long as its arithmetic or its memory traffic, whichever is slower."""
+
+    name: str
+    half_flops_per_second: float
+    single_flops_per_second: float
+    bytes_per_second: float
+    launch_seconds: float = 2e-6
+    allocation_bytes: int = 512
+    """The allocator rounds sizes up to a multiple of this."""
+
+    def seconds(self, flops: int, moved_bytes: int, half: bool) -> float:
+        rate = self.half_flops_per_second if half else self.single_flops_per_second
+        return self.launch_seconds + max(flops / rate, moved_bytes / self.bytes_per_second)
+
+
+# Round sustained rates, below the data sheets' peaks. Plans depend only on their ratios.
+ROOFLINES = {
+    roofline.name.lower(): roofline
+    for roofline in (
+        Roofline("H200", 600e12, 45e12, 4.2e12),
+        Roofline("H100", 600e12, 45e12, 2.8e12),
+        Roofline("A100", 230e12, 17e12, 1.6e12),
+        Roofline("RTX4090", 150e12, 55e12, 0.9e12),
+        Roofline("T4", 40e12, 5e12, 0.25e12),
+        Roofline("CPU", 100e9, 100e9, 10e9, launch_seconds=5e-6, allocation_bytes=1),
+    )
+}
+
+
+def roofline_named(name: str) -> Roofline:
+    """Raises `ValueError` for a device that is not listed."""
+    roofline = ROOFLINES.get(name.lower().replace(" ", ""))
+    if roofline is None:
+        known = ", ".join(roofline.name for roofline in ROOFLINES.values())
+        raise ValueError(f"Unknown device {name!r}. The known devices are {known}.")
+    return roofline

@@ -1,0 +1,72 @@
+"""Runs one kernel on the device, for its time and workspace."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoremat._torch import allocations
+from autoremat.capture.ir import Layout, leaves, map_operands
+from autoremat.cost.kernel import Kernel
+
+log = logging.getLogger(__name__)
+
+_TIMING_SECONDS = 0.002  # a kernel is repeated until this is spent
+_MOST_REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    workspace_bytes: int
+    strides: tuple[tuple[int, ...] | None, ...]
+    """Those of each real result."""
+
+
+def measure(kernel: Kernel, device: torch.device) -> Measurement | None:
+    """Returns None if the kernel rejects made-up data.
+
+    Call this in a thread of its own, where the user's autocast, modes and profiler do not reach.
+    """
+    try:
+        args, kwargs = map_operands(_made_up, (kernel.args, dict(kernel.kwargs)))
+        with allocations(device) as changes:
+            result = kernel.func(*args, **kwargs)
+        strides = tuple(x.stride() if isinstance(x, Tensor) else None for x in leaves(result))
+        del result
+        seconds = _seconds(kernel, args, kwargs, device)
+    except (RuntimeError, IndexError, ValueError) as error:
+        log.debug("estimating %s, which could not be measured: %s", kernel.func, error)
+        return None
+    promised = sum(layout.span_bytes for layout in kernel.outputs if layout)
+    return Measurement(seconds, max(0, max(accumulate(changes), default=0) - promised), strides)
+
+
+def _made_up(operand: Any) -> Any:
+    """Zero is a valid index and a half a valid probability. Masks select the most they can."""
+    if type(operand) is not Layout:
+        return operand
+    dtype = operand.dtype
+    fill = 0.5 if dtype.is_floating_point else int(dtype == torch.bool)
+    flat = torch.full(
+        (operand.span_bytes // dtype.itemsize,), fill, dtype=dtype, device=operand.device
+    )
+    return flat.as_strided(operand.shape, operand.strides)
+
+
+def _seconds(kernel: Kernel, args: Any, kwargs: Any, device: torch.device) -> float:
+    wait = torch.get_device_module(device).synchronize
+    times: list[float] = []
+    while len(times) < _MOST_REPEATS and sum(times) < _TIMING_SECONDS:
+        wait(device)
+        start = time.perf_counter()
+        kernel.func(*args, **kwargs)
+        wait(device)
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,54 @@
+"""The outcome of planning one step. Imports no torch."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+from autoremat.budget import format_bytes
+from autoremat.solve.problem import Problem, Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What to recompute in one training step, with the predicted peak and time."""
+
+    budget_bytes: int
+    peak_bytes: int
+    baseline_peak_bytes: int
+    """The peak of the step without a plan."""
+    weight_bytes: int
+    """Parameters and buffers, which are outside the budget."""
+    trainable_bytes: int
+    """Parameters that get gradients. Optimizer state is a multiple of this."""
+    extra_seconds: float
+    baseline_seconds: float
+    bound_seconds: float
+    """No plan in the space searched adds less time."""
+    solve_seconds: float
+    status: Literal["optimal", "feasible"]
+    model: str
+    fingerprint: str
+    """A digest of the names and shapes of the model's weights."""
+    device: str
+    measured: bool
+    """Whether kernel times and workspace were measured on the device, or else estimated."""
+    capture: Literal["traced", "recorded"]
+    notes: tuple[str, ...] = ()
+    """Sentences for the user: what was chunked, what did not trace and why."""
+    problem: Problem = field(repr=False)
+    schedule: Schedule = field(repr=False)
+    code: str = field(default="", repr=False)
+    """The generated Python of the rewritten regions."""
+
+    def summary(self) -> str:
+        """The plan in a few lines of text."""
+        return f"{self.model} peaks at {format_bytes(self.peak_bytes)}"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Run: a training step under its plan, joined to autograd."""

@@ -1,0 +1,158 @@
+"""What the ways of running one optimized model share: its budget, its plans and its statistics."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from autoremat.budget import Budget, format_bytes
+from autoremat.cache import digest
+from autoremat.cost.costs import Costs
+from autoremat.cost.devices import Roofline
+from autoremat.plan import Plan
+from autoremat.planner import Planner
+from autoremat.progress import spinner
+from autoremat.solve.problem import Problem, Solution
+
+log = logging.getLogger("autoremat")
+
+CLEARED = (
+    "This backward pass needs checkpoints that clear_checkpoints() dropped. "
+    "Run the forward pass again."
+)
+
+
+@dataclass
+class Stats:
+    """What an optimized model has done so far."""
+
+    steps: int = 0
+    plans: int = 0
+    held_bytes: int = 0
+    """Kept now for backward passes that have not finished."""
+    regions_recomputed: int = 0
+    ops_recomputed: int = 0
+
+
+class Checkpoints(Protocol):
+    """What one forward pass keeps for its backward pass."""
+
+    def held_bytes(self) -> int: ...
+
+    def clear(self) -> None:
+        """Drop it all. A backward pass then raises `RuntimeError(CLEARED)`."""
+
+
+class Session:
+    """The state of one call to `optimize` or `analyze`."""
+
+    def __init__(self, model: object, budget: Budget, stand_in: Roofline | None = None) -> None:
+        self.model = model
+        """The module or the plain function."""
+        self.planner = Planner(budget)
+        self.stats = Stats()
+        self.latest: Plan | None = None
+        self.in_flight: weakref.WeakSet[Checkpoints] = weakref.WeakSet()
+        self.lock = threading.RLock()
+        """Held while planning."""
+        self._stand_in = stand_in
+        self._costs: dict[torch.device, Costs] = {}
+
+    @property
+    def name(self) -> str:
+        return getattr(self.model, "__name__", type(self.model).__name__)
+
+    def costs(self, device: torch.device) -> Costs:
+        if device not in self._costs:
+            self._costs[device] = Costs(device, self._stand_in)
+        return self._costs[device]
+
+    @contextlib.contextmanager
+    def planning(self) -> Iterator[None]:
+        """Surrounds slow work. After a second it shows progress, and then logs the result."""
+        start, before = time.perf_counter(), self.latest
+        with self.lock, spinner(f"autoremat is planning {self.name}"):
+            yield
+        seconds, plan = time.perf_counter() - start, self.latest
+        if seconds > 1 and plan is not None and plan is not before:
+            peaks = format_bytes(plan.baseline_peak_bytes), format_bytes(plan.peak_bytes)
+            added = 100 * plan.extra_seconds / (plan.baseline_seconds or 1)
+            message = "planned %s in %.1f s: peak %s -> %s, time %+.0f%% (predicted)"
+            log.info(message, self.name, seconds, *peaks, added)
+
+    def conclude(
+        self,
+        problem: Problem,
+        solution: Solution,
+        *,
+        costs: Costs,
+        capture: Literal["traced", "recorded"],
+        baseline_peak_bytes: int,
+        baseline_seconds: float,
+        weights: Weights,
+        slack_bytes: int = 0,
+        notes: Sequence[str] = (),
+        code: str = "",
+    ) -> Plan:
+        """Make a solution the latest plan, or raise `BudgetError` if it is over the budget."""
+        planner = self.planner
+        if solution.status == "over budget":
+            raise planner.refuse(problem, solution, slack_bytes)
+        self.stats.plans += 1
+        self.latest = Plan(
+            budget_bytes=planner.budget_bytes
+            or planner.needed_bytes(solution.peak_bytes, slack_bytes),
+            peak_bytes=solution.peak_bytes,
+            baseline_peak_bytes=baseline_peak_bytes,
+            weight_bytes=weights.total_bytes,
+            trainable_bytes=weights.trainable_bytes,
+            extra_seconds=solution.extra_seconds,
+            baseline_seconds=baseline_seconds,
+            bound_seconds=solution.bound_seconds,
+            solve_seconds=solution.solve_seconds,
+            status=solution.status,
+            model=self.name,
+            fingerprint=weights.fingerprint,
+            device=costs.name,
+            measured=costs.measures,
+            capture=capture,
+            notes=tuple(notes),
+            problem=problem,
+            schedule=solution.schedule,
+            code=code,
+        )
+        return self.latest
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The parameters and buffers behind a step."""
+
+    total_bytes: int
+    trainable_bytes: int
+    fingerprint: str
+
+    @classmethod
+    def of(cls, model: object, read: Sequence[Tensor] = ()) -> Weights:
+        """A module's own weights, or for a function the parameters among those it `read`."""
+        if isinstance(model, nn.Module):
+            named = dict(model.named_parameters()) | dict(model.named_buffers())
+        else:
+            named = {
+                str(i): x for i, x in enumerate(x for x in read if isinstance(x, nn.Parameter))
+            }
+        sizes = [(x.numel() * x.element_size(), x.requires_grad) for x in named.values()]
+        return cls(
+            sum(size for size, _ in sizes),
+            sum(size for size, trains in sizes if trains),
+            digest([(name, tuple(tensor.shape)) for name, tensor in named.items()]),
+        )
