@@ -1,0 +1,93 @@
+"""Costed graphs as JSON files, plain or gzipped."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from autoremat.files import write_atomically
+from autoremat.solve.problem import Op, Problem
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_Bytes = Annotated[int, Field(ge=0, lt=2**50)]
+
+
+class _OpRecord(BaseModel):
+    """Other keys, such as `random` and `shapes`, do not bear on a plan and are ignored."""
+
+    model_config = ConfigDict(strict=True)
+
+    name: str = Field(alias="op")
+    module: str = ""
+    forward: bool
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    seconds: float = Field(ge=0, lt=1e9, allow_inf_nan=False)
+    workspace_bytes: _Bytes = Field(0, alias="workspace")
+    flops: int = Field(0, ge=0)
+    recomputable: bool = True
+    overwrites: tuple[int, ...] = ()
+
+
+class _GraphRecord(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    tensor_bytes: tuple[_Bytes, ...]
+    ops: tuple[_OpRecord, ...]
+    results: tuple[int, ...]
+    reserved_bytes: _Bytes = 0
+
+
+def read_graph(path: str | os.PathLike[str]) -> Problem:
+    """Raises `ValueError`, naming the cause, if the file does not hold a valid graph."""
+    data = Path(path).read_bytes()
+    try:
+        if data.startswith(_GZIP_MAGIC):
+            data = gzip.decompress(data)
+        record = _GraphRecord.model_validate_json(data)
+        ops = tuple(Op(**dict(op)) for op in record.ops)
+        problem = Problem(record.tensor_bytes, ops, record.results, record.reserved_bytes)
+        _check(problem)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "top level"
+        raise ValueError(f"{path} is not a graph file: {where}: {first['msg']}") from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is not a graph file: damaged gzip data ({error})") from error
+    except ValueError as error:
+        raise ValueError(f"{path} is not a graph file: {error}") from error
+    return problem
+
+
+def write_graph(problem: Problem, path: str | os.PathLike[str]) -> None:
+    """Write atomically, gzipped if the name ends in `.gz`."""
+    record = _GraphRecord.model_validate(asdict(problem), strict=False, by_name=True)
+    data = record.model_dump_json(by_alias=True).encode()
+    path = Path(path)
+    write_atomically(path, gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
+
+
+def _check(problem: Problem) -> None:
+    made: set[int] = set()
+    for index, op in enumerate(problem.ops):
+        where = f"op {index} ({op.name})"
+        if op.forward and index and not problem.ops[index - 1].forward:
+            raise ValueError(f"{where} is a forward op after a backward op")
+        if missing := set(op.inputs) - made:
+            raise ValueError(f"{where} reads tensor {min(missing)}, which no earlier op makes")
+        if unread := set(op.overwrites) - set(op.inputs):
+            raise ValueError(f"{where} overwrites tensor {min(unread)}, which is not its input")
+        for tensor in op.outputs:
+            if not 0 <= tensor < len(problem.tensor_bytes):
+                raise ValueError(f"{where} makes tensor {tensor}, which is not in tensor_bytes")
+            if tensor in made:
+                raise ValueError(f"{where} makes tensor {tensor}, which is already made")
+            made.add(tensor)
+    if missing := set(problem.results) - made:
+        raise ValueError(f"results lists tensor {min(missing)}, which no op makes")
