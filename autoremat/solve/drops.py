@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -118,3 +118,15 @@ class Timeline:
             ops[drop.before].update(drop.ops)
         schedule = insert(self.schedule, {step: sorted(ops[step]) for step in ops})
         return Timeline(self.graph, self.graph.without_dead_ops(schedule))
+
+    def without(self, steps: Container[int]) -> Timeline:
+        schedule = tuple(index for step, index in enumerate(self.schedule) if step not in steps)
+        return Timeline(self.graph, self.graph.without_dead_ops(schedule))
+
+    def gaps_closed_by_skipping(self, step: int) -> Iterator[tuple[slice, int]]:
+        """The steps through which, and the bytes that, a recomputation saves holding."""
+        for tensor in self.graph.ops[self.schedule[step]].outputs:
+            if tensor in self.graph.rebuildable and self.copy_before(tensor, step + 1)[1] > step:
+                last = self.copy_before(tensor, step)[1]
+                overwritten = self.simulation.overwritten.get(last) == tensor
+                yield slice(last if overwritten else last + 1, step), self.graph.sizes[tensor]

@@ -1,0 +1,97 @@
+"""Cut the forward pass into blocks, and the backward pass into the stages that undo them."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable
+from itertools import accumulate
+
+from autoremat.solve.graph import Graph
+
+MIN_BLOCK_OPS = 4
+MAX_BLOCK_OPS = 72
+MAX_BLOCKS = 1024
+"""Beyond about this many, blocks grow instead."""
+
+
+def cut_forward(graph: Graph) -> list[int]:
+    """The first op of each block, then the number of forward ops.
+
+    The thinnest cuts are made first, and of those the ones at tensors that backward reads anyway.
+    Untidy cuts, such as those inside a residual branch, are made only to split a long block.
+    """
+    crossing = _crossing(graph)
+
+    def size(tensors: Iterable[int]) -> int:
+        return sum(graph.sizes[tensor] for tensor in tensors)
+
+    def thickness(cut: int) -> tuple[int, int]:
+        return size(crossing[cut]), size(t for t in crossing[cut] if not graph.backward_readers[t])
+
+    def is_tidy(before: int, cut: int, after: int) -> bool:
+        neighbours = crossing[before] | crossing[after]
+        untidy = [t for t in crossing[cut] if t in neighbours or graph.forward_readers[t][0] < cut]
+        return 16 * size(untidy) <= min(size(crossing[cut]), size(neighbours) or math.inf)
+
+    thinnest_first = sorted(range(1, graph.turn), key=thickness)
+    min_ops = max(MIN_BLOCK_OPS, graph.turn // MAX_BLOCKS)
+    cuts = [0, graph.turn]
+    for tidy in (True, False):
+        for cut in thinnest_first:
+            at = bisect_left(cuts, cut)
+            before, after = cuts[at - 1], cuts[at]
+            shorter = min(cut - before, after - cut)
+            if tidy:
+                allowed = shorter >= min_ops and is_tidy(before, cut, after)
+            else:
+                allowed = shorter >= MAX_BLOCK_OPS // 8 and after - before > MAX_BLOCK_OPS
+            if allowed:
+                insort(cuts, cut)
+    return cuts
+
+
+def _crossing(graph: Graph) -> list[set[int]]:
+    """For the cut before each forward op, the tensors that cross it, long skips aside."""
+    crossing: list[set[int]] = [set() for _ in range(graph.turn + 1)]
+    for tensor, maker in graph.maker.items():
+        readers = graph.forward_readers[tensor]
+        near = bisect_right(readers, maker + MAX_BLOCK_OPS)
+        if near:
+            for cut in range(maker + 1, readers[near - 1] + 1):
+                crossing[cut].add(tensor)
+    return crossing
+
+
+def cut_backward(graph: Graph, owner: dict[int, int], block_count: int) -> list[range]:
+    """The backward ops of each block, given the block that owns each forward tensor.
+
+    Backward reads the blocks' tensors in falling order, apart from strays such as a mask that all
+    blocks share. A stage starts at its first read in the longest run that does fall.
+    """
+    reads = [
+        (index, block)
+        for index in range(graph.turn, len(graph.ops))
+        for block in sorted((owner[t] for t in graph.ops[index].inputs if t in owner), reverse=True)
+    ]
+    first_read = [len(graph.ops)] * block_count
+    for at in _longest_rising([-block for _, block in reads]):
+        index, block = reads[at]
+        first_read[block] = min(first_read[block], index)
+    first_read[-1] = graph.turn
+    edges = list(accumulate(first_read, min, initial=len(graph.ops)))
+    return [range(edges[block + 1], edges[block]) for block in range(block_count)]
+
+
+def _longest_rising(values: list[int]) -> list[int]:
+    """The positions of a longest subsequence that never falls, last first."""
+    tails: list[int] = []
+    previous = []
+    for position, value in enumerate(values):
+        length = bisect_right(tails, value, key=values.__getitem__)
+        previous.append(tails[length - 1] if length else -1)
+        tails[length : length + 1] = [position]
+    run = tails[-1:]
+    while run and previous[run[-1]] >= 0:
+        run.append(previous[run[-1]])
+    return run

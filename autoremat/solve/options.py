@@ -1,0 +1,100 @@
+"""Options: the ways to run a piece of the chain that no other way beats on every count."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from autoremat.solve.drops import Timeline
+from autoremat.solve.graph import Graph, insert
+from autoremat.solve.mincut import convex_hull
+from autoremat.solve.polish import Allowance, descend
+from autoremat.solve.problem import Problem, Schedule
+from autoremat.solve.simulate import unplanned
+
+HULL_POINTS = 12
+TRIES_PER_START = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    """A schedule of a piece. Peaks leave out the background as the piece's passes start."""
+
+    schedule: Schedule
+    seconds: float
+    kept_bytes: int
+    """Held from the end of the piece's forward pass to the start of its backward pass."""
+    forward_peak_bytes: int
+    backward_peak_bytes: int
+    cold: bool
+    """Keeps only the piece's inputs, so it needs no forward pass to go before it."""
+
+    def beats(self, other: Option) -> bool:
+        return (
+            self.seconds <= other.seconds
+            and self.kept_bytes <= other.kept_bytes
+            and self.backward_peak_bytes <= other.backward_peak_bytes
+            and self.forward_peak_bytes <= other.forward_peak_bytes
+            and self.cold >= other.cold
+        )
+
+
+def make_options(piece: Problem, thorough: bool) -> list[Option]:
+    """Min-cuts between keeping and recomputing, and variants of them with lower backward peaks.
+
+    Only the variants of the cold option are made unless `thorough`.
+    """
+    graph = Graph(piece)
+    everything = [index for index in range(graph.turn) if graph.ops[index].recomputable]
+    cold = _just_in_time(graph, everything)
+    cuts = [_just_in_time(graph, ops) for ops in convex_hull(graph, HULL_POINTS)]
+    timelines = [cold, *cuts]
+    seen: set[Schedule] = set()
+    for start in [cold, *cuts] if thorough else [cold]:
+        timelines += _lower_peaks(start, seen)
+    return _unbeaten(map(_describe, timelines))
+
+
+def _just_in_time(graph: Graph, ops: Collection[int]) -> Timeline:
+    """Recompute each of `ops` once, right before backward first needs it."""
+    due: dict[int, int] = {}
+    for index in sorted(ops, reverse=True):
+        outputs = graph.ops[index].outputs
+        needs = [step for tensor in outputs for step in graph.backward_readers[tensor]]
+        needs += [due[i] for tensor in outputs for i in graph.forward_readers[tensor] if i in due]
+        if needs:
+            due[index] = min(needs)
+    insertions = defaultdict(list)
+    for index in reversed(due):
+        insertions[due[index]].append(index)
+    return Timeline(graph, insert(unplanned(graph.problem), insertions))
+
+
+def _lower_peaks(timeline: Timeline, seen: set[Schedule]) -> Iterator[Timeline]:
+    """Variants with ever lower backward peaks, up to one that was `seen` already."""
+    turn = timeline.graph.turn
+    allowance = Allowance(TRIES_PER_START * len(timeline.schedule))
+    min_bytes = max(timeline.profile_bytes[turn:]) // 64 + 1
+    lower = descend(timeline, 0, allowance, start=turn, min_bytes=min_bytes)
+    for variant in chain([timeline], lower):
+        if variant.schedule in seen:
+            return
+        seen.add(variant.schedule)
+        yield variant
+
+
+def _describe(timeline: Timeline) -> Option:
+    turn, profile = timeline.graph.turn, timeline.profile_bytes
+    cold = not any(0 < first < turn < last for _, first, last in timeline.simulation.lifetimes)
+    peaks = max(profile[:turn]), max(profile[turn:])
+    return Option(timeline.schedule, timeline.extra_seconds, profile[turn], *peaks, cold)
+
+
+def _unbeaten(options: Iterable[Option]) -> list[Option]:
+    front: list[Option] = []
+    for option in sorted(options, key=lambda o: (o.seconds, o.kept_bytes, len(o.schedule))):
+        if not any(other.beats(option) for other in front):
+            front = [*(other for other in front if not option.beats(other)), option]
+    return front
