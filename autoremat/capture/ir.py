@@ -21,6 +21,7 @@ Evaluate = Callable[[Any], int]
 """Gives the number that a `Size` stands for. Where no size is symbolic, `int` will do."""
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CONCRETE = (Tensor, torch.nn.Parameter)
 
 
 def plain(number: Any) -> Any:
@@ -42,6 +43,9 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Layout:
+        if type(tensor) in _CONCRETE:  # a recorded step comes here for every operand
+            where = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+            return tuple.__new__(cls, (*where, tensor.dtype, tensor.device))
         shape, strides = tuple(map(plain, tensor.shape)), tuple(map(plain, tensor.stride()))
         return cls(shape, strides, plain(tensor.storage_offset()), tensor.dtype, tensor.device)
 

@@ -50,11 +50,18 @@ class Recorder(TorchDispatchMode):
     def admit(self, tensor: Tensor, external: bool) -> Value:
         """Start to follow the tensor's storage."""
         storage = tensor.untyped_storage()
+        value = Value(Layout.of(tensor), plain(storage.nbytes()), external)
+        self._follow(storage, value)
+        return value
+
+    def _follow(self, storage: torch.UntypedStorage, value: Value) -> None:
         key = id(storage)
-        value = self._live[key] = Value(Layout.of(tensor), plain(storage.nbytes()), external)
+        self._live[key] = value
         on_death = functools.partial(_forget, weakref.ref(self), key)
         self._watchers[key] = weakref.ref(storage, on_death)
-        return value
+
+    def _died(self, value: Value) -> None:
+        self.freed_at[value] = len(self.calls)
 
     def _operand(self, operand: Any) -> Any:
         return self.ref(operand) if isinstance(operand, Tensor) else plain(operand)
@@ -75,5 +82,5 @@ class Recorder(TorchDispatchMode):
 
 def _forget(owner: weakref.ref[Recorder], key: int, _storage: object) -> None:
     if recorder := owner():
-        recorder.freed_at[recorder._live.pop(key)] = len(recorder.calls)
+        recorder._died(recorder._live.pop(key))
         del recorder._watchers[key]
