@@ -1,0 +1,44 @@
+"""Train PyTorch models inside a memory budget: `autoremat.optimize(model, "8GiB")`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autoremat.api import analyze, clear_checkpoints, get_plan, get_stats, optimize, restore
+    from autoremat.errors import BudgetError
+    from autoremat.exporting import export
+    from autoremat.plan import Plan
+    from autoremat.sequential import CheckpointedSequential
+
+__all__ = [
+    "BudgetError",
+    "CheckpointedSequential",
+    "Plan",
+    "analyze",
+    "clear_checkpoints",
+    "export",
+    "get_plan",
+    "get_stats",
+    "optimize",
+    "restore",
+]
+
+# Loaded on first use, so that the solver and the command line's help do not wait for torch.
+_HOMES = {
+    "BudgetError": "errors",
+    "CheckpointedSequential": "sequential",
+    "Plan": "plan",
+    "export": "exporting",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'autoremat' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"autoremat.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -174,3 +175,27 @@ def packed_tensors(node: Any) -> list[Any]:
 
 
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+
+_entered: list[TorchDispatchMode] = []
+_entering = threading.Lock()
+
+
+@contextlib.contextmanager
+def entered_by_any_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """`with mode`, for a mode that threads may leave in another order than they entered it.
+
+    Each mode restores process-wide flags from its `old_*` attributes. Out of order, that would
+    leave them set for good, and `torch.compile` switched off.
+    """
+    with _entering:
+        mode.__enter__()
+        _entered.append(mode)
+    try:
+        yield
+    finally:
+        with _entering:
+            for later in _entered[_entered.index(mode) + 1 :]:
+                for name in [name for name in vars(mode) if name.startswith("old_")]:
+                    vars(mode)[name], vars(later)[name] = vars(later)[name], vars(mode)[name]
+            _entered.remove(mode)
+            mode.__exit__(None, None, None)

@@ -13,6 +13,7 @@ from autoremat import solve
 from autoremat.budget import Budget, format_bytes
 from autoremat.cache import Cache, digest, source_digest
 from autoremat.errors import BudgetError
+from autoremat.plan import Plan
 from autoremat.solve.problem import Problem, Schedule, Solution
 from autoremat.solve.simulate import simulate, unplanned
 
@@ -39,8 +40,8 @@ def require_plannable(op_count: int) -> None:
 class Planner:
     """Slack, in the methods below, is memory that the step may need beyond its predicted peak."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, saved: Plan | None = None) -> None:
+        self.budget, self.saved = budget, saved
         self.budget_bytes = int(budget.amount) if budget.kind == "bytes" else None
         """None for "min", and until `settle` has been called."""
         self._settled_on_bytes: int | None = None
@@ -78,7 +79,15 @@ class Planner:
     def solve(self, problem: Problem, slack_bytes: int = 0) -> Solution:
         """The fastest schedule in the budget, or else the smallest, marked "over budget"."""
         require_plannable(len(problem.ops))
-        return self._solve(problem, self.room_bytes(slack_bytes))
+        solution = self.recall(problem, slack_bytes)
+        return solution or self._solve(problem, self.room_bytes(slack_bytes))
+
+    def recall(self, problem: Problem, slack_bytes: int = 0) -> Solution | None:
+        """The saved plan's schedule, if it is one of this problem and still fits."""
+        if self.saved is None or structure(self.saved.problem) != structure(problem):
+            return None
+        self.learn(problem, self.saved.schedule)
+        return self._fitting(problem, self.saved.schedule, slack_bytes)
 
     def ladder(self, problem: Problem) -> list[Schedule]:
         """Learn schedules from no recomputation down to the lowest peak, for `refit` to pick from."""
@@ -95,12 +104,8 @@ class Planner:
 
     def refit(self, problem: Problem, slack_bytes: int = 0) -> Solution | None:
         """The shortest known schedule that fits a problem with other sizes, if there is one."""
-        room_bytes = self.room_bytes(slack_bytes)
-        for schedule in sorted(self._known.get(structure(problem), ()), key=len):
-            run = simulate(problem, schedule)
-            if room_bytes is None or run.peak_bytes <= room_bytes:
-                return Solution(schedule, run.peak_bytes, run.extra_seconds, "feasible", 0.0, 0.0)
-        return None
+        known = sorted(self._known.get(structure(problem), ()), key=len)
+        return next(filter(None, (self._fitting(problem, s, slack_bytes) for s in known)), None)
 
     def refuse(self, problem: Problem, smallest: Solution, slack_bytes: int = 0) -> BudgetError:
         """The error for a problem whose `smallest` schedule is over the budget."""
@@ -120,6 +125,12 @@ class Planner:
             'Raise the budget, use "min" or shrink the batch.',
             minimum_bytes,
         )
+
+    def _fitting(self, problem: Problem, schedule: Schedule, slack_bytes: int) -> Solution | None:
+        run, room_bytes = simulate(problem, schedule), self.room_bytes(slack_bytes)
+        if room_bytes is not None and run.peak_bytes > room_bytes:
+            return None
+        return Solution(schedule, run.peak_bytes, run.extra_seconds, "feasible", 0.0, 0.0)
 
     def _solve(self, problem: Problem, room_bytes: int | None) -> Solution:
         key = digest(source_digest(Path(solve.__file__).parent), problem, room_bytes)

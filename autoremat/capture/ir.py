@@ -59,6 +59,11 @@ class Layout(NamedTuple):
         shape, strides = tuple(map(evaluate, self.shape)), tuple(map(evaluate, self.strides))
         return Layout(shape, strides, evaluate(self.offset), self.dtype, self.device)
 
+    def agrees_with(self, strides: tuple[Size, ...]) -> bool:
+        """Whether these strides put every element in the same place."""
+        dims = zip(self.shape, self.strides, strides, strict=False)
+        return self.numel == 0 or all(n == 1 or own == other for n, own, other in dims)
+
     @property
     def numel(self) -> Size:
         return math.prod(self.shape)

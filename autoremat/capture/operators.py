@@ -10,6 +10,7 @@ import torch
 
 from autoremat._torch import OpOverload, schema
 from autoremat.capture.ir import Call, leaves
+from autoremat.rewrite.primitives import default_generator
 
 aten = torch.ops.aten
 
@@ -105,9 +106,3 @@ def generator(call: Call) -> torch.Generator:
     if (private := argument(call, "generator")) is not None:
         return private
     return default_generator(call.makes[0].layout.device)
-
-
-def default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index]

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from autoremat.cache import Cache, digest, source_digest
-from autoremat.capture.operators import default_generator
 from autoremat.cost.devices import ROOFLINES, Roofline
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.measure import Measurement, measure
+from autoremat.rewrite.primitives import default_generator
 
 _measurements = Cache("kernels", Measurement)
 

@@ -55,15 +55,22 @@ class Checkpoints(Protocol):
 class Session:
     """The state of one call to `optimize` or `analyze`."""
 
-    def __init__(self, model: object, budget: Budget, stand_in: Roofline | None = None) -> None:
+    def __init__(
+        self,
+        model: object,
+        budget: Budget,
+        stand_in: Roofline | None = None,
+        saved: Plan | None = None,
+    ) -> None:
         self.model = model
         """The module or the plain function."""
-        self.planner = Planner(budget)
+        self.planner = Planner(budget, saved)
         self.stats = Stats()
         self.latest: Plan | None = None
         self.in_flight: weakref.WeakSet[Checkpoints] = weakref.WeakSet()
         self.lock = threading.RLock()
         """Held while planning."""
+        self._planning = False
         self._stand_in = stand_in
         self._costs: dict[torch.device, Costs] = {}
 
@@ -80,8 +87,16 @@ class Session:
     def planning(self) -> Iterator[None]:
         """Surrounds slow work. After a second it shows progress, and then logs the result."""
         start, before = time.perf_counter(), self.latest
-        with self.lock, spinner(f"autoremat is planning {self.name}"):
-            yield
+        with self.lock:
+            if self._planning:
+                yield
+                return
+            self._planning = True
+            try:
+                with spinner(f"autoremat is planning {self.name}"):
+                    yield
+            finally:
+                self._planning = False
         seconds, plan = time.perf_counter() - start, self.latest
         if seconds > 1 and plan is not None and plan is not before:
             peaks = format_bytes(plan.baseline_peak_bytes), format_bytes(plan.peak_bytes)
@@ -105,6 +120,7 @@ class Session:
     ) -> Plan:
         """Make a solution the latest plan, or raise `BudgetError` if it is over the budget."""
         planner = self.planner
+        require_same_model(planner.saved, weights)
         if solution.status == "over budget":
             raise planner.refuse(problem, solution, slack_bytes)
         self.stats.plans += 1
@@ -146,13 +162,22 @@ class Weights:
         """A module's own weights, or for a function the parameters among those it `read`."""
         if isinstance(model, nn.Module):
             named = dict(model.named_parameters()) | dict(model.named_buffers())
+            tensors = list(named.values())
+            classes = [type(module).__name__ for module in model.modules()]
+            identity: object = classes, [(name, tuple(x.shape)) for name, x in named.items()]
         else:
-            named = {
-                str(i): x for i, x in enumerate(x for x in read if isinstance(x, nn.Parameter))
-            }
-        sizes = [(x.numel() * x.element_size(), x.requires_grad) for x in named.values()]
+            tensors = [x for x in read if isinstance(x, nn.Parameter)]
+            identity = sorted(tuple(x.shape) for x in tensors)
         return cls(
-            sum(size for size, _ in sizes),
-            sum(size for size, trains in sizes if trains),
-            digest([(name, tuple(tensor.shape)) for name, tensor in named.items()]),
+            sum(x.numel() * x.element_size() for x in tensors),
+            sum(x.numel() * x.element_size() for x in tensors if x.requires_grad),
+            digest(identity),
+        )
+
+
+def require_same_model(saved: Plan | None, weights: Weights) -> None:
+    if saved is not None and saved.fingerprint != weights.fingerprint:
+        raise ValueError(
+            f"This plan was made for another model ({saved.model}), with other layers or weight "
+            "shapes. Pass a budget instead, to plan anew."
         )

@@ -1,0 +1,152 @@
+"""Every private TorchDynamo name that autoremat uses. Apart from `_torch`, as it is slow to load."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo import config, exc, symbolic_convert, variables
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.eval_frame import _is_in_optimized_module as is_tracing
+from torch._dynamo.eval_frame import reset_code
+from torch._dynamo.exc import RecompileError
+from torch._dynamo.utils import get_real_value
+from torch._guards import TracingContext
+from torch._ops import HigherOrderOperator
+
+from autoremat._torch import FakeTensorMode, version
+from autoremat.errors import Untraceable
+
+__all__ = ["HigherOrderOperator", "RecompileError", "is_tracing", "reset_code"]
+
+TRACING_ERRORS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit, Untraceable)
+
+_ASKS_IF_TRACED = "transformers.utils.import_utils.is_tracing"
+
+_SETTINGS = {
+    "allow_rnn": True,
+    "enable_dynamo_decompositions": False,  # they round differently
+    "optimize_ddp": False,
+    "recompile_limit": 64,  # the caller has a lower limit of its own
+    "run_gc_after_compile": False,
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # a weight may be cast or frozen in place
+    "specialize_float": True,
+    "suppress_errors": False,
+    "trace_numpy": False,  # would replace NumPy's random stream and its rounding
+}
+
+
+def settings(may_trace: bool) -> Any:
+    """Dynamo's configuration around one call."""
+    return config.patch(**_SETTINGS, error_on_recompile=not may_trace)
+
+
+def fake_mode() -> FakeTensorMode:
+    """The mode of the trace in progress. What is assumed of its sizes becomes a guard."""
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    return mode
+
+
+def refuse_python_randomness() -> None:
+    """For a backend to call. Dynamo draws ahead of the graph, and on a failed trace draws twice."""
+    if symbolic_convert.InstructionTranslator.current_tx().output.random_calls:
+        _no_random()
+
+
+def cause(error: Exception) -> BaseException:
+    """The error that a backend raised, or else Dynamo's own."""
+    return error.inner_exception if isinstance(error, exc.BackendCompilerFailed) else error
+
+
+def user_line(error: BaseException) -> str:
+    """Where in the user's code a trace failed, if Dynamo knows."""
+    stack = getattr(error, "real_stack", None)
+    return f"{stack[-1].filename}:{stack[-1].lineno}" if stack else ""
+
+
+def expect(condition: torch.Tensor, outcome: bool) -> None:
+    """Stands in a graph where the trace followed one side of a branch on `condition`."""
+
+
+@contextlib.contextmanager
+def tracing_like_eager() -> Iterator[None]:
+    """Make Dynamo follow the path that eager takes. Other threads' traces wait meanwhile.
+
+    Hugging Face models ask whether they are being traced, and if so avoid branching on their masks:
+    they build a dense one for which eager has no need. So the answer here is no, and a branch on
+    integer data follows the real value and leaves an `expect` for later calls to check.
+    """
+    function = variables.UserFunctionVariable
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(compile_lock)
+        denying = _denying_the_trace(function.call_function)
+        stack.enter_context(mock.patch.object(function, "call_function", denying))
+        stack.enter_context(mock.patch.object(variables.RandomVariable, "__init__", _no_random))
+        for translator in _translators(symbolic_convert.InstructionTranslatorBase):
+            table = [_following_data(handler) for handler in translator.dispatch_table]
+            stack.enter_context(mock.patch.object(translator, "dispatch_table", table))
+        yield
+
+
+def _denying_the_trace(call_function: Any) -> Any:
+    def call(callee: Any, *args: Any, **kwargs: Any) -> Any:
+        function = callee.fn
+        if f"{function.__module__}.{function.__name__}" == _ASKS_IF_TRACED:
+            return variables.ConstantVariable.create(False)
+        return call_function(callee, *args, **kwargs)
+
+    return call
+
+
+def _no_random(*_args: Any, **_kwargs: Any) -> None:
+    raise Untraceable("it draws from Python's random module")
+
+
+def _translators(base: Any) -> list[Any]:
+    return [base, *(each for child in base.__subclasses__() for each in _translators(child))]
+
+
+def _following_data(handler: Any) -> Any:
+    if "generic_jump" not in getattr(handler, "__qualname__", ""):
+        return handler
+
+    def jump(translator: Any, instruction: Any) -> None:
+        condition = translator.stack[-1].realize()
+        keeps_operand = instruction.opname.endswith("OR_POP")
+        if condition.is_tensor() and _is_integer_data(node := condition.as_proxy().node):
+            output = translator.output
+            outcome = operator.truth(get_real_value(node, output.current_tracer))
+            output.create_proxy("call_function", expect, (condition.as_proxy(), outcome), {})
+            depth = len(translator.stack)
+            translator.stack[-1] = variables.ConstantVariable.create(outcome)
+            handler(translator, instruction)
+            if keeps_operand and len(translator.stack) == depth:
+                translator.stack[-1] = condition
+        else:
+            handler(translator, instruction)
+
+    return jump
+
+
+def _is_integer_data(condition: fx.Node) -> bool:
+    """Whether a node comes from masks, ids and sizes alone, by steps that can safely run now."""
+    pending, seen = [condition], {condition}
+    while pending:
+        node = pending.pop()
+        example = node.meta.get("example_value")
+        if "rand" in node.name:
+            return False
+        if isinstance(example, torch.Tensor):
+            changed = node.op != "placeholder" and version(example) > 0
+            if changed or example.is_floating_point():
+                return False
+        pending += set(node.all_input_nodes) - seen
+        seen.update(node.all_input_nodes)
+    return True

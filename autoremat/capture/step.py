@@ -1,0 +1,128 @@
+"""A whole training step as one list of calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from autoremat.capture.ir import Call, Evaluate, Ref, Size, Value, map_operands
+from autoremat.errors import Untraceable
+
+
+@dataclass(frozen=True)
+class Marker:
+    """The `func` of a call that is no operator."""
+
+    name: str
+
+
+INCOMING = Marker("incoming gradient")
+"""Makes the gradient of the output whose index is its argument."""
+
+EXPECT = Marker("expected branch")
+"""States that its first argument has the truth value of its second, as it had when traced."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Forward calls and then backward calls. Passes take one step and return another."""
+
+    inputs: tuple[Value | sympy.Symbol | None, ...]
+    """One for each placeholder of the graph: a tensor, a size, or a size that became constant."""
+    input_names: tuple[str, ...]
+    """Distinct identifiers, for generated code."""
+    calls: tuple[Call, ...]
+    outputs: tuple[Any, ...] = ()
+    gradients: Mapping[int, Ref] = field(default_factory=dict)
+    """By index into `inputs`."""
+    constants: Mapping[Value, Tensor] = field(default_factory=dict)
+    parameters: frozenset[Value] = frozenset()
+    saved: frozenset[Value] = frozenset()
+    """What eager's backward pass reads."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def results(self) -> list[Value]:
+        """The storages that outlive the step."""
+        refs = [x for x in (*self.outputs, *self.gradients.values()) if type(x) is Ref]
+        return list(dict.fromkeys(ref.value for ref in refs if not ref.value.external))
+
+    @property
+    def device(self) -> torch.device:
+        """Where the step computes. A few scalars on the host do not count."""
+        devices = {value.layout.device for call in self.calls for value in call.makes}
+        accelerators = {device for device in devices if device.type != "cpu"}
+        if len(accelerators) > 1:
+            raise Untraceable("it computes on several devices")
+        return accelerators.pop() if accelerators else torch.device("cpu")
+
+    def with_calls(self, calls: Iterable[Call]) -> Step:
+        return replace(self, calls=tuple(calls))
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """The `func` of a call that runs `body` on one chunk of rows after another.
+
+    The body's inputs are START, ROWS, the call's arguments, and the call's outputs to be filled.
+    """
+
+    body: Step
+    rows: Size
+    chunks: int
+    sums: frozenset[int]
+    """The outputs that start at zero and add up over the chunks."""
+    overhead: frozenset[Call]
+    """The body's calls that the unchunked step would not make."""
+    name = "chunked loop"
+
+
+START, ROWS = sympy.symbols("start rows", integer=True, nonnegative=True)
+
+
+def evaluator(sizes: Mapping[sympy.Symbol, int]) -> Evaluate:
+    """Evaluates each distinct expression once."""
+    if not sizes:
+        return int
+    known: dict[Any, Any] = {}
+    numbers = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+
+    def evaluate(size: Any) -> Any:
+        if type(size) is int:
+            return size
+        if size not in known:
+            number = size.xreplace(numbers)
+            kind = int if number.is_Integer else bool if number.is_Boolean else float
+            known[size] = kind(number)
+        return known[size]
+
+    return evaluate
+
+
+def needed_for(calls: Sequence[Call], wanted: Iterable[Value]) -> list[Call]:
+    """The calls, in order, from which the `wanted` values come."""
+    missing = set(wanted)
+    found = []
+    for call in reversed(calls):
+        if not missing.isdisjoint(call.makes):
+            missing.update(call.reads)
+            found.append(call)
+    return found[::-1]
+
+
+def substituted(call: Call, values: Mapping[Value, Value]) -> Call:
+    """The call on other values, laid out like those that they replace."""
+
+    def change(operand: Any) -> Any:
+        replaced = type(operand) is Ref and operand.value in values
+        return Ref(values[operand.value], operand.layout) if replaced else operand
+
+    args, kwargs = map_operands(change, (call.args, call.kwargs))
+    outputs = tuple(value and values.get(value, value) for value in call.outputs)
+    writes = tuple((values.get(old, old), values.get(new, new)) for old, new in call.writes)
+    return replace(call, args=args, kwargs=kwargs, outputs=outputs, writes=writes)

@@ -1,0 +1,163 @@
+"""From a traced `Step` to the solver's `Problem`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import accumulate
+
+import sympy
+
+from autoremat._torch import OpOverload
+from autoremat.capture.ir import Call, Value
+from autoremat.capture.step import INCOMING, ROWS, START, Loop, Step, evaluator
+from autoremat.cost.costs import Cost, Costs
+from autoremat.cost.externals import protect
+from autoremat.cost.kernel import Kernel
+from autoremat.cost.rescale import rescale
+from autoremat.rewrite.inplace import overwritable
+from autoremat.solve.problem import Op, Problem
+from autoremat.solve.simulate import simulate, unplanned
+
+Sizes = Mapping[sympy.Symbol, int]
+
+_FREE = Cost(0.0, 0, 0)
+
+
+class Lowering:
+    """A step costed at given sizes. Op `i` is `step.calls[i]`, and tensor `i` is `values[i]`."""
+
+    def __init__(self, step: Step, sizes: Sizes, costs: Costs) -> None:
+        self.step, self.sizes, self.costs = step, sizes, costs
+        self.values = [value for call in step.calls for value in call.makes if not value.external]
+        self._evaluate = evaluate = evaluator(sizes)
+        forward = (call for call in step.calls if call.forward)
+        self.protection = protect(forward, step.saved, step.parameters, evaluate)
+        self.kernels = {
+            call: Kernel.of(call, evaluate)
+            for call in step.calls
+            if isinstance(call.func, OpOverload)
+        }
+        self.bodies = {
+            call: Lowering(call.func.body, _first_chunk(call.func, sizes), costs)
+            for call in step.calls
+            if isinstance(call.func, Loop)
+        }
+        self.problem = self._problem()
+
+    def measure(self, limit_bytes: float) -> None:
+        """Replace estimates with measurements, for the kernels that fit in `limit_bytes`."""
+        for body in self.bodies.values():
+            body.measure(limit_bytes)
+        self.costs.measure(self.kernels.values(), limit_bytes)
+        self.problem = self._problem()
+
+    def layouts_hold(self) -> bool:
+        """Whether each measured kernel gave the strides that the trace, and so each view, assumes."""
+        for kernel in set(self.kernels.values()):
+            if found := self.costs.measurements.get(kernel):
+                for layout, strides in zip(kernel.outputs, found.strides, strict=False):
+                    if layout and strides and not layout.agrees_with(strides):
+                        return False
+        return all(body.layouts_hold() for body in self.bodies.values())
+
+    def at(self, sizes: Sizes) -> Problem:
+        """The problem at other sizes, with costs scaled from these."""
+        problem = rescale(self.problem, self._tensor_bytes(sizes))
+        ops = list(problem.ops)
+        for index, call in enumerate(self.step.calls):
+            if body := self.bodies.get(call):
+                inside = body.at(_first_chunk(call.func, sizes))
+                ops[index] = replace(ops[index], workspace_bytes=unplanned_peak_bytes(inside))
+        return replace(problem, ops=tuple(ops), reserved_bytes=self._copied_bytes(sizes))
+
+    @property
+    def seconds(self) -> float:
+        return sum(op.seconds for op in self.problem.ops)
+
+    @property
+    def chunking_share(self) -> float:
+        """The share of `seconds` that loops spend on work that eager does not do."""
+        overhead_seconds = sum(
+            op.seconds * self._trips(call.func)
+            for call, body in self.bodies.items()
+            for inner, op in zip(body.step.calls, body.problem.ops, strict=True)
+            if inner in call.func.overhead
+        )
+        return overhead_seconds and overhead_seconds / self.seconds
+
+    def incoming_bytes(self, sizes: Sizes) -> int:
+        """The gradients that the caller hands in, and may hold until the backward pass ends."""
+        incoming = (call.makes[0] for call in self.step.calls if call.func is INCOMING)
+        return sum(evaluator(sizes)(value.nbytes) for value in incoming)
+
+    def eager_peak_bytes(self, freed_at: Mapping[Value, int], sizes: Sizes) -> int:
+        """The peak when storages live as long as eager keeps them, which `freed_at` tells."""
+        evaluate, calls = evaluator(sizes), self.step.calls
+        ops = (self.problem if sizes == self.sizes else self.at(sizes)).ops
+        change = [0] * (len(calls) + 1)
+        for position, call in enumerate(calls):
+            change[position] += sum(evaluate(v.nbytes) for v in call.outputs if v is not None)
+        for value, position in freed_at.items():
+            change[position] -= 0 if value.external else evaluate(value.nbytes)
+        levels = zip(accumulate(change), ops, strict=False)
+        return max((held + op.workspace_bytes for held, op in levels), default=0)
+
+    def _problem(self) -> Problem:
+        ids = {value: index for index, value in enumerate(self.values)}
+        borrowed = {call.makes[0] for call in self.step.calls if call.func is INCOMING}
+
+        def op(call: Call) -> Op:
+            cost = self._cost(call)
+            return Op(
+                name=call.func.__name__ if call in self.kernels else call.func.name,
+                module=call.module,
+                forward=call.forward,
+                inputs=tuple(ids[value] for value in call.reads if not value.external),
+                outputs=tuple(ids[value] for value in call.makes if not value.external),
+                seconds=cost.seconds,
+                workspace_bytes=cost.workspace_bytes,
+                flops=cost.flops,
+                recomputable=call.forward and call not in self.protection.pinned,
+                overwrites=tuple(ids[v] for v in overwritable(call) if v not in borrowed),
+            )
+
+        return Problem(
+            tensor_bytes=tuple(self._tensor_bytes(self.sizes)),
+            ops=tuple(map(op, self.step.calls)),
+            results=tuple(ids[value] for value in self.step.results),
+            reserved_bytes=self._copied_bytes(self.sizes),
+        )
+
+    def _cost(self, call: Call) -> Cost:
+        if call in self.kernels:
+            return self.costs[self.kernels[call]]
+        if call not in self.bodies:
+            return _FREE
+        body, trips = self.bodies[call], self._trips(call.func)
+        flops = sum(op.flops for op in body.problem.ops)
+        return Cost(body.seconds * trips, unplanned_peak_bytes(body.problem), int(flops * trips))
+
+    def _trips(self, loop: Loop) -> float:
+        return self._evaluate(loop.rows) / _first_chunk(loop, self.sizes)[ROWS]
+
+    def _tensor_bytes(self, sizes: Sizes) -> list[int]:
+        return list(self._allocated(self.values, sizes))
+
+    def _copied_bytes(self, sizes: Sizes) -> int:
+        return sum(
+            self._allocated([v for v in self.step.inputs if v in self.protection.copied], sizes)
+        )
+
+    def _allocated(self, values: list[Value], sizes: Sizes) -> Iterator[int]:
+        evaluate = evaluator(sizes)
+        return (self.costs.allocated_bytes(evaluate(value.nbytes)) for value in values)
+
+
+def unplanned_peak_bytes(problem: Problem) -> int:
+    return simulate(problem, unplanned(problem)).peak_bytes
+
+
+def _first_chunk(loop: Loop, sizes: Sizes) -> Sizes:
+    rows = evaluator(sizes)(loop.rows)
+    return {**sizes, START: 0, ROWS: -(-rows // loop.chunks)}

@@ -1,0 +1,1 @@
+"""Rewrite: passes from one `Step` to another, and from a schedule to `GraphModule` regions."""

@@ -1,0 +1,160 @@
+"""Plans one traced graph: picks among its variants, and adapts the choice to new input sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from autoremat.capture.joint import Joint
+from autoremat.capture.step import evaluator
+from autoremat.cost.costs import Costs
+from autoremat.cost.lower import Lowering, Sizes, unplanned_peak_bytes
+from autoremat.cost.rescale import rescaling_slack_bytes
+from autoremat.errors import Untraceable
+from autoremat.planner import Planner
+from autoremat.rewrite.variants import variants
+from autoremat.solve import Problem, Schedule, Solution, lower_bound_bytes
+
+_GOOD_ENOUGH = 0.01  # of the step's time: no other variant is tried for less
+_WORTH_SHRINKING = 0.98  # a costlier variant must lower the smallest peak at least to this
+
+
+@dataclass(frozen=True)
+class Choice:
+    lowering: Lowering
+    problem: Problem
+    solution: Solution
+    slack_bytes: int
+
+    @property
+    def fits(self) -> bool:
+        return self.solution.status != "over budget"
+
+    @property
+    def seconds(self) -> float:
+        return self.lowering.seconds + self.solution.extra_seconds
+
+
+class Chooser:
+    """The variants of one step, costed at one set of sizes."""
+
+    def __init__(
+        self, joint: Joint, sizes: Sizes, costs: Costs, planner: Planner, exact: bool
+    ) -> None:
+        self.eager = Lowering(joint.step, sizes, costs)
+        self.sizes, self.costs, self.planner = sizes, costs, planner
+        self._freed_at = joint.freed_at
+        self._steps = variants(joint.step, evaluator(sizes), exact)
+        self._lowerings: list[Lowering] = []
+        self._chosen: Lowering | None = None
+        self._solve_seconds = 0.0
+
+    def baseline_peak_bytes(self, sizes: Sizes) -> int:
+        return self.eager.eager_peak_bytes(self._freed_at, sizes)
+
+    def choose(self, trainable_bytes: int) -> Choice:
+        """The fastest choice that fits, or else the smallest."""
+        planner, device = self.planner, self.costs.device
+        foreseen = planner.foresee(self.baseline_peak_bytes(self.sizes), device, trainable_bytes)
+        if foreseen is not None:
+            self.eager.measure(foreseen)
+        planner.settle(self.baseline_peak_bytes(self.sizes), device, trainable_bytes)
+        choice = self._saved() or (foreseen is not None and self._fastest()) or self._smallest()
+        self.eager.measure(planner.budget_bytes or choice.solution.peak_bytes)
+        self._chosen = choice.lowering
+        return replace(choice, solution=replace(choice.solution, solve_seconds=self._solve_seconds))
+
+    def refit(self, sizes: Sizes) -> Choice | None:
+        """A choice for other sizes from the schedules found so far, if one of them fits."""
+        lowering = self._chosen
+        if lowering is None:
+            return None
+        problem = lowering.at(sizes)
+        slack_bytes = lowering.incoming_bytes(sizes) + rescaling_slack_bytes(problem)
+        solution = self.planner.refit(problem, slack_bytes)
+        return solution and Choice(lowering, problem, solution, slack_bytes)
+
+    def ladder(self) -> list[Schedule]:
+        """Schedules for `refit` to pick from, whether the sizes grow or shrink."""
+        assert self._chosen is not None
+        return self.planner.ladder(self._chosen.problem)
+
+    def _variants(self) -> Iterator[Lowering]:
+        yield from self._lowerings
+        for step in self._steps:
+            self._lowerings.append(Lowering(step, self.sizes, self.costs))
+            yield self._lowerings[-1]
+
+    def _saved(self) -> Choice | None:
+        for lowering in self._variants() if self.planner.saved else ():
+            if self.planner.recall(lowering.problem) and self._measure(lowering):
+                choice = self._solve(lowering)
+                return choice if choice.fits else None
+        return None
+
+    def _fastest(self) -> Choice | None:
+        room_bytes = self.planner.room_bytes(self.eager.incoming_bytes(self.sizes))
+        assert room_bytes is not None
+        best: Choice | None = None
+        for lowering in self._promising_first(room_bytes):
+            if lower_bound_bytes(lowering.problem) > room_bytes or not self._measure(lowering):
+                continue
+            if best and lowering.seconds >= best.seconds:
+                continue
+            choice = self._solve(lowering)
+            if choice.fits and best and choice.seconds >= best.seconds:
+                break
+            if choice.fits:
+                best = choice
+                if choice.solution.extra_seconds <= _GOOD_ENOUGH * lowering.seconds:
+                    break
+        return best
+
+    def _promising_first(self, room_bytes: int) -> Iterator[Lowering]:
+        """Eager's kernels go first if they fit as they are, and are skipped if the next are as fast."""
+        lowerings = self._variants()
+        plain = next(lowerings)
+        if unplanned_peak_bytes(plain.problem) <= room_bytes:
+            yield plain
+            yield from lowerings
+            return
+        second = next(lowerings, None)
+        outdone = (
+            second
+            and self._measure(second)
+            and second.seconds <= plain.seconds * (1 + _GOOD_ENOUGH)
+        )
+        if not outdone:
+            yield plain
+        if second:
+            yield second
+        yield from lowerings
+
+    def _smallest(self) -> Choice:
+        best: Choice | None = None
+        bounds = {each: lower_bound_bytes(each.problem) for each in self._variants()}
+        for lowering in sorted(bounds, key=bounds.__getitem__):
+            target_bytes = best.solution.peak_bytes * _WORTH_SHRINKING if best else math.inf
+            if bounds[lowering] < target_bytes and self._measure(lowering, math.inf):
+                choice = self._solve(lowering)
+                if (
+                    best is None
+                    or (choice.fits and not best.fits)
+                    or choice.solution.peak_bytes < target_bytes
+                ):
+                    best = choice
+        if best is None:
+            raise Untraceable("a kernel lays out its result otherwise than PyTorch predicts")
+        return best
+
+    def _measure(self, lowering: Lowering, limit_bytes: float | None = None) -> bool:
+        """Whether the variant's kernels then prove to lay out their results as traced."""
+        lowering.measure(limit_bytes or self.planner.budget_bytes or math.inf)
+        return lowering.layouts_hold()
+
+    def _solve(self, lowering: Lowering) -> Choice:
+        slack_bytes = lowering.incoming_bytes(self.sizes)
+        solution = self.planner.solve(lowering.problem, slack_bytes)
+        self._solve_seconds += solution.solve_seconds
+        return Choice(lowering, lowering.problem, solution, slack_bytes)

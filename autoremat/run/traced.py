@@ -1,0 +1,220 @@
+"""Runs the steps that trace whole, as rewritten regions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from autoremat.capture import operators
+from autoremat.capture.dynamo import Miss, Tracer
+from autoremat.capture.joint import trace_joint
+from autoremat.capture.step import EXPECT, INCOMING, Step, needed_for
+from autoremat.cost.lower import Lowering
+from autoremat.errors import Untraceable
+from autoremat.plan import Plan
+from autoremat.rewrite.regions import rewrite, straight_line
+from autoremat.rewrite.tidy import has_effect
+from autoremat.run.autograd import Pass, Runnable
+from autoremat.run.choose import Choice, Chooser
+from autoremat.run.session import Session, Weights
+from autoremat.solve import Schedule
+
+_MOST_TRACES = 8  # a step that keeps changing is cheaper to record than to trace again
+_FAILURE_COST = 3  # in traces
+_REMEMBERED_SIZES = 64
+
+
+class _OtherBranch(Exception):
+    """The data takes another branch than the one that this graph followed."""
+
+
+class Traced:
+    """One model's graphs. A call that none of them can serve raises `Untraceable`."""
+
+    def __init__(self, session: Session, forward: Callable[..., Any], exact: bool) -> None:
+        self._session, self._forward, self._exact = session, forward, exact
+        self._tracers: dict[tuple[bool, ...], list[Tracer[Graph]]] = {}
+        self._traces_left = _MOST_TRACES
+        self._refusal = "it keeps changing from call to call"
+
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        for tracer in self._tracers.get(_attention_backends(), ()):
+            with contextlib.suppress(Miss, _OtherBranch):
+                return tracer.call(Graph.run, args, kwargs)
+        tracer, _ = self._trace(args, kwargs)
+        return tracer.call(Graph.run, args, kwargs)
+
+    def plan(self, args: Any, kwargs: Any) -> Plan:
+        """Plan this call, and run nothing."""
+        return self._trace(args, kwargs)[1]
+
+    def give_up(self, reason: str) -> None:
+        """Count a failed trace of a call that turned out to be valid."""
+        self._refusal = reason
+        self._traces_left = self._traces_left - _FAILURE_COST if self._tracers else 0
+
+    def _trace(self, args: Any, kwargs: Any) -> tuple[Tracer[Graph], Plan]:
+        """Each tracer knows one way through the branches on data, for any given sizes."""
+        if self._traces_left <= 0:
+            raise Untraceable(self._refusal)
+        with self._session.planning():
+            known = self._tracers.get(_attention_backends(), [])
+            for tracer in (*known, Tracer[Graph](self._forward)):
+                with contextlib.suppress(_OtherBranch):
+                    plan = tracer.trace(self._build, Graph.plan, args, kwargs)
+                    if tracer not in known:
+                        self._tracers[_attention_backends()] = [*known, tracer]
+                    return tracer, plan
+        raise Untraceable("it branches on data that it changes")
+
+    def _build(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Graph:
+        graph = Graph(module, inputs, self._session, self._exact)
+        self._traces_left -= 1
+        return graph
+
+
+def _attention_backends() -> tuple[bool, ...]:
+    """Settings that choose a kernel while tracing, and that Dynamo does not guard."""
+    cuda = torch.backends.cuda
+    return cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+
+
+class Graph:
+    """One graph from Dynamo, with a plan and a program for each set of sizes seen lately."""
+
+    def __init__(
+        self, module: fx.GraphModule, inputs: Sequence[Any], session: Session, exact: bool
+    ) -> None:
+        self._session, self._exact = session, exact
+        self._joint = trace_joint(module, inputs)
+        self.step = step = self._joint.step
+        _require_repeatable(step)
+        self._device = step.device
+        self._eager = _with_current_autocast(module, self._device)
+        self._conditions, self._outcomes = _conditions(step)
+        self._symbols = {i: x for i, x in enumerate(step.inputs) if isinstance(x, sympy.Symbol)}
+        self._weights = Weights.of(session.model, [x for x in inputs if isinstance(x, Tensor)])
+        self._chooser: Chooser | None = None
+        self._plans: OrderedDict[tuple[int, ...], tuple[Plan, Runnable]] = OrderedDict()
+        self._runnables: dict[tuple[Lowering, Schedule], tuple[Runnable, str]] = {}
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        _, runnable = self._prepared(inputs)
+        return Pass(runnable, inputs, self._session).forward()
+
+    def plan(self, inputs: Sequence[Any]) -> Plan:
+        return self._prepared(inputs)[0]
+
+    def _prepared(self, inputs: Sequence[Any]) -> tuple[Plan, Runnable]:
+        if self._outcomes:
+            found = self._conditions.forward([*inputs, *self.step.constants.values()])
+            if tuple(map(bool, found)) != self._outcomes:
+                raise _OtherBranch
+        key = tuple(inputs[index] for index in self._symbols)
+        if (prepared := self._plans.get(key)) is None:
+            with self._session.planning():
+                prepared = self._plans[key] = self._prepare(
+                    dict(zip(self._symbols.values(), key, strict=True))
+                )
+                if len(self._plans) > _REMEMBERED_SIZES:
+                    self._plans.popitem(last=False)
+        self._session.latest = prepared[0]
+        return prepared
+
+    def _prepare(self, sizes: dict[sympy.Symbol, int]) -> tuple[Plan, Runnable]:
+        session = self._session
+        choice = self._chooser and self._chooser.refit(sizes)
+        chooser = self._chooser
+        if not choice or not chooser:
+            chooser = Chooser(
+                self._joint, sizes, session.costs(self._device), session.planner, self._exact
+            )
+            choice = chooser.choose(self._weights.trainable_bytes)
+            if choice.fits:
+                self._chooser = chooser
+                for schedule in chooser.ladder() if sizes else ():
+                    self._runnable(choice.lowering, schedule)
+        return self._conclude(choice, chooser.baseline_peak_bytes(sizes))
+
+    def _conclude(self, choice: Choice, baseline_peak_bytes: int) -> tuple[Plan, Runnable]:
+        lowering, solution = choice.lowering, choice.solution
+        if not choice.fits:
+            raise self._session.planner.refuse(choice.problem, solution, choice.slack_bytes)
+        runnable, code = self._runnable(lowering, solution.schedule)
+        seconds = sum(op.seconds for op in choice.problem.ops)
+        chunking_seconds = seconds * lowering.chunking_share
+        plan = self._session.conclude(
+            choice.problem,
+            replace(
+                solution,
+                extra_seconds=solution.extra_seconds + chunking_seconds,
+                bound_seconds=solution.bound_seconds + chunking_seconds,
+            ),
+            costs=lowering.costs,
+            capture="traced",
+            baseline_peak_bytes=baseline_peak_bytes,
+            baseline_seconds=seconds - chunking_seconds,
+            weights=self._weights,
+            slack_bytes=choice.slack_bytes,
+            notes=lowering.step.notes,
+            code=code,
+        )
+        return plan, runnable
+
+    def _runnable(self, lowering: Lowering, schedule: Schedule) -> tuple[Runnable, str]:
+        if (lowering, schedule) not in self._runnables:
+            step, program = self.step, rewrite(lowering, schedule)
+            written = {before for call in step.calls for before, _ in call.writes}
+            random = (call for call in step.calls if operators.is_random(call))
+            runnable = Runnable(
+                program,
+                self._eager,
+                copied=tuple(
+                    i for i, x in enumerate(step.inputs) if x in lowering.protection.copied
+                ),
+                written=tuple(i for i, x in enumerate(step.inputs) if x in written),
+                random_devices=tuple({call.makes[0].layout.device for call in random}),
+            )
+            self._runnables[lowering, schedule] = runnable, program.code
+        return self._runnables[lowering, schedule]
+
+
+def _require_repeatable(step: Step) -> None:
+    """Regions serve one differentiable output, whose forward pass can be run a second time."""
+    if sum(call.func is INCOMING for call in step.calls) > 1:
+        raise Untraceable("it has several differentiable outputs")
+    updated = {
+        value for call in step.calls for pair in call.writes for value in pair if value.external
+    }
+    for call in needed_for(step.calls, step.results):
+        again = operators.replayed(call)
+        if again is None or (call.forward and not updated.isdisjoint(again.reads)):
+            raise Untraceable("it computes with an input or a buffer that it also updates")
+
+
+def _conditions(step: Step) -> tuple[fx.GraphModule, tuple[bool, ...]]:
+    """A module that computes what the step branches on, and the outcomes that the trace saw."""
+    expected = [call.args for call in step.calls if call.func is EXPECT]
+    calls = needed_for(step.calls, [condition.value for condition, _ in expected])
+    if any(map(has_effect, calls)):
+        raise Untraceable("it branches on random data, or on data that it changes")
+    module = straight_line(calls, [*step.inputs, *step.constants], [pair[0] for pair in expected])
+    return module, tuple(outcome for _, outcome in expected)
+
+
+def _with_current_autocast(module: fx.GraphModule, device: torch.device) -> Callable[..., Any]:
+    kind = device.type
+    state = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    def run(*inputs: Any) -> Any:
+        with torch.autocast(kind, *state):
+            return module(*inputs)
+
+    return run
