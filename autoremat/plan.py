@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal
 
-from autoremat.budget import format_bytes
+from autoremat.report.summary import summary
 from autoremat.solve.problem import Problem, Schedule
 
 
@@ -43,12 +43,18 @@ class Plan:
     """The generated Python of the rewritten regions."""
 
     def summary(self) -> str:
-        """The plan in a few lines of text."""
-        return f"{self.model} peaks at {format_bytes(self.peak_bytes)}"
+        """The verdict, then the figures, each marked predicted or measured, then the notes."""
+        return summary(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        raise NotImplementedError
+        """Write the plan as JSON. The file is replaced in one step, never left half written."""
+        from autoremat.planfile import write_plan  # planfile imports this module
+
+        write_plan(self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
-        raise NotImplementedError
+        """Raises `ValueError`, naming the cause, if the file does not hold a valid plan."""
+        from autoremat.planfile import read_plan
+
+        return read_plan(path)

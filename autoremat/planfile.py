@@ -1,0 +1,115 @@
+"""Plans as versioned JSON files. The keys are `Plan`'s own; `problem` is a costed graph."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from autoremat.files import write_atomically
+from autoremat.plan import Plan
+from autoremat.solve.graphfile import _check, _GraphRecord
+from autoremat.solve.problem import Op, Problem
+from autoremat.solve.simulate import simulate
+
+FORMAT = "autoremat-plan"
+VERSION = 1
+
+_Bytes = Annotated[int, Field(ge=0, lt=2**63)]
+_Seconds = Annotated[float, Field(ge=0, lt=1e15, allow_inf_nan=False)]
+
+
+class _Header(BaseModel):
+    """What every version begins with, so that a newer file is told apart from a damaged one."""
+
+    model_config = ConfigDict(strict=True)
+
+    format: Literal["autoremat-plan"]
+    version: int = Field(ge=1)
+
+
+class _PlanRecord(_Header):
+    model: str
+    budget_bytes: _Bytes = Field(gt=0)
+    peak_bytes: _Bytes
+    baseline_peak_bytes: _Bytes
+    weight_bytes: _Bytes
+    trainable_bytes: _Bytes
+    extra_seconds: _Seconds
+    baseline_seconds: _Seconds
+    bound_seconds: _Seconds
+    solve_seconds: _Seconds
+    status: Literal["optimal", "feasible"]
+    fingerprint: str
+    device: str
+    measured: bool
+    capture: Literal["traced", "recorded"]
+    notes: tuple[str, ...] = ()
+    schedule: tuple[int, ...]
+    problem: _GraphRecord
+    code: str = ""
+
+
+def plan_json(plan: Plan) -> str:
+    """One line for each key: the figures can be read at the top, and the graph stays compact."""
+    fields = asdict(plan) | {"format": FORMAT, "version": VERSION}
+    record = _PlanRecord.model_validate(fields, strict=False, by_name=True)
+    lines = (
+        f"  {json.dumps(key)}: {json.dumps(value, separators=(',', ':'))}"
+        for key, value in record.model_dump(by_alias=True).items()
+    )
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def write_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
+    write_atomically(path, plan_json(plan).encode())
+
+
+def read_plan(path: str | os.PathLike[str]) -> Plan:
+    """Raises `ValueError`, naming the cause, if the file does not hold a valid plan."""
+    data = Path(path).read_bytes()
+    try:
+        return _parse(data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"Cannot read the plan {path}: it is not UTF-8 text.") from error
+    except ValidationError as error:
+        raise ValueError(f"Cannot read the plan {path}: {_cause(error)}.") from error
+    except ValueError as error:
+        raise ValueError(f"Cannot read the plan {path}: {error}.") from error
+
+
+def _parse(text: str) -> Plan:
+    version = _Header.model_validate_json(text).version
+    if version > VERSION:
+        raise ValueError(
+            f"it has version {version}, and this autoremat reads up to {VERSION}. "
+            "Upgrade autoremat, or plan again"
+        )
+    fields = dict(_PlanRecord.model_validate_json(text))
+    del fields["format"], fields["version"]
+    plan = Plan(**fields | {"problem": _problem(fields["problem"])})
+    try:
+        simulate(plan.problem, plan.schedule)
+    except ValueError as error:
+        raise ValueError(f"its schedule is not one of its problem: {error}") from error
+    return plan
+
+
+def _problem(record: _GraphRecord) -> Problem:
+    ops = tuple(Op(**dict(op)) for op in record.ops)
+    problem = Problem(record.tensor_bytes, ops, record.results, record.reserved_bytes)
+    _check(problem)
+    return problem
+
+
+def _cause(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        return f"it is not JSON, or it was cut short ({first['ctx']['error']})"
+    if first["loc"] in ((), ("format",)):
+        return f'it is JSON but not a plan, which has "format": "{FORMAT}"'
+    return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"

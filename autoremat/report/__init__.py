@@ -1,0 +1,1 @@
+"""What a plan means to its reader, as text and as a page. Nothing here imports torch."""
