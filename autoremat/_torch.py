@@ -199,3 +199,73 @@ def entered_by_any_thread(mode: TorchDispatchMode) -> Iterator[None]:
                     vars(mode)[name], vars(later)[name] = vars(later)[name], vars(mode)[name]
             _entered.remove(mode)
             mode.__exit__(None, None, None)
+
+
+@contextlib.contextmanager
+def without_mode(mode: TorchDispatchMode) -> Iterator[None]:
+    """Suspend the innermost dispatch mode, which is `mode`."""
+    with torch.utils._python_dispatch._pop_mode_temporarily() as popped:
+        assert popped is mode
+        yield
+
+
+def input_count(node: Any) -> int:
+    """How many gradients a node takes."""
+    return len(node._input_metadata)
+
+
+_local = threading.local()
+_disable_hooks = torch._C._autograd._saved_tensors_hooks_disable
+_enable_hooks = torch._C._autograd._saved_tensors_hooks_enable
+_hook_users = 0
+
+
+@contextlib.contextmanager
+def saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> Iterator[None]:
+    """Hooks that step aside while `torch.func.grad` or its kin runs, which would reject them.
+
+    PyTorch has no such option, so its two switches are wrapped for as long as any hooks are on.
+    """
+    _count_hook_users(+1)
+    outer = getattr(_local, "hooks", None)
+    _local.hooks, _local.aside = (pack, unpack), False
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+    finally:
+        _local.hooks = outer
+        _count_hook_users(-1)
+
+
+def _count_hook_users(change: int) -> None:
+    global _hook_users
+    with _entering:
+        _hook_users += change
+        switches = (_step_aside, _step_back) if _hook_users else (_disable_hooks, _enable_hooks)
+        autograd: Any = torch._C._autograd
+        autograd._saved_tensors_hooks_disable, autograd._saved_tensors_hooks_enable = switches
+
+
+def _step_aside(*args: Any, **kwargs: Any) -> None:
+    autograd: Any = torch._C._autograd
+    ours = getattr(_local, "hooks", None)
+    if ours is not None and autograd._top_saved_tensors_default_hooks(True) == ours:
+        autograd._pop_saved_tensors_default_hooks()
+        _local.aside = True
+    try:
+        _disable_hooks(*args, **kwargs)
+    except RuntimeError:
+        _step_back()
+        raise
+
+
+def _step_back() -> None:
+    _enable_hooks()
+    if getattr(_local, "aside", False):
+        torch._C._autograd._push_saved_tensors_default_hooks(*_local.hooks)
+        _local.aside = False
+
+
+def inside_saved_tensor_hooks() -> bool:
+    """Whether this thread is within `saved_tensor_hooks`."""
+    return getattr(_local, "hooks", None) is not None

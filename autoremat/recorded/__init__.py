@@ -1,0 +1,11 @@
+"""Runs a step that does not trace: its own Python, under a recorder that can replay any part.
+
+`tape` writes down the forward pass, and `saved` stands in for what autograd saves. `survey` finds
+what the backward pass will need, `lower` makes the solver's problem, and `program` turns a schedule
+into the orders that `replay` carries out. `known` remembers steps, and `guide` follows one of them
+through the next forward pass.
+"""
+
+from autoremat.recorded.runner import Recorded
+
+__all__ = ["Recorded"]

@@ -1,0 +1,111 @@
+"""How a forward pass left things: what autograd saved, and what the caller still holds."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoremat._torch import tensor_count
+from autoremat.recorded import storages
+from autoremat.recorded.entries import Slot
+from autoremat.recorded.inputs import tensors_in
+from autoremat.recorded.tape import Tape
+
+
+class Reach(enum.IntEnum):
+    """Which tensors are expected to get gradients from the caller."""
+
+    LOSSES = 0
+    """The scalars, provided that one is returned."""
+    RETURNED = 1
+    EVERYTHING = 2
+    """Also what the step left in attributes, lists and caches."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Passes with equal tokens and equal endings differ only in their sizes. Slots go by index."""
+
+    saved: tuple[int | None, ...]
+    """The slot behind each handle, or None if the handle is dead or holds its own tensor."""
+    results: frozenset[int]
+    """Held by the caller, whose edits would be noticed. A replay may read these."""
+    loose: frozenset[int]
+    """Held by the caller, whose edits would not be noticed."""
+    until_return: frozenset[int]
+    """Held to the end of the forward pass, by the tape or by autocast's cache of weights."""
+    casts: frozenset[int]
+    trains: tuple[bool, ...]
+    node_count: int
+    root_count: int
+
+
+class Remains:
+    """The tensors and storages behind an `Ending`."""
+
+    def __init__(self, tape: Tape, output: Any, reach: Reach) -> None:
+        self.storages = {
+            slot.index: storage
+            for slot, storage in tape.live()
+            if not slot.external and tensor_count(storage) > 0
+        }
+        escaped = [tape.slots[index] for index in self.storages]
+        self.casts = frozenset(slot.index for slot in escaped if _is_cached_cast(tape, slot))
+        self.returned = tensors_in(output)
+        self.tensors = _tensors([slot for slot in escaped if slot.index not in self.casts])
+        indices = {id(storage): index for index, storage in self.storages.items()}
+        for tensor in self.returned:
+            if storages.is_dense(tensor, tape.fake) and id(tensor.untyped_storage()) in indices:
+                self.tensors.setdefault(indices[id(tensor.untyped_storage())], []).append(tensor)
+        left = [tensors[0] for tensors in self.tensors.values()]
+        self.roots = _roots(self.returned, left, reach)
+
+    def ending(
+        self, tape: Tape, saved: Sequence[Slot | None], unpacked: set[int], node_count: int
+    ) -> Ending:
+        fixed = {slot.index for slot in tape.fixed if not slot.external}
+        escaped = self.storages.keys() - self.casts
+        loose = frozenset(escaped - self.tensors.keys() - fixed)
+        return Ending(
+            saved=tuple(slot and slot.latest.index for slot in saved),
+            results=frozenset(escaped - loose),
+            loose=loose,
+            until_return=frozenset(fixed | self.casts | unpacked),
+            casts=self.casts,
+            trains=tuple(slot.trains for slot in tape.slots if slot.external),
+            node_count=node_count,
+            root_count=len(self.roots),
+        )
+
+
+def _tensors(slots: list[Slot]) -> dict[int, list[Tensor]]:
+    found = {slot.index: slot.tensor and slot.tensor() for slot in slots}
+    return {index: [tensor] for index, tensor in found.items() if tensor is not None}
+
+
+def _is_cached_cast(tape: Tape, slot: Slot) -> bool:
+    entry = tape.entries[slot.maker]
+    return (
+        entry.call.func is torch.ops.aten._to_copy.default
+        and any(source.external and source.trains for source in entry.reads)
+        and torch.is_autocast_enabled(slot.layout.device.type)
+        and torch.is_autocast_cache_enabled()
+    )
+
+
+def _roots(returned: list[Tensor], left: list[Tensor], reach: Reach) -> list[Tensor]:
+    returned, left = ([x for x in some if x.grad_fn is not None] for some in (returned, left))
+    if reach is Reach.LOSSES and any(map(is_scalar, returned)):
+        returned = list(filter(is_scalar, returned))
+    if reach is not Reach.EVERYTHING and returned:
+        left = list(filter(is_scalar, left))
+    return list({id(tensor): tensor for tensor in returned + left}.values())
+
+
+def is_scalar(tensor: Tensor) -> bool:
+    return tensor.numel() == 1

@@ -1,0 +1,71 @@
+"""What a tape holds: the call IR, with what a replay needs to know about each call and value."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoremat.capture.ir import Call, Value
+
+Token = tuple[Any, tuple[int, ...]]
+"""An operator and the slots that it reads, whatever their sizes."""
+
+
+@dataclass(eq=False, slots=True)
+class Slot(Value):
+    """A value, numbered in the order in which the tape met it."""
+
+    index: int = 0
+    maker: int = -1
+    """The entry that made it."""
+    successor: Slot | None = None
+    """The version that overwrote it."""
+    read: bool = False
+    """Whether a call that can be replayed has read it."""
+    saved: bool = False
+    """Whether autograd has saved this version or an earlier one."""
+    exposed: bool = False
+    """Whether code that the dispatcher cannot see may write to it at any time."""
+    trains: bool = False
+    """Whether an external requires a gradient."""
+    parameter: bool = False
+    tensor: weakref.ref[Tensor] | None = field(default=None, repr=False)
+
+    @property
+    def latest(self) -> Slot:
+        slot = self
+        while slot.successor is not None:
+            slot = slot.successor
+        return slot
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One call of the forward pass."""
+
+    call: Call
+    token: Token
+    reads: list[Slot]
+    makes: list[Slot]
+    again: Call | None
+    """What to run for the same results, or None if nothing can be."""
+    sequence_number: int
+    """That of the latest autograd node, which is the call's own if it has one."""
+    measurable: bool = False
+    """Whether the call may run on made-up data."""
+    draw: tuple[torch.Generator, torch.Generator] | None = None
+    """The generator of a random call, and a copy of it from before the call."""
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """Stands for an operator where code that the dispatcher cannot see has touched a storage."""
+
+    __name__ = "unseen code"
+
+
+UNSEEN = Unseen()

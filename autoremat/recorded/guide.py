@@ -1,0 +1,108 @@
+"""Decides what a forward pass keeps, before it is known how the pass will end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autoremat.capture.ir import Layout, Ref, leaves, map_operands
+from autoremat.recorded.entries import Entry, Slot, Token
+from autoremat.recorded.inputs import Inputs
+from autoremat.recorded.origin import Origins
+from autoremat.recorded.steps import Fit
+from autoremat.recorded.storages import stand_in
+from autoremat.recorded.tape import Tape
+
+
+class Guide:
+    """Keeps what a known step keeps, for as long as the pass looks like it and there is room.
+
+    A pass that looks like none keeps nothing. A wrong guess costs time only, because what is
+    missing is made again when the forward pass ends.
+    """
+
+    def __init__(
+        self, model: object, inputs: Inputs, fits: Sequence[Fit], room_bytes: int | None
+    ) -> None:
+        self._model, self._inputs, self._room_bytes = model, inputs, room_bytes
+        self._fits = list(fits)
+        """Those not ruled out yet, likeliest first."""
+        self._fit: Fit | None = None
+        self._tokens: list[Token] = []
+        self._origins: Origins | None = None
+        self._resized, self._growth = False, 1.0
+        self.freed_at: dict[Slot, int] = {}
+        """When the slots that were kept would have died otherwise."""
+
+    def before(self, tape: Tape, entry: Entry) -> None:
+        position, fit = len(self._tokens), self._fit
+        self._tokens.append(entry.token)
+        if fit is None or fit.step.tokens[position : position + 1] != [entry.token]:
+            fit = self._fit = self._next_fit()
+        call = entry.call
+        if fit is None:
+            tape.kept.clear()
+            self._origins = self._origins or Origins(self._model)
+            call.module, call.source = self._origins.here()
+            return
+        call.module, call.source = fit.step.labels[position]
+        if self._room_bytes is not None and tape.kept:
+            self._make_room(tape, entry, fit, self._room_bytes)
+
+    def keeps(self, slot: Slot) -> bool:
+        fit, index = self._fit, slot.index
+        if fit is None or index >= len(fit.sizes):
+            return False
+        self._resized |= slot.nbytes > fit.sizes[index]
+        if index not in fit.keep:
+            return False
+        self.freed_at[slot] = fit.step.freed_at.get(index, 0)
+        return True
+
+    def _next_fit(self) -> Fit | None:
+        while self._fits:
+            fit = self._fits.pop(0)
+            if fit.step.tokens[: len(self._tokens)] == self._tokens:
+                self._resized |= fit.inputs.sizes != self._inputs.sizes
+                self._growth = max(1.0, self._inputs.growth(fit.inputs))
+                return fit
+        return None
+
+    def _make_room(self, tape: Tape, entry: Entry, fit: Fit, room_bytes: int) -> None:
+        """Drop the latest values, which are the cheapest to make again, until the call fits."""
+        need_bytes = fit.needs_bytes[len(self._tokens) - 1]
+        if self._resized:
+            operands = (s.nbytes / max(1, _size(fit, s)) for s in entry.reads)
+            bound = max([self._growth, *operands]) ** 2  # as for an outer product
+            if tape.live_bytes + need_bytes * bound <= room_bytes:
+                return
+            need_bytes = int(need_bytes * (_result_growth(entry, fit, len(tape.slots)) or bound))
+        while tape.kept and tape.live_bytes + need_bytes > room_bytes:
+            tape.kept.popitem()
+
+
+def _size(fit: Fit, slot: Slot) -> int:
+    return fit.sizes[slot.index] if slot.index < len(fit.sizes) else slot.nbytes
+
+
+def _result_growth(entry: Entry, fit: Fit, first_slot: int) -> float | None:
+    """How much larger than in `fit` the call's results will be, if that can be told beforehand."""
+    call = entry.call
+    try:
+        args, kwargs = map_operands(_without_data, (call.args, call.kwargs))
+        if "device" in kwargs:
+            kwargs["device"] = "meta"
+        elif not entry.reads:
+            return None
+        results = [x for x in leaves(call.func(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+    except Exception:
+        return None
+    known_bytes = sum(fit.sizes[first_slot : first_slot + len(results)])
+    return max(1.0, sum(x.untyped_storage().nbytes() for x in results) / max(1, known_bytes))
+
+
+def _without_data(operand: Any) -> Any:
+    layout = operand.layout if type(operand) is Ref else operand
+    return stand_in(layout) if type(layout) is Layout else operand

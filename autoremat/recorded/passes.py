@@ -1,0 +1,162 @@
+"""One forward pass, from its first saved tensor to the last one that autograd lets go."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from autoremat._torch import (
+    entered_by_any_thread,
+    next_sequence_number,
+    no_dispatch_modes,
+    saved_tensor_hooks,
+)
+from autoremat.capture.ir import Ref
+from autoremat.recorded import storages
+from autoremat.recorded.entries import Slot
+from autoremat.recorded.handles import Handle
+from autoremat.recorded.playback import Playback
+from autoremat.recorded.replay import Replayer
+from autoremat.recorded.tape import Tape
+from autoremat.run.session import CLEARED, Stats
+
+
+class Pass:
+    """Owned by the autograd graph alone, and in no cycle, so that it dies with the graph.
+
+    Given `rehearsed`, the number of elements in each tensor that a step known to fit has saved, it
+    only watches. The tape starts if this pass saves anything else.
+    """
+
+    def __init__(self, tape: Tape, stats: Stats, rehearsed: Sequence[int] | None = None) -> None:
+        self.tape: Tape | None = tape
+        """Dropped when the forward pass has been planned."""
+        self.numels: list[int] = []
+        self.unpacked: set[int] = set()
+        """The slots that a backward pass inside the forward pass has opened."""
+        self.first_node = next_sequence_number()
+        self.started_at: int | None = None
+        """How many tensors had been saved when the tape started."""
+        self.playback: Playback | None = None
+        self.surveyor: Any = None
+        """Answers for the handles while the backward pass is surveyed."""
+        self.clears_casts = False
+        self._stats, self._rehearsed = stats, rehearsed
+        self._handles: list[weakref.ref[Handle]] = []
+        self._modes = contextlib.ExitStack()
+        self._lock = threading.RLock()
+        self._cleared = False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds the user's forward."""
+        with saved_tensor_hooks(self._pack, self._unpack), self._modes:
+            if self._rehearsed is None:
+                self._start()
+            yield
+
+    def handles(self) -> list[Handle | None]:
+        """In the order of saving, with None for those that autograd has let go."""
+        return [handle() for handle in self._handles]
+
+    def held_bytes(self) -> int:
+        held: list[UntypedStorage] = []
+        if self.playback is not None:
+            held += self.playback.replayer.held.values()
+        for handle in filter(None, self.handles()):
+            held += handle.pins[0] if handle.pins else ()
+            if self.started_at is None and _is_activation(handle.tensor):
+                held.append(handle.tensor.untyped_storage())  # type: ignore[union-attr]
+        return sum({id(storage): storage.nbytes() for storage in held}.values())
+
+    def clear(self) -> None:
+        with self._lock:
+            self._cleared, self.playback = True, None
+            for handle in filter(None, self.handles()):
+                handle.tensor = handle.pins = None
+
+    def _start(self) -> None:
+        assert self.tape is not None
+        self.started_at = len(self._handles)
+        self._modes.enter_context(entered_by_any_thread(self.tape))
+
+    def _pack(self, tensor: Tensor) -> Handle:
+        index, tape = len(self._handles), self.tape
+        assert tape is not None
+        self.numels.append(tensor.numel())
+        if self.started_at is None and not self._as_rehearsed(index):
+            self._start()
+        if self.started_at is None or not _can_be_rebuilt(tensor, tape):
+            handle = Handle(index, len(tape.entries), tensor, None)
+        else:
+            with no_dispatch_modes() if not tape.fake else contextlib.nullcontext():
+                ref = tape.save(tensor)
+                handle = Handle(index, len(tape.entries), tensor, ref)
+                if ref.value.external:
+                    handle.tensor = tensor.detach()
+        self._handles.append(weakref.ref(handle))
+        return handle
+
+    def _as_rehearsed(self, index: int) -> bool:
+        assert self._rehearsed is not None
+        return index < len(self._rehearsed) and self._rehearsed[index] == self.numels[index]
+
+    def _unpack(self, handle: Handle) -> Tensor:
+        if self.surveyor is not None:
+            return self.surveyor.unpack(handle)
+        with self._lock:
+            if self._cleared:
+                raise RuntimeError(CLEARED)
+            handle.require_unchanged()
+            if handle.tensor is not None:
+                return handle.tensor
+            assert handle.ref is not None
+            if self.playback is None:
+                return self._unpack_early(handle.ref)
+            if self.clears_casts:  # the plan counts on autocast having ended
+                self.clears_casts = False
+                torch.clear_autocast_cache()
+            storage = self.playback.open(handle.index, slot_of(handle), self._alive)
+            return storages.window(storage, handle.ref.layout)
+
+    def _unpack_early(self, ref: Ref) -> Tensor:
+        """For a backward pass that runs inside the forward pass."""
+        tape, slot = self.tape, ref.value.latest  # type: ignore[attr-defined]
+        assert tape is not None
+        self.unpacked.add(slot.index)
+        with no_dispatch_modes():
+            storage = replayer_for(tape, self._stats).get(slot)
+            tape.readmit(slot, storage)
+            return storages.window(storage, ref.layout)
+
+    def _alive(self) -> Iterator[tuple[int, Slot]]:
+        for handle in filter(None, self.handles()):
+            if handle.tensor is None:
+                yield handle.index, slot_of(handle)
+
+
+def slot_of(handle: Handle) -> Slot:
+    """A write that autograd does not count, as through `.data`, shows in eager's backward too."""
+    return handle.ref.value.latest  # type: ignore[union-attr]
+
+
+def replayer_for(tape: Tape, stats: Stats) -> Replayer:
+    """A replayer that borrows all that is in memory now."""
+    replayer = Replayer(tape.entries, tape.slots, stats)
+    for slot, storage in (*tape.live(), *tape.kept.items(), *tape.fixed.items()):
+        (replayer.externals if slot.external else replayer.borrowed)[slot.index] = storage
+    return replayer
+
+
+def _can_be_rebuilt(tensor: Tensor, tape: Tape) -> bool:
+    return storages.is_dense(tensor, tape.fake) and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _is_activation(tensor: Tensor | None) -> bool:
+    return tensor is not None and storages.is_dense(tensor, fake=False)

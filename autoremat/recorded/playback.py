@@ -1,0 +1,91 @@
+"""Walks a program in step with autograd, whatever order autograd takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from torch import UntypedStorage
+
+from autoremat._torch import graph_task_id
+from autoremat.recorded import storages
+from autoremat.recorded.ending import Reach
+from autoremat.recorded.entries import Slot
+from autoremat.recorded.program import Program, ancestry
+from autoremat.recorded.replay import Replayer
+
+_NO_BACKWARD = -1
+
+
+class Playback:
+    """A backward pass that skips nodes, or starts again, jumps to the state planned for there.
+
+    Whatever else is missing is made on the spot, so only memory and time depend on the program.
+    """
+
+    def __init__(
+        self, program: Program, replayer: Replayer, surprised: Callable[[Reach], None]
+    ) -> None:
+        self.replayer = replayer
+        self._program, self._surprised = program, surprised
+        self._position = -1
+        self._task = _NO_BACKWARD
+        self._unopened: set[int] = set()
+        self._useful: set[int] | None = None
+        """After a jump, the entries that can still lead to a live handle."""
+
+    def open(
+        self, handle: int, slot: Slot, alive: Callable[[], Iterable[tuple[int, Slot]]]
+    ) -> UntypedStorage:
+        """The storage for a handle. `alive` lists the handles that may yet be opened."""
+        position, task = self._program.stage_of.get(handle), graph_task_id()
+        if task == _NO_BACKWARD:
+            return self.replayer.get(slot)
+        if position is None:
+            self._surprised(Reach.EVERYTHING)
+            return self.replayer.get(slot)
+        if position > self._position or (task != self._task and handle not in self._unopened):
+            self._go(position, alive)
+        self._task = task
+        storage = self.replayer.get(slot)
+        stage = self._program.stages[position]
+        if position == self._position and handle in self._unopened:
+            self._unopened.remove(handle)
+            if not self._unopened:
+                self._release()
+        if not stage.trusted and slot.read and slot.index not in stage.drops:
+            return storages.copy(storage)
+        return storage
+
+    def _go(self, position: int, alive: Callable[[], Iterable[tuple[int, Slot]]]) -> None:
+        self._release()
+        if position != self._position + 1:
+            if self._position < 0:
+                self._surprised(Reach.RETURNED)
+            self._jump(position, alive())
+        stage = self._program.stages[position]
+        self._position, self._unopened = position, set(stage.handles)
+        orders = stage.orders
+        if self._useful is not None:
+            orders = tuple(order for order in orders if order.entry in self._useful)
+        self.replayer.carry_out(orders)
+
+    def _release(self) -> None:
+        if self._position >= 0:
+            for index in self._program.stages[self._position].drops:
+                self.replayer.held.pop(index, None)
+
+    def _jump(self, position: int, alive: Iterable[tuple[int, Slot]]) -> None:
+        replayer, stage_of = self.replayer, self._program.stage_of
+        ahead = [slot for handle, slot in alive if stage_of.get(handle, -1) >= position]
+        self._useful = ancestry(replayer.entries, ahead, lambda s: s.index in replayer.borrowed)
+        planned = [replayer.slots[index] for index in self._program.held_before(position)]
+        wanted = [slot for slot in planned if slot.maker in self._useful]
+        makers = ancestry(replayer.entries, wanted, replayer.has)
+        sources = [slot for index in makers for slot in replayer.entries[index].reads]
+        self._drop_all_but(wanted + sources)
+        replayer.hold(wanted)
+        self._drop_all_but(wanted)
+
+    def _drop_all_but(self, slots: list[Slot]) -> None:
+        for index in self.replayer.held.keys() - {slot.index for slot in slots}:
+            del self.replayer.held[index]

@@ -1,0 +1,144 @@
+"""Makes dropped values again by running entries of the tape."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from autoremat._torch import no_autocast, no_function_modes
+from autoremat.capture.ir import Call, Layout, Ref, leaves, map_operands
+from autoremat.recorded import storages
+from autoremat.recorded.entries import Entry, Slot
+from autoremat.recorded.program import Order, route
+from autoremat.recorded.storages import Witness
+from autoremat.recorded.tape import DRAWING
+from autoremat.run.session import Stats
+
+
+class Replayer:
+    """The values of one pass that are in memory, and the means to make the others."""
+
+    def __init__(self, entries: Sequence[Entry], slots: Sequence[Slot], stats: Stats) -> None:
+        self.entries, self.slots, self._stats = entries, slots, stats
+        self.held: dict[int, UntypedStorage] = {}
+        self.externals: dict[int, UntypedStorage] = {}
+        self.borrowed: weakref.WeakValueDictionary[int, UntypedStorage]
+        self.borrowed = weakref.WeakValueDictionary()
+        """Values that someone else holds, for as long as they do."""
+        self.witnesses: dict[int, list[Witness]] = {}
+        """For the values that the caller could edit."""
+
+    def find(self, slot: Slot) -> UntypedStorage | None:
+        """The slot's storage, if it is in memory and as the forward pass left it."""
+        index = slot.index
+        if index in self.witnesses and any(each.changed for each in self.witnesses[index]):
+            del self.witnesses[index]
+            for place in (self.held, self.externals, self.borrowed):
+                place.pop(index, None)
+        found = (self.externals if slot.external else self.held).get(index)
+        return self.borrowed.get(index) if found is None else found
+
+    def has(self, slot: Slot) -> bool:
+        return self.find(slot) is not None
+
+    def get(self, slot: Slot) -> UntypedStorage:
+        """The slot's storage. If it has to be made again, only the caller holds it."""
+        if (storage := self.find(slot)) is None:
+            self.hold([slot])
+            storage = self.held.pop(slot.index)
+        return storage
+
+    def hold(self, targets: Collection[Slot]) -> None:
+        """Hold `targets`, making those that are missing."""
+        for slot in targets:
+            if (storage := self.find(slot)) is not None:
+                self.held[slot.index] = storage
+        self.carry_out(route(self.entries, targets, self.has))
+
+    def carry_out(self, orders: Sequence[Order]) -> None:
+        if not orders:
+            return
+        self._stats.regions_recomputed += 1
+        self._stats.ops_recomputed += len(orders)
+        # Nothing here requires a gradient. The mode is on for the kernels that keep less without it.
+        with no_autocast(), no_function_modes(), torch.enable_grad():
+            for order in orders:
+                try:
+                    self._run(order)
+                except Exception as error:
+                    error.add_note(_whereabouts(self.entries[order.entry].call))
+                    raise
+
+    def _run(self, order: Order) -> None:
+        entry = self.entries[order.entry]
+        if (call := entry.again) is None:
+            raise RuntimeError(_CHANGED.format(what="A result that cannot be computed again"))
+        operands = {slot: self._operand(slot) for slot in entry.reads}
+        for old, _ in call.writes:
+            if not self._may_destroy(old, order):
+                operands[old] = storages.copy(operands[old])
+        result = _call(entry, call, operands)
+
+        made: dict[Any, UntypedStorage] = {new: operands[old] for old, new in call.writes}
+        for slot, leaf in zip(call.outputs, leaves(result), strict=True):
+            if slot is not None:
+                made[slot] = leaf.untyped_storage()
+        for index in order.drops:
+            self.held.pop(index, None)
+        for slot, storage in made.items():
+            if storage.nbytes() < slot.nbytes:
+                raise RuntimeError("An operator gave a smaller result when it ran a second time.")
+            if slot.index in order.keeps:
+                self.held[slot.index] = storage
+
+    def _operand(self, slot: Slot) -> UntypedStorage:
+        if not slot.external:
+            return self.get(slot)
+        storage = self.find(slot)
+        if storage is None or storage.nbytes() < slot.nbytes:
+            what = f"A weight or input of shape {list(slot.layout.shape)}"
+            raise RuntimeError(_CHANGED.format(what=what))
+        return storage
+
+    def _may_destroy(self, slot: Any, order: Order) -> bool:
+        return slot.index in order.drops and slot.index not in self.borrowed
+
+
+_CHANGED = (
+    "{what} has been modified by an inplace operation, or freed, since the forward pass. "
+    "Recomputation reads it, so change it only after the backward pass."
+)
+
+
+def _call(entry: Entry, call: Call, operands: dict[Any, UntypedStorage]) -> Any:
+    def tensor(operand: Any) -> Any:
+        if type(operand) is Ref:
+            return storages.window(operands[operand.value], operand.layout)
+        return storages.stand_in(operand) if type(operand) is Layout else operand
+
+    args, kwargs = map_operands(tensor, (call.args, call.kwargs))
+    if entry.draw is None:
+        return call.func(*args, **kwargs)
+    with _rewound(*entry.draw):
+        return call.func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _rewound(generator: torch.Generator, then: torch.Generator) -> Iterator[None]:
+    with DRAWING:
+        now = generator.clone_state()
+        generator.set_state(then.get_state())
+        try:
+            yield
+        finally:
+            generator.set_state(now.get_state())
+
+
+def _whereabouts(call: Call) -> str:
+    module = f"`{call.module}`" if call.module else "the top module"
+    return f"autoremat was recomputing {call.func.__name__} in {module}, from {call.source}"

@@ -1,0 +1,148 @@
+"""Undoes what a trial forward pass does, so that planning ahead changes nothing."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import random
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autoremat._torch import (
+    OpOverload,
+    TorchDispatchMode,
+    set_version,
+    version,
+)
+from autoremat.capture import operators
+from autoremat.capture.ir import leaves
+from autoremat.recorded import storages
+
+_CONTAINERS = (list, dict, set, collections.deque)
+_LEFT_ALONE = {"autoremat", "logging", "threading", "queue", "multiprocessing"}
+_SHARED = (type, types.ModuleType, types.FunctionType, Tensor)
+
+
+def rollback(undo: contextlib.ExitStack, *roots: object) -> TorchDispatchMode:
+    """Make `undo` restore random streams, and attributes and containers reachable from `roots`.
+
+    It also restores the tensors that are written under the returned mode.
+    """
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())
+    for thing in _reachable(roots):
+        if restore := _restorer(thing):
+            undo.callback(restore)
+    return _Journal(undo)
+
+
+def _reachable(roots: tuple[object, ...]) -> Iterator[Any]:
+    seen: dict[int, object] = {}
+    pending: list[Any] = list(roots)
+    while pending:
+        thing = pending.pop()
+        if id(thing) in seen or type(thing).__module__.partition(".")[0] in _LEFT_ALONE:
+            continue
+        seen[id(thing)] = thing
+        yield thing
+        if isinstance(thing, types.MethodType):
+            pending.append(thing.__self__)
+        elif isinstance(thing, types.FunctionType):
+            pending += _named_by(thing)
+        elif isinstance(thing, (*_CONTAINERS, tuple)):
+            pending += thing.values() if isinstance(thing, dict) else thing
+        if not isinstance(thing, _SHARED) and isinstance(getattr(thing, "__dict__", None), dict):
+            pending.append(vars(thing))
+
+
+def _named_by(function: types.FunctionType) -> Iterator[Any]:
+    """A function's closure, and the modules of the network that it names as globals."""
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            yield cell.cell_contents
+    named = map(function.__globals__.get, function.__code__.co_names)
+    yield from (thing for thing in named if isinstance(thing, torch.nn.Module))
+
+
+def _restorer(thing: Any) -> Callable[[], object] | None:
+    if isinstance(thing, random.Random) and not isinstance(thing, random.SystemRandom):
+        return lambda state=thing.getstate(): thing.setstate(state)  # type: ignore[misc]
+    if isinstance(thing, np.random.RandomState):
+        return lambda state=thing.get_state(): thing.set_state(state)  # type: ignore[misc]
+    if isinstance(thing, np.random.Generator):
+        bits = thing.bit_generator
+        return lambda state=bits.state: setattr(bits, "state", state)  # type: ignore[misc]
+    if isinstance(thing, _CONTAINERS):
+        return lambda items=_items(thing): _refill(thing, items)  # type: ignore[misc]
+    return None
+
+
+def _items(container: Any) -> list[Any]:
+    return list(container.items() if isinstance(container, dict) else container)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    now = _items(container)
+    if isinstance(container, dict):
+        flat = [[x for item in each for x in item] for each in (now, items)]
+    else:
+        flat = [now, items]
+    if len(now) == len(items) and all(a is b for a, b in zip(*flat, strict=True)):
+        return
+    container.clear()
+    (container.update if isinstance(container, (dict, set)) else container.extend)(items)
+
+
+class _Journal(TorchDispatchMode):
+    """Saves each older storage before its first write, and each generator before its first draw."""
+
+    def __init__(self, undo: contextlib.ExitStack) -> None:
+        super().__init__()
+        self._undo = undo
+        self._safe: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """The storages that are saved, or were made in the trial."""
+        self._generators: set[torch.Generator] = set()
+        self._save_generator(torch.default_generator)
+        for generator in torch.cuda.default_generators:
+            self._save_generator(generator)
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for operand in (*args, *kwargs.values()):
+            if isinstance(operand, torch.Generator):
+                self._save_generator(operand)
+        for tensor in operators.written(func, args, kwargs):
+            if storages.is_dense(tensor, fake=False) and tensor.untyped_storage() not in self._safe:
+                self._save_tensor(tensor)
+        operands = {id(x.untyped_storage()) for x in _dense((args, tuple(kwargs.values())))}
+        result = func(*args, **kwargs)
+        made = (x.untyped_storage() for x in _dense(result))
+        self._safe.update(storage for storage in made if id(storage) not in operands)
+        return result
+
+    def _save_generator(self, generator: torch.Generator) -> None:
+        if generator not in self._generators:
+            self._generators.add(generator)
+            self._undo.callback(generator.set_state, generator.get_state())
+
+    def _save_tensor(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self._safe.add(storage)
+        self._undo.callback(
+            storage.copy_, storages.as_bytes(storage).to("cpu", copy=True).untyped_storage()
+        )
+        if not tensor.is_inference():
+            self._undo.callback(set_version, tensor, version(tensor))
+
+
+def _dense(operands: Any) -> Iterator[Tensor]:
+    tensors = (x for x in leaves(operands) if isinstance(x, Tensor))
+    return (tensor for tensor in tensors if storages.is_dense(tensor, fake=False))

@@ -1,0 +1,184 @@
+"""A step's structure, which serves for any sizes, and its plan for one set of sizes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from autoremat.cost.rescale import rescale
+from autoremat.plan import Plan
+from autoremat.recorded.entries import Slot
+from autoremat.recorded.inputs import Inputs
+from autoremat.recorded.listing import listing
+from autoremat.recorded.lower import Lowering
+from autoremat.recorded.program import Order, Program, Stage, work_back
+from autoremat.run.session import Weights
+from autoremat.solve.problem import Problem, Schedule
+from autoremat.solve.simulate import simulate, unplanned
+
+_MOST_GROWTH = 4  # beyond this, kernels and their workspace are likely to be others
+
+
+class Step:
+    """What was learnt from one surveyed pass. It holds no tensor and no part of the tape."""
+
+    def __init__(
+        self, lowering: Lowering, inputs: Inputs, weights: Weights, notes: Sequence[str]
+    ) -> None:
+        tape = lowering.tape
+        self.kind, self.tokens = inputs.kind, [entry.token for entry in tape.entries]
+        self.ending, self.sources, self.costs = lowering.ending, lowering.sources, lowering.costs
+        self.weights, self.notes = weights, tuple(notes)
+        self.labels = [(call.module, call.source) for call in tape.calls]
+        self.freed_at = {s.index: at for s, at in tape.freed_at.items() if isinstance(s, Slot)}
+        self.sizes = sizes_of(tape.slots)
+        self.eager, self.problem = lowering.problem(eager=True), lowering.problem()
+        self.entry_of = lowering.entry_of
+        self.laddered = False
+        self._reserved_slots = lowering.reserved_slots
+        self._slots = [value.index for value in lowering.values if isinstance(value, Slot)]
+        self._openings = {
+            index: (frozenset(work.handles), work.trusted)
+            for index, work in lowering.work_of.items()
+            if work.handles
+        }
+        self._likes = _likes(lowering)
+        self._programs: dict[Schedule, Program] = {}
+        self._listings: dict[Schedule, str] = {}
+
+    @cached_property
+    def baseline_peak_bytes(self) -> int:
+        return simulate(self.eager, unplanned(self.eager)).peak_bytes
+
+    def covers(self, sizes: Sequence[int]) -> bool:
+        """Whether costs can be scaled from the surveyed sizes to these."""
+        was_empty = any(new and not old for new, old in zip(sizes, self.sizes, strict=True))
+        totals = [sum(each[index] for index in self._slots) for each in (sizes, self.sizes)]
+        return not was_empty and totals[0] <= _MOST_GROWTH * totals[1]
+
+    def at(self, sizes: Sequence[int]) -> Problem:
+        """The problem for other sizes of the slots.
+
+        A gradient grows like the slots that had as many elements, and where several had, like the
+        one that grew most.
+        """
+        growth = [new / old if old else 0.0 for new, old in zip(sizes, self.sizes, strict=True)]
+        factors = {like: max([growth[i] for i in like], default=1.0) for like in set(self._likes)}
+        gradients = zip(self.problem.tensor_bytes[len(self._slots) :], self._likes, strict=True)
+        tensor_bytes = [sizes[index] for index in self._slots]
+        tensor_bytes += [round(nbytes * factors[like]) for nbytes, like in gradients]
+        allocated = self.costs.allocated_bytes
+        return replace(
+            rescale(self.problem, list(map(allocated, tensor_bytes))),
+            reserved_bytes=sum(allocated(sizes[index]) for index in self._reserved_slots),
+        )
+
+    def incoming_bytes(self, problem: Problem) -> int:
+        """The gradients that the caller hands in, and may hold until the backward pass ends."""
+        seeds = (op for op in problem.ops if op.name == "incoming gradient")
+        return sum(problem.tensor_bytes[tensor] for op in seeds for tensor in op.outputs)
+
+    def feasible(self, schedule: Schedule) -> Schedule:
+        """The schedule with each recomputation put off until autograd next opens a handle."""
+        turn = sum(op.forward for op in self.problem.ops)
+        moved, waiting = list(schedule[:turn]), []
+        for index in schedule[turn:]:
+            if index < turn:
+                waiting.append(index)
+                continue
+            if index in self._openings:
+                moved += waiting
+                waiting.clear()
+            moved.append(index)
+        return tuple(moved)
+
+    def program(self, schedule: Schedule) -> Program:
+        if schedule not in self._programs:
+            self._programs[schedule] = self._compile(schedule)
+        return self._programs[schedule]
+
+    def listing(self, schedule: Schedule) -> str:
+        if schedule not in self._listings:
+            modules = [module for module, _ in self.labels]
+            self._listings[schedule] = listing(self.program(schedule), self.tokens, modules)
+        return self._listings[schedule]
+
+    def _compile(self, schedule: Schedule) -> Program:
+        ops = self.problem.ops
+        needed: set[int] = set()
+        stages: list[tuple[list[Order], int, Order]] = []
+        for index in reversed(schedule[sum(op.forward for op in ops) :]):
+            reads = self._holdable(ops[index].inputs)
+            if ops[index].forward:
+                makes = set(self._holdable(ops[index].outputs)) - self.ending.results
+                stages[-1][0].insert(0, work_back(self.entry_of[index], reads, makes, needed))
+            elif index in self._openings:
+                stages.append(([], index, work_back(index, reads, (), needed)))
+        ordered = tuple(
+            Stage(tuple(orders), self._openings[index][0], node.drops, self._openings[index][1])
+            for orders, index, node in reversed(stages)
+        )
+        stage_of = {handle: i for i, stage in enumerate(ordered) for handle in stage.handles}
+        return Program(frozenset(needed), ordered, stage_of)
+
+    def _holdable(self, tensors: Sequence[int]) -> list[int]:
+        """The slots among a problem's tensors, except the pins, which handles hold."""
+        slots = (self._slots[tensor] for tensor in tensors if tensor < len(self._slots))
+        return [slot for slot in slots if slot not in self.sources.pins]
+
+
+@dataclass(eq=False)
+class Fit:
+    """A step's plan for one set of sizes."""
+
+    step: Step
+    inputs: Inputs
+    sizes: tuple[int, ...]
+    plan: Plan
+    program: Program
+    numels: list[int]
+    """Those of the tensors that autograd saved."""
+
+    @cached_property
+    def keep(self) -> frozenset[int]:
+        """The slots to hold from the moment they are made."""
+        return self.program.keep | self.step.ending.until_return | set(self.step.sources.pins)
+
+    @cached_property
+    def needs_bytes(self) -> list[int]:
+        """What each entry allocates, workspace included."""
+        problem = self.plan.problem
+        ops = [problem.ops[index] for index in self.step.entry_of]
+        return [
+            op.workspace_bytes
+            + sum(problem.tensor_bytes[t] for t in op.outputs[len(op.overwrites) :])
+            for op in ops
+        ]
+
+
+def sizes_of(slots: Sequence[Slot]) -> tuple[int, ...]:
+    return tuple([slot.nbytes for slot in slots])
+
+
+def _likes(lowering: Lowering) -> list[frozenset[int]]:
+    """For each tensor of the backward pass, the slots whose growth it follows."""
+    by_numel: dict[int, set[int]] = defaultdict(set)
+    for entry in lowering.tape.entries:
+        for ref in entry.call.refs:
+            by_numel[ref.layout.numel].add(ref.value.index)  # type: ignore[attr-defined]
+    for slot in lowering.tape.slots:
+        by_numel[slot.nbytes // slot.layout.dtype.itemsize].add(slot.index)
+    everything = frozenset(range(len(lowering.tape.slots)))
+    parameters = {slot.index for slot in lowering.tape.slots if slot.trains}
+    groups = {numel: frozenset(slots) for numel, slots in by_numel.items()}
+    trained = {numel: frozenset(slots & parameters) for numel, slots in by_numel.items()}
+    results = set(lowering.survey.results)
+    likes = []
+    for value in lowering.values:
+        if not isinstance(value, Slot):
+            numel = value.nbytes // value.layout.dtype.itemsize
+            like = trained.get(numel) if value in results else None
+            likes.append(like or groups.get(numel, everything))
+    return likes

@@ -1,0 +1,344 @@
+"""Records a real forward pass so that any of its values can be made again."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from autoremat._torch import (
+    FakeTensor,
+    OpOverload,
+    next_sequence_number,
+    view_base,
+)
+from autoremat.capture import operators
+from autoremat.capture.ir import Call, Layout, Ref, Value, leaves
+from autoremat.capture.recorder import Recorder
+from autoremat.recorded import storages, tripwire
+from autoremat.recorded.entries import UNSEEN, Entry, Slot
+from autoremat.recorded.traits import Traits, traits_of
+
+DRAWING = threading.RLock()
+"""Held from reading a generator's state until the draw, so that threads cannot come between."""
+
+_CONSTANTS = {
+    type(None), bool, int, float, complex, str,
+    torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator,
+}  # fmt: skip
+_LIFT_FRESH = torch.ops.aten.lift_fresh.default
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
+
+class Keeper(Protocol):
+    """Decides which values stay in memory while the forward pass runs."""
+
+    def before(self, tape: Tape, entry: Entry) -> None:
+        """Label the call that is about to run, and make room for it."""
+
+    def keeps(self, slot: Slot) -> bool: ...
+
+
+class Tape(Recorder):
+    """Holds externals, what cannot be made again, and what its `keeper` asks for."""
+
+    def __init__(self, keeper: Keeper, fake: bool = False) -> None:
+        super().__init__()
+        self.keeper, self.fake = keeper, fake
+        self.entries: list[Entry] = []
+        self.slots: list[Slot] = []
+        self.kept: dict[Slot, UntypedStorage] = {}
+        """Values that may be dropped, oldest first."""
+        self.fixed: dict[Slot, UntypedStorage] = {}
+        """Externals, and values that no replay can make."""
+        self.externals: dict[tuple[int, int], Tensor] = {}
+        """A tensor for each external storage and offset, since each may count its own versions."""
+        self.copies: list[Slot] = []
+        """Externals that were copied because the step overwrote them after reading them."""
+        self.live_bytes = self.peak_bytes = 0
+        self._checksums: dict[Slot, Tensor] = {}
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, traits = kwargs or {}, traits_of(func)
+        if traits.silent:
+            return self._view(func, traits, args, kwargs)
+        if types and any(kind is not FakeTensor for kind in types):
+            return NotImplemented  # the subclass goes first, and its own calls come here
+        operands = _Operands(self)
+        named = () if func is _LIFT_FRESH else args  # its argument is new, and is its result
+        call = Call(func, operands.convert(named), operands.options(kwargs), ())
+        return self._record(call, traits, operands, args, kwargs)
+
+    def slot(self, tensor: Tensor) -> Slot:
+        """The current version of a dense tensor's storage. One not seen before is external."""
+        storage = tensor.untyped_storage()
+        slot: Slot | None = self._live.get(id(storage))  # type: ignore[assignment]
+        if slot is None:
+            slot = self._add(Slot(Layout.of(tensor), storage.nbytes(), True))
+            slot.trains = tensor.requires_grad
+            slot.parameter = isinstance(view_base(tensor), torch.nn.Parameter)
+            self._follow(storage, slot)
+            self.fixed[slot] = storage
+        if slot.external:
+            self.externals.setdefault((id(storage), int(tensor.storage_offset())), tensor)
+        elif not (slot.exposed or self.fake) and tripwire.tripped(tensor):
+            slot = self._expose(slot, storage)
+        return slot
+
+    def save(self, tensor: Tensor) -> Ref:
+        """Note that autograd saves a dense tensor."""
+        slot = self.slot(tensor)
+        slot.saved = True
+        if slot.exposed:
+            self.fixed[slot] = tensor.untyped_storage()
+        return Ref(slot, Layout.of(tensor))
+
+    def live(self) -> Iterator[tuple[Slot, UntypedStorage]]:
+        """The storages that exist now, each with its current version."""
+        for key, watcher in list(self._watchers.items()):
+            if (storage := watcher()) is not None:
+                yield self._live[key], storage  # type: ignore[misc]
+
+    def readmit(self, slot: Slot, storage: UntypedStorage) -> None:
+        """Follow a value that was made again for a backward pass inside the forward pass."""
+        if id(storage) not in self._live:
+            self._follow(storage, slot)
+            self.live_bytes += slot.nbytes
+        if not slot.exposed:
+            tripwire.arm(storages.as_bytes(storage))
+
+    def end(self) -> None:
+        """Look once more for unseen code, and leave every storage as PyTorch made it."""
+        if self.fake:
+            return
+        for slot, storage in self.live():
+            if not (slot.external or slot.exposed):
+                self.slot(storages.as_bytes(storage))
+                tripwire.disarm(storage)
+
+    def _view(self, func: OpOverload, traits: Traits, args: Any, kwargs: Any) -> Any:
+        if traits.decomposed:
+            with self:
+                return func.decompose(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func is _UNSAFE_VIEW and storages.is_dense(result, self.fake):  # it outlives its base
+            slot: Any = self._live.get(id(result.untyped_storage()))
+            if slot is not None:
+                slot.tensor = weakref.ref(result)
+        return result
+
+    def _record(
+        self, call: Call, traits: Traits, operands: _Operands, args: Any, kwargs: Any
+    ) -> Any:
+        func = call.func
+        written = operands.tensors if traits.collective else operators.written(func, args, kwargs)
+        targets = operands.targets(written) if written else {}
+        if traits.like and not operands.opaque:
+            call, operands.reads = _from_layout(call), {}
+        again = None if traits.effects or traits.sized_by_data or operands.opaque else call
+        if targets and again is not None:
+            again = self._replayable_write(call, targets)
+        reads = list(operands.reads)
+        if again is not None:
+            if again is not call:
+                reads = again.reads  # type: ignore[assignment]
+            for slot in reads:
+                if not slot.read:
+                    self._first_read(slot)
+        entry = self._begin(call, reads, again)
+        entry.measurable = operands.complete and not traits.effects
+        for slot, storage in targets.items():
+            self._spare(slot, storage)
+
+        for _, storage in operands.watched:
+            tripwire.disarm(storage)
+        if traits.may_draw and again is not None:
+            result = self._draw(entry, operands, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        if targets:
+            call.writes = tuple(self._overwrite(entry, *target) for target in targets.items())
+        call.outputs = tuple([self._made(entry, leaf) for leaf in leaves(result)])
+        if again is not None and again is not call:
+            again.outputs, again.module, again.source = call.outputs, call.module, call.source
+        if traits.collective:
+            for slot in entry.makes:
+                slot.exposed = True
+        else:
+            for tensor, _ in operands.watched:
+                tripwire.arm(tensor)
+        self._append(entry)
+        return result
+
+    def _first_read(self, slot: Slot) -> None:
+        slot.read = True
+        if not (slot.external or self.fake) and slot in self.fixed:
+            self._checksums[slot] = tripwire.checksum(self.fixed[slot])
+
+    def _replayable_write(self, call: Call, targets: dict[Slot, UntypedStorage]) -> Call | None:
+        if not any(slot in self.fixed for slot in targets):
+            return call
+        if not all(slot.external for slot in targets):
+            return None
+        call.writes = tuple((slot, slot) for slot in targets)
+        return operators.replayed(call)
+
+    def _draw(self, entry: Entry, operands: _Operands, args: Any, kwargs: Any) -> Any:
+        call = entry.call
+        if operators.argument(call, "dropout_p") == 0:
+            return call.func(*args, **kwargs)
+        generator = operators.argument(call, "generator")
+        generator = generator or operators.default_generator(operands.device(kwargs))
+        with DRAWING:
+            entry.draw = generator, generator.clone_state()
+            return call.func(*args, **kwargs)
+
+    def _spare(self, slot: Slot, storage: UntypedStorage) -> None:
+        """Before a write, copy the version that it destroys if that is still wanted."""
+        if slot in self.kept:
+            self.kept[slot] = self._copy(slot, storage)
+        elif slot in self.fixed and slot.read:
+            self.fixed[slot] = self._copy(slot, storage)
+            if slot.external:
+                self.copies.append(slot)
+        else:
+            self.fixed.pop(slot, None)
+
+    def _copy(self, slot: Slot, storage: UntypedStorage) -> UntypedStorage:
+        if self.fake:
+            return storage
+        twin = storages.copy(storage)
+        if not slot.external:
+            self.readmit(slot, twin)
+        return twin
+
+    def _overwrite(self, entry: Entry, old: Slot, storage: UntypedStorage) -> tuple[Slot, Slot]:
+        new = Slot(old.layout, storage.nbytes(), old.external)
+        new.exposed, new.saved = old.exposed or entry.call.func is UNSEEN, old.saved
+        new.trains, new.parameter, new.tensor = old.trains, old.parameter, old.tensor
+        old.successor = self._live[id(storage)] = self._add(new)
+        if not old.external:
+            self.live_bytes += new.nbytes - old.nbytes
+        self._place(entry, new, storage)
+        return old, new
+
+    def _made(self, entry: Entry, result: Any) -> Slot | None:
+        if not isinstance(result, Tensor):
+            return None
+        if not storages.is_dense(result, self.fake):
+            entry.again = None
+            for part in storages.parts(result):
+                self._made(entry, part)
+            return None
+        storage = result.untyped_storage()
+        if id(storage) in self._live:
+            return None
+        slot = self._add(Slot(Layout.of(result), storage.nbytes()))
+        slot.tensor = weakref.ref(result)
+        slot.exposed = not (self.fake or tripwire.arm(result))
+        self._follow(storage, slot)
+        self.live_bytes += slot.nbytes
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        self._place(entry, slot, storage)
+        return slot
+
+    def _place(self, entry: Entry, slot: Slot, storage: UntypedStorage) -> None:
+        slot.maker = len(self.entries)
+        entry.makes.append(slot)
+        if slot.exposed and not slot.external:
+            if slot.saved:  # no replay reads it
+                self.fixed[slot] = storage
+        elif entry.again is None or slot.external:
+            self.fixed[slot] = storage
+        elif self.keeper.keeps(slot):
+            self.kept[slot] = storage
+
+    def _expose(self, old: Slot, storage: UntypedStorage) -> Slot:
+        """Give a storage that unseen code has reached a new version, which cannot be replayed."""
+        self.kept.pop(old, None)
+        if old in self._checksums and not self._checksums[old].equal(tripwire.checksum(storage)):
+            del self.fixed[old]
+        entry = self._begin(Call(UNSEEN, (), {}, ()), [old], None)
+        entry.call.writes = (self._overwrite(entry, old, storage),)
+        self._append(entry)
+        return entry.makes[0]
+
+    def _begin(self, call: Call, reads: list[Slot], again: Call | None) -> Entry:
+        token = call.func, tuple([slot.index for slot in reads])
+        entry = Entry(call, token, reads, [], again, next_sequence_number() - 1)
+        self.keeper.before(self, entry)
+        return entry
+
+    def _add(self, slot: Slot) -> Slot:
+        slot.index = len(self.slots)
+        self.slots.append(slot)
+        return slot
+
+    def _append(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.calls.append(entry.call)
+
+    def _died(self, value: Value) -> None:
+        super()._died(value)
+        if not value.external:
+            self.live_bytes -= value.nbytes
+
+
+class _Operands:
+    """The tensor arguments of one call."""
+
+    __slots__ = ("_tape", "complete", "opaque", "reads", "tensors", "watched")
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self.tensors: list[Tensor] = []
+        self.reads: dict[Slot, None] = {}
+        self.watched: list[tuple[Tensor, UntypedStorage]] = []
+        self.complete = True
+        """Whether every argument is a dense tensor or a constant."""
+        self.opaque = False
+        """Whether an argument is one that a replay could not put together again."""
+
+    def convert(self, operands: Any) -> tuple[Any, ...]:
+        return tuple([x if type(x) in _CONSTANTS else self._operand(x) for x in operands])
+
+    def options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(kwargs, self.convert(kwargs.values()), strict=True)) if kwargs else {}
+
+    def targets(self, written: list[Tensor]) -> dict[Slot, UntypedStorage]:
+        dense = (x for x in written if storages.is_dense(x, self._tape.fake))
+        return {self._tape.slot(tensor): tensor.untyped_storage() for tensor in dense}
+
+    def device(self, kwargs: dict[str, Any]) -> torch.device:
+        """Where the call runs."""
+        found = kwargs.get("device") or (self.tensors[0].device if self.tensors else "cpu")
+        return torch.empty(0, device=found).device
+
+    def _operand(self, operand: Any) -> Any:
+        if isinstance(operand, (tuple, list)):
+            return self.convert(operand)
+        tape = self._tape
+        if not isinstance(operand, Tensor) or not storages.is_dense(operand, tape.fake):
+            self.complete, self.opaque = False, True
+            return None
+        slot = tape.slot(operand)
+        self.tensors.append(operand)
+        if slot.exposed or operand.is_conj() or operand.is_neg():
+            self.opaque = True
+        if not (slot.external or slot.exposed or tape.fake or slot in self.reads):
+            self.watched.append((operand, operand.untyped_storage()))
+        self.reads[slot] = None
+        return Ref(slot, Layout.of(operand))
+
+
+def _from_layout(call: Call) -> Call:
+    """The same call with a bare `Layout` for its first argument, which then need not be alive."""
+    like, *rest = call.args
+    kwargs = {**call.kwargs, "device": call.kwargs.get("device") or like.layout.device}
+    return Call(call.func, (like.layout, *rest), kwargs, ())

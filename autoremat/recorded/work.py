@@ -1,0 +1,23 @@
+"""The unit in which the backward pass is planned."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from autoremat.capture.ir import Call, Value
+
+
+@dataclass(eq=False)
+class Work:
+    """A stretch of the backward pass during which nothing that it reads can be freed."""
+
+    name: str
+    module: str
+    reads: list[Value]
+    makes: list[Value] = field(default_factory=list)
+    handles: list[int] = field(default_factory=list)
+    calls: list[tuple[Call, int]] = field(default_factory=list)
+    """Each with the new bytes that exist while it runs."""
+    guessed_bytes: int = 0
+    """Temporaries that no call accounts for."""
+    trusted: bool = True
