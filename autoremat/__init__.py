@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import random
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -37,7 +38,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'autoremat' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"autoremat.{_HOMES.get(name, 'api')}"), name)
+    seeded = random.getstate()  # the program may have set its seed, and importing rich draws
+    home = importlib.import_module(f"autoremat.{_HOMES.get(name, 'api')}")
+    random.setstate(seeded)
+    return getattr(home, name)
 
 
 def __dir__() -> list[str]:

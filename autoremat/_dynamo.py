@@ -18,6 +18,7 @@ from torch._dynamo.exc import RecompileError
 from torch._dynamo.utils import get_real_value
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator
+from torch._subclasses import fake_tensor
 
 from autoremat._torch import FakeTensorMode, version
 from autoremat.errors import Untraceable
@@ -86,6 +87,7 @@ def tracing_like_eager() -> Iterator[None]:
     function = variables.UserFunctionVariable
     with contextlib.ExitStack() as stack:
         stack.enter_context(compile_lock)
+        stack.enter_context(mock.patch.object(fake_tensor.log, "disabled", True))  # bad input
         denying = _denying_the_trace(function.call_function)
         stack.enter_context(mock.patch.object(function, "call_function", denying))
         stack.enter_context(mock.patch.object(variables.RandomVariable, "__init__", _no_random))

@@ -18,6 +18,7 @@ from torch import Tensor, fx, nn
 from autoremat import _dynamo, _torch
 from autoremat.capture.ir import Call, Ref, Value, leaves, plain
 from autoremat.capture.recorder import Recorder
+from autoremat.capture.shift import shifted_early
 from autoremat.capture.step import EXPECT, INCOMING, Step
 from autoremat.errors import Untraceable
 from autoremat.planner import require_plannable
@@ -36,11 +37,19 @@ class Joint:
 
     step: Step
     freed_at: dict[Value, int]
+    to_chunk: Step
+    """The same step, or one that differs from it by rounding and splits more finely."""
 
 
 def trace_joint(module: fx.GraphModule, inputs: Sequence[Any]) -> Joint:
     """For a Dynamo backend to call. Raises `Untraceable`."""
     require_plannable(len(module.graph.nodes))
+    step, freed_at = _trace(module, inputs)
+    shifted = shifted_early(module)
+    return Joint(step, freed_at, _trace(shifted, inputs)[0] if shifted else step)
+
+
+def _trace(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[Step, dict[Value, int]]:
     placeholders = module.graph.find_nodes(op="placeholder")
     examples = [node.meta["example_value"] for node in placeholders]
     recorder = _Recorder()
@@ -65,7 +74,7 @@ def trace_joint(module: fx.GraphModule, inputs: Sequence[Any]) -> Joint:
         saved=frozenset(value for call in recorder.calls[turn:] for value in call.reads),
     )
     _require_known_externals(step)
-    return Joint(step, freed_at)
+    return step, freed_at
 
 
 def _require_known_externals(step: Step) -> None:
@@ -97,6 +106,11 @@ class _Recorder(Recorder):
         _require_supported(func, result)
         return result
 
+    def _output(self, result: Any) -> Value | None:
+        if isinstance(result, Tensor) and result.layout != torch.strided:
+            raise Untraceable("it makes a sparse tensor")
+        return super()._output(result)
+
     def label(self, module: str, source: str) -> None:
         self.module, self.source = module, source
         self.sequence_numbers.append(_torch.next_sequence_number())
@@ -127,8 +141,8 @@ def _require_supported(func: Any, result: Any) -> None:
     for tensor in leaves(result):
         if tensor is None:
             continue
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_complex():
-            raise Untraceable(f"{func} does not return dense real tensors")
+        if not isinstance(tensor, Tensor) or tensor.is_complex():
+            raise Untraceable(f"{func} does not return real tensors")
         if _torch.depends_on_data(tensor):
             raise Untraceable(f"the size of the result of {func} depends on the data")
 

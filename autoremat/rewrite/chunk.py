@@ -33,6 +33,8 @@ from autoremat.rewrite.tidy import has_effect, without_dead_calls
 aten = torch.ops.aten
 
 _SMALLEST_CHUNK = 1 << 17  # elements; below this, overhead outweighs the memory
+_LONGEST_SEED = 32  # calls
+_CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
 _GAP = 2  # between the classes of size that count as wide and those that do not
 
 
@@ -42,6 +44,8 @@ class Grain:
 
     wide: int
     chunk: int
+    lone_convolutions: bool = False
+    """Whether to split even a convolution in no chain, since its workspace grows with its batch."""
 
 
 def grains(step: Step, evaluate: Evaluate) -> list[Grain]:
@@ -98,6 +102,9 @@ class _Chunker:
             for value in wide
             if value not in self.results and splittable.issuperset(self._touching(value))
         }
+        self.wide = set(wide)
+        for call in step.calls:  # a storage that is whole before a write is whole after it
+            self.interior -= {new for old, new in call.writes if old not in self.interior}
 
     def _touching(self, value: Value) -> list[Call]:
         return [self.makers[value], *self.readers[value]]
@@ -108,25 +115,28 @@ class _Chunker:
             joined.union(*self._touching(value))
         chains: dict[Call, list[Call]] = defaultdict(list)
         for call in self.step.calls:
-            if call in joined.parents:
+            lone = self.grain.lone_convolutions and call.func in _CONVOLUTIONS
+            if call in joined.parents or (lone and self._wide_values([call])):
                 chains[joined[call]].append(call)
         return list(chains.values())
 
     def rewrite(self, chain: list[Call]) -> Rewrite | None:
         """Split into the most rows that work: tokens if possible, else heads, else samples."""
-        interior = [value for call in chain for value in call.makes if value in self.interior]
-        widest = max(interior, key=lambda value: self.evaluate(value.layout.numel))
-        chunks = -(-self.evaluate(widest.layout.numel) // self.grain.chunk)
+        wide = self._wide_values(chain)
+        chunks = -(-max(self.evaluate(value.layout.numel) for value in wide) // self.grain.chunk)
         if chunks < 2:
             return None
-        for rows in self._row_counts(interior):
+        for rows in self._row_counts(wide):
             with contextlib.suppress(NotRowWise):
                 return self._one_pass(chain, rows, chunks) or self._two_passes(chain, rows, chunks)
         return None
 
-    def _row_counts(self, interior: list[Value]) -> list[Size]:
+    def _wide_values(self, calls: list[Call]) -> list[Value]:
+        return [v for call in calls for v in (*call.reads, *call.makes) if v in self.wide]
+
+    def _row_counts(self, values: list[Value]) -> list[Size]:
         counts: dict[int, Size] = {}
-        for layout in (value.layout for value in interior):
+        for layout in (value.layout for value in dict.fromkeys(values)):
             strides = layout.at(self.evaluate).strides
             dims = sorted(range(len(strides)), key=lambda dim: -strides[dim])
             for depth in range(1, len(dims)):
@@ -218,9 +228,6 @@ class _Chunker:
             ],
         )
         return calls if inside.isdisjoint(ahead) else None
-
-
-_LONGEST_SEED = 32
 
 
 def _activations(step: Step, forward: bool = False) -> list[Value]:

@@ -80,7 +80,8 @@ class _Body:
 
     def add(self, call: Call, is_replay: bool) -> None:
         labelled = rule(call)
-        assert labelled is not None
+        if labelled is None or any(before not in self.chunks for before, _ in call.writes):
+            raise NotRowWise
         results = [value for value in call.outputs if value is not None]
         operand_labels, result_labels = labelled
         row_labels, extent = self._row_labels(call, operand_labels, results, result_labels)
@@ -96,8 +97,6 @@ class _Body:
         for value, labels in zip(results, result_labels, strict=True):
             self._declare(value, labels, row_labels)
         for before, after in call.writes:
-            if before not in self.chunks:
-                raise NotRowWise
             self.chunks[after] = replace(self.chunks[before])
 
         part = replace(

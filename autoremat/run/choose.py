@@ -45,7 +45,7 @@ class Chooser:
         self.eager = Lowering(joint.step, sizes, costs)
         self.sizes, self.costs, self.planner = sizes, costs, planner
         self._freed_at = joint.freed_at
-        self._steps = variants(joint.step, evaluator(sizes), exact)
+        self._steps = variants(joint, evaluator(sizes), exact)
         self._lowerings: list[Lowering] = []
         self._chosen: Lowering | None = None
         self._solve_seconds = 0.0

@@ -170,7 +170,7 @@ class Graph:
 
     def _runnable(self, lowering: Lowering, schedule: Schedule) -> tuple[Runnable, str]:
         if (lowering, schedule) not in self._runnables:
-            step, program = self.step, rewrite(lowering, schedule)
+            step, program = lowering.step, rewrite(lowering, schedule)
             written = {before for call in step.calls for before, _ in call.writes}
             random = (call for call in step.calls if operators.is_random(call))
             runnable = Runnable(
