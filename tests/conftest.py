@@ -17,3 +17,24 @@ def own_cache(tmp_path_factory):
 def seeded():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """Makes every step take the recorded path."""
+    from autoremat.errors import Untraceable
+    from autoremat.run.traced import Traced
+
+    def refuse(*_):
+        raise Untraceable("the test says so")
+
+    monkeypatch.setattr(Traced, "__call__", refuse)
+    monkeypatch.setattr(Traced, "plan", refuse)
+
+
+@pytest.fixture(params=["default", "recorded"])
+def capture(request):
+    """Runs a test as users would, traced where that can be, and again with every step recorded."""
+    if request.param == "recorded":
+        request.getfixturevalue("recorded")
+    return request.param
