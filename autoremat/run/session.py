@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import threading
 import time
@@ -93,7 +94,7 @@ class Session:
                 return
             self._planning = True
             try:
-                with spinner(f"autoremat is planning {self.name}"):
+                with spinner(f"autoremat is planning {self.name}"), _collector_paused():
                     yield
             finally:
                 self._planning = False
@@ -147,6 +148,18 @@ class Session:
             code=code,
         )
         return self.latest
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes millions of small objects, and searching them for cycles adds a quarter."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True)
