@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-_QUIET_SECONDS = 1.0
+QUIET_SECONDS = 1.0
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def spinner(text: str) -> Iterator[None]:
         *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
     )
     progress.add_task(text)
-    delay = threading.Timer(_QUIET_SECONDS, progress.start)
+    delay = threading.Timer(QUIET_SECONDS, progress.start)
     delay.start()
     try:
         yield

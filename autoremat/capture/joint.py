@@ -18,8 +18,8 @@ from torch import Tensor, fx, nn
 from autoremat import _dynamo, _torch
 from autoremat.capture.ir import Call, Ref, Value, leaves, plain
 from autoremat.capture.recorder import Recorder
-from autoremat.capture.shift import shifted_early
 from autoremat.capture.step import EXPECT, INCOMING, Step
+from autoremat.capture.tokens import by_token
 from autoremat.errors import Untraceable
 from autoremat.planner import require_plannable
 
@@ -45,8 +45,8 @@ def trace_joint(module: fx.GraphModule, inputs: Sequence[Any]) -> Joint:
     """For a Dynamo backend to call. Raises `Untraceable`."""
     require_plannable(len(module.graph.nodes))
     step, freed_at = _trace(module, inputs)
-    shifted = shifted_early(module)
-    return Joint(step, freed_at, _trace(shifted, inputs)[0] if shifted else step)
+    rearranged = by_token(module)
+    return Joint(step, freed_at, _trace(rearranged, inputs)[0] if rearranged else step)
 
 
 def _trace(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[Step, dict[Value, int]]:

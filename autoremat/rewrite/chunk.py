@@ -23,11 +23,11 @@ import networkx as nx
 import torch
 
 from autoremat.capture.ir import Call, Evaluate, Layout, Ref, Size, Value
-from autoremat.capture.operators import argument
 from autoremat.capture.step import INCOMING, Loop, Step, needed_for, substituted
 from autoremat.rewrite.build import Builder
-from autoremat.rewrite.dimensions import MEAN, SUM, rule
+from autoremat.rewrite.dimensions import rule
 from autoremat.rewrite.loop import NotRowWise, make_loop
+from autoremat.rewrite.means import with_sums_for_means
 from autoremat.rewrite.tidy import has_effect, without_dead_calls
 
 aten = torch.ops.aten
@@ -63,7 +63,7 @@ def grains(step: Step, evaluate: Evaluate) -> list[Grain]:
 
 def chunk(step: Step, grain: Grain, evaluate: Evaluate) -> Step | None:
     """The step with its chains in loops, or None if it has none at this grain."""
-    step = _with_summed_losses(step)
+    step = with_sums_for_means(step, lambda value: evaluate(value.layout.numel) > grain.wide)
     chunker = _Chunker(step, grain, evaluate)
     rewrites = [rewrite for chain in chunker.chains() if (rewrite := chunker.rewrite(chain))]
     while rewrites:
@@ -285,32 +285,6 @@ def _dependencies(step: Step, rewrites: list[Rewrite]) -> nx.DiGraph[Call]:
         )
     graph.add_edges_from(itertools.pairwise(filter(has_effect, calls)))
     return graph
-
-
-def _with_summed_losses(step: Step) -> Step:
-    """Write each mean of negative log-likelihoods as a sum over a count that needs no logits."""
-    calls: list[Call] = []
-    for call in step.calls:
-        is_loss = call.func in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
-        if not is_loss or argument(call, "reduction") != MEAN:
-            calls.append(call)
-            continue
-        logits, target, weight, _, ignored = call.args
-        (mean, count), build = call.makes, Builder(calls, call)
-        labels = Layout.contiguous(target.layout.shape, target.layout)
-        counted = build.call(aten.ne.Scalar, labels._replace(dtype=torch.bool), target, ignored)
-        if weight is not None:
-            weights = labels._replace(dtype=weight.layout.dtype)
-            valid = build.call(aten.mul.Tensor, labels, target, counted)
-            picked = build.call(aten.index.Tensor, weights, weight, (valid,))
-            counted = build.call(aten.mul.Tensor, weights, picked, counted)
-        build.call(aten.sum.default, count, counted, dtype=count.layout.dtype)
-        total, unused = replace(mean), replace(count)
-        calls.append(
-            replace(call, args=(logits, target, weight, SUM, ignored), outputs=(total, unused))
-        )
-        build.call(aten.div.Tensor, mean, Ref.whole(total), Ref.whole(count))
-    return step.with_calls(calls)
 
 
 def _note(calls: list[Call], evaluate: Evaluate) -> str:

@@ -187,14 +187,21 @@ class _Body:
             for a, b in zip(dims, dims[1:], strict=False)
         ):
             raise NotRowWise
-        per_row = sympy.cancel(sympy.sympify(math.prod(shape[dim] for dim in dims)) / self.rows)
-        if sympy.denom(per_row) != 1:
-            raise NotRowWise
+        per_row = self._per_row(math.prod(shape[dim] for dim in dims))
         shape[last] = ROWS * per_row
         for dim in dims[:-1]:
             shape[dim], strides[dim] = 1, shape[last] * strides[last]
         offset = layout.offset + (first_row * per_row * strides[last] if first_row != 0 else 0)
         return layout._replace(shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def _per_row(self, extent: Size) -> Size:
+        ratio = sympy.cancel(sympy.sympify(extent) / self.rows)
+        if sympy.denom(ratio) == 1:
+            return ratio
+        # Ids and labels have symbols of their own, but the operator that joins them equates those.
+        if self.evaluate(extent) == self.evaluate(self.rows):
+            return 1
+        raise NotRowWise
 
     def _resized(self, call: Call, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if call.func is aten.empty_strided.default:

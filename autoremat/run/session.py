@@ -21,8 +21,9 @@ from autoremat.cost.costs import Costs
 from autoremat.cost.devices import Roofline
 from autoremat.plan import Plan
 from autoremat.planner import Planner
-from autoremat.progress import spinner
+from autoremat.progress import QUIET_SECONDS, spinner
 from autoremat.solve.problem import Problem, Solution
+from autoremat.timeline import Timeline
 
 log = logging.getLogger("autoremat")
 
@@ -99,7 +100,7 @@ class Session:
             finally:
                 self._planning = False
         seconds, plan = time.perf_counter() - start, self.latest
-        if seconds > 1 and plan is not None and plan is not before:
+        if seconds > QUIET_SECONDS and plan is not None and plan is not before:
             peaks = format_bytes(plan.baseline_peak_bytes), format_bytes(plan.peak_bytes)
             added = 100 * plan.extra_seconds / (plan.baseline_seconds or 1)
             message = "planned %s in %.1f s: peak %s -> %s, time %+.0f%% (predicted)"
@@ -118,6 +119,7 @@ class Session:
         slack_bytes: int = 0,
         notes: Sequence[str] = (),
         code: str = "",
+        baseline_timeline: Timeline = (),
     ) -> Plan:
         """Make a solution the latest plan, or raise `BudgetError` if it is over the budget."""
         planner = self.planner
@@ -146,6 +148,7 @@ class Session:
             problem=problem,
             schedule=solution.schedule,
             code=code,
+            baseline_timeline=baseline_timeline,
         )
         return self.latest
 

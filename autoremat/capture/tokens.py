@@ -1,23 +1,28 @@
-"""Moves a language model's shift, `head(x)[:, :-1]`, in front of the head.
+"""Rearranges a language model's loss in Dynamo's graph, so that it splits into tokens.
 
-Behind the head, the slice changes the number of rows in the middle of the chain from logits to
-loss, and the chain then splits only into whole samples. In front, it splits into tokens.
+Two common spellings would let the chain from logits to loss split only into whole samples. The
+shift `head(x)[:, :-1]` changes the number of rows midway, so it moves in front of the head. And
+`cross_entropy(logits.transpose(1, 2), labels)` puts the classes first, so it is flattened instead.
 """
 
 from __future__ import annotations
 
 import copy
 import operator
+from typing import Any
 
 import torch
-from torch import fx
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from autoremat.capture.ir import plain
 
 _CASTS = ("contiguous", "float", "to")
 
 
-def shifted_early(module: fx.GraphModule) -> fx.GraphModule | None:
-    """A copy of Dynamo's graph with its shifts moved, or None if it has none."""
-    if not _shifts(module.graph):
+def by_token(module: fx.GraphModule) -> fx.GraphModule | None:
+    """The rearranged copy of Dynamo's graph, or None if it has neither spelling."""
+    if not _shifts(module.graph) and not _classes_first(module.graph):
         return None
     graph = copy.deepcopy(module.graph)
     for shift, head in _shifts(graph):
@@ -28,7 +33,24 @@ def shifted_early(module: fx.GraphModule) -> fx.GraphModule | None:
         assert isinstance(logits, fx.Node)
         shift.replace_all_uses_with(logits)
         graph.erase_node(shift)
+    for loss in _classes_first(graph):
+        loss.target = _flat_cross_entropy
     return fx.GraphModule(module, graph)
+
+
+def _classes_first(graph: fx.Graph) -> list[fx.Node]:
+    def is_transposed(operand: object) -> bool:
+        scores = operand.meta.get("example_value") if isinstance(operand, fx.Node) else None
+        return scores is not None and scores.dim() == 3 and plain(scores.stride(1)) == 1
+
+    losses = graph.find_nodes(op="call_function", target=F.cross_entropy)
+    return [loss for loss in losses if len(loss.args) > 1 and is_transposed(loss.args[0])]
+
+
+def _flat_cross_entropy(scores: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    rows = (target.mT if target.dim() == 3 else target).flatten(0, 1)
+    loss = F.cross_entropy(scores.mT.flatten(0, 1), rows, *args, **kwargs)
+    return loss.unflatten(0, (scores.shape[0], -1)) if loss.dim() else loss
 
 
 def _shifts(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:

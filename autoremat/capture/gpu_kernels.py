@@ -1,0 +1,73 @@
+"""Makes a trace on the CPU pick the kernels that CUDA would, where that changes what is saved.
+
+With dropout the CPU has no fused attention and saves every score, and its dropout saves a mask as
+large as the input. Planned for a GPU from those kernels, BERT would seem three times its size.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoremat._torch import FakeTensor, scoped_library
+
+aten = torch.ops.aten
+
+_one_at_a_time = threading.Lock()
+
+
+@contextlib.contextmanager
+def gpu_kernels() -> Iterator[None]:
+    """Other threads keep the CPU's own kernels meanwhile."""
+    owner = threading.get_ident()
+
+    def choosing(op: Any, fused: Any) -> Any:
+        def kernel(*args: Any, **kwargs: Any) -> Tensor:
+            result = fused(*args, **kwargs) if threading.get_ident() == owner else None
+            return op.decompose(*args, **kwargs) if result is None else result
+
+        return kernel
+
+    with _one_at_a_time, scoped_library("aten", "IMPL") as library:
+        for op, fused in _FUSED.items():
+            library.impl(op, choosing(op, fused), "AutogradCPU")
+        yield
+
+
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor | None:
+    return aten.native_dropout(x, p, train)[0] if train and 0 < p < 1 else None
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """These kernels exist for the CPU only as shapes, so real tensors cannot use them."""
+    if not isinstance(query, FakeTensor) or query.ndim != 4 or query.dtype == torch.float64:
+        return None
+    if mask is None and query.dtype != torch.float32 and query.shape[-1] == value.shape[-1]:
+        flash = aten._scaled_dot_product_flash_attention
+        return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
+    if query.shape[:2] != key.shape[:2]:
+        return None
+    if mask is not None:
+        if mask.dtype == torch.bool:
+            mask = torch.where(mask, query.new_zeros(()), -torch.inf)
+        mask = mask.expand(*query.shape[:3], key.shape[2])
+    efficient = aten._scaled_dot_product_efficient_attention
+    return efficient(query, key, value, mask, True, dropout_p, is_causal, scale=scale)[0]
+
+
+_FUSED = {aten.dropout.default: _dropout, aten.scaled_dot_product_attention.default: _attention}
