@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from autoremat.api import analyze, clear_checkpoints, get_plan, get_stats, optimize, restore
+    from autoremat.batch_size import max_batch_size
     from autoremat.errors import BudgetError
     from autoremat.exporting import export
     from autoremat.plan import Plan
@@ -22,6 +23,7 @@ __all__ = [
     "export",
     "get_plan",
     "get_stats",
+    "max_batch_size",
     "optimize",
     "restore",
 ]
@@ -32,6 +34,7 @@ _HOMES = {
     "CheckpointedSequential": "sequential",
     "Plan": "plan",
     "export": "exporting",
+    "max_batch_size": "batch_size",
 }
 
 

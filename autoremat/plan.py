@@ -8,6 +8,7 @@ from typing import Literal
 
 from autoremat.report.summary import summary
 from autoremat.solve.problem import Problem, Schedule
+from autoremat.timeline import Timeline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ class Plan:
     capture: Literal["traced", "recorded"]
     notes: tuple[str, ...] = ()
     """Sentences for the user: what was chunked, what did not trace and why."""
+    baseline_timeline: Timeline = field(default=(), repr=False)
+    """Memory through the step without a plan, where that is not `problem` run in order."""
     problem: Problem = field(repr=False)
     schedule: Schedule = field(repr=False)
     code: str = field(default="", repr=False)
@@ -45,6 +48,12 @@ class Plan:
     def summary(self) -> str:
         """The verdict, then the figures, each marked predicted or measured, then the notes."""
         return summary(self)
+
+    def _repr_html_(self) -> str:
+        """How a notebook shows the plan."""
+        from autoremat.report.page import fragment  # training has no need of Jinja
+
+        return fragment(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON. The file is replaced in one step, never left half written."""

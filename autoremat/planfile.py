@@ -12,8 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from autoremat.files import write_atomically
 from autoremat.plan import Plan
-from autoremat.solve.graphfile import _check, _GraphRecord
-from autoremat.solve.problem import Op, Problem
+from autoremat.solve.graphfile import GraphRecord
 from autoremat.solve.simulate import simulate
 
 FORMAT = "autoremat-plan"
@@ -49,8 +48,9 @@ class _PlanRecord(_Header):
     measured: bool
     capture: Literal["traced", "recorded"]
     notes: tuple[str, ...] = ()
+    baseline_timeline: tuple[tuple[_Seconds, _Bytes], ...] = ()
     schedule: tuple[int, ...]
-    problem: _GraphRecord
+    problem: GraphRecord
     code: str = ""
 
 
@@ -71,15 +71,28 @@ def write_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
 
 def read_plan(path: str | os.PathLike[str]) -> Plan:
     """Raises `ValueError`, naming the cause, if the file does not hold a valid plan."""
-    data = Path(path).read_bytes()
     try:
-        return _parse(data.decode(json.detect_encoding(data)))
+        return _parse(_text(path))
     except UnicodeDecodeError as error:
-        raise ValueError(f"Cannot read the plan {path}: it is not UTF-8 text.") from error
+        raise ValueError(f"Cannot read the plan {path}: it is not JSON text.") from error
     except ValidationError as error:
         raise ValueError(f"Cannot read the plan {path}: {_cause(error)}.") from error
     except ValueError as error:
         raise ValueError(f"Cannot read the plan {path}: {error}.") from error
+
+
+def holds_plan(path: str | os.PathLike[str]) -> bool:
+    """Whether the file says that it is a plan, of whatever version."""
+    try:
+        _Header.model_validate_json(_text(path))
+    except ValueError:
+        return False
+    return True
+
+
+def _text(path: str | os.PathLike[str]) -> str:
+    data = Path(path).read_bytes()
+    return data.decode(json.detect_encoding(data))
 
 
 def _parse(text: str) -> Plan:
@@ -91,19 +104,12 @@ def _parse(text: str) -> Plan:
         )
     fields = dict(_PlanRecord.model_validate_json(text))
     del fields["format"], fields["version"]
-    plan = Plan(**fields | {"problem": _problem(fields["problem"])})
+    plan = Plan(**fields | {"problem": fields["problem"].problem()})
     try:
         simulate(plan.problem, plan.schedule)
     except ValueError as error:
         raise ValueError(f"its schedule is not one of its problem: {error}") from error
     return plan
-
-
-def _problem(record: _GraphRecord) -> Problem:
-    ops = tuple(Op(**dict(op)) for op in record.ops)
-    problem = Problem(record.tensor_bytes, ops, record.results, record.reserved_bytes)
-    _check(problem)
-    return problem
 
 
 def _cause(error: ValidationError) -> str:

@@ -25,8 +25,10 @@ from autoremat.planner import require_plannable
 
 aten = torch.ops.aten
 
-_PATH_PART = re.compile(r"\['([^']+)'\]|\[(\d+)\]|\.(\w+)|, '(\w+)'\)")
-_PLUMBING = {"self", "function", "args", "_modules", "__closure__", "cell_contents", "__dict__"}
+_PATH_ROOT = re.compile(r"L\['(self|function)'\]|L\['args'\]\[\d+\]|G\['__import_\w+'\]")
+_PATH_CELL = re.compile(r"\.__closure__\[\d+\]\.cell_contents")
+_PATH_PART = re.compile(r"\['([^']+)'\]|\[(\d+)\]|\.([^.\[,)]+)|, '([^']+)'\)")
+_PLUMBING = {"_modules", "__dict__"}
 _NAME_PLUMBING = {"", "l", "self", "modules", "parameters", "buffers"}
 _SOURCE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
 
@@ -139,7 +141,8 @@ def _require_supported(func: Any, result: Any) -> None:
     if isinstance(result, tuple) and any(isinstance(part, list) for part in result):
         raise Untraceable(f"{func} returns nested lists")
     for tensor in leaves(result):
-        if tensor is None:
+        # CUDA's fused attention also returns its sequence lengths, which the sizes decide.
+        if tensor is None or (isinstance(tensor, int | torch.SymInt) and "attention" in str(func)):
             continue
         if not isinstance(tensor, Tensor) or tensor.is_complex():
             raise Untraceable(f"{func} does not return real tensors")
@@ -239,6 +242,7 @@ def _module_path(node: fx.Node) -> str:
     if not stack:
         return ""
     path, _ = next(reversed(stack.values()))
+    path = _PATH_CELL.sub("", _PATH_ROOT.sub("", path))
     parts = ("".join(groups) for groups in _PATH_PART.findall(path))
     return ".".join(part for part in parts if part not in _PLUMBING)
 

@@ -9,14 +9,16 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autoremat._torch import FakeTensorMode, tree_leaves, tree_map_only
+from autoremat._torch import FakeTensor, FakeTensorMode, tree_leaves, tree_map_only
 
 
 def has_no_weights(model: nn.Module, examples: Any = ()) -> bool:
@@ -25,24 +27,55 @@ def has_no_weights(model: nn.Module, examples: Any = ()) -> bool:
     return any(isinstance(tensor, Tensor) and tensor.is_meta for tensor in given)
 
 
-def with_fake_weights(model: nn.Module, examples: Any) -> tuple[nn.Module, Any]:
-    """Copies of the model and the examples, whose parameters and meta tensors are fake."""
+def with_fake_weights(model: nn.Module, examples: Any, forward: Any) -> tuple[Any, Any]:
+    """Copies of `(model, forward)` and of the examples, in which only ids and masks have data."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def fake(tensor: Tensor) -> Tensor:
-        if not tensor.is_meta and not isinstance(tensor, nn.Parameter):
-            return tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
+        parameter = isinstance(tensor, nn.Parameter)
+        if not (parameter or tensor.is_meta or tensor.is_floating_point()):
+            return tensor.to("cpu", copy=True)
         with mode:
             empty = torch.empty_strided(
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
             )
-            if isinstance(tensor, nn.Parameter):
+            if parameter:
                 return nn.Parameter(empty, tensor.requires_grad)
             return empty.requires_grad_(tensor.requires_grad)
 
     held = tree_leaves([vars(module) for module in model.modules()])
     memo = {id(x): fake(x) for x in held if isinstance(x, Tensor)}
-    return copy.deepcopy(model, memo), tree_map_only(Tensor, fake, examples)
+    return copy.deepcopy((model, forward), memo), tree_map_only(Tensor, fake, examples)
+
+
+def faking(model: object, examples: Any) -> tuple[AbstractContextManager[None] | None, Any]:
+    """If any weight or example is fake: a context to run the model in, and all-fake examples."""
+    weights = model.parameters() if isinstance(model, nn.Module) else ()
+    for tensor in (*tree_leaves(examples), *weights):
+        if isinstance(tensor, FakeTensor):
+            mode = tensor.fake_mode
+            return _without_data(mode), tree_map_only(_is_real, mode.from_tensor, examples)
+    return None, examples
+
+
+def _is_real(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and not isinstance(leaf, FakeTensor)
+
+
+@contextlib.contextmanager
+def _without_data(mode: FakeTensorMode) -> Iterator[None]:
+    with mode, _DropsNoLayer():
+        yield
+
+
+class _DropsNoLayer(TorchFunctionMode):
+    """LayerDrop branches on `torch.rand([]) < p`. A high draw runs every layer, the worst case."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.rand and result.numel() == 1:
+            return torch.tensor(0.99, dtype=result.dtype).reshape(result.shape)
+        return result
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ class Roofline:
     half_flops_per_second: float
     single_flops_per_second: float
     bytes_per_second: float
+    memory_bytes: int | None = None
+    """A GPU's own memory, less what its driver takes."""
     launch_seconds: float = 2e-6
     allocation_bytes: int = 512
     """The allocator rounds sizes up to a multiple of this."""
@@ -26,11 +28,11 @@ class Roofline:
 ROOFLINES = {
     roofline.name.lower(): roofline
     for roofline in (
-        Roofline("H200", 600e12, 45e12, 4.2e12),
-        Roofline("H100", 600e12, 45e12, 2.8e12),
-        Roofline("A100", 230e12, 17e12, 1.6e12),
-        Roofline("RTX4090", 150e12, 55e12, 0.9e12),
-        Roofline("T4", 40e12, 5e12, 0.25e12),
+        Roofline("H200", 600e12, 45e12, 4.2e12, 139 << 30),
+        Roofline("H100", 600e12, 45e12, 2.8e12, 78 << 30),
+        Roofline("A100", 230e12, 17e12, 1.6e12, 78 << 30),
+        Roofline("RTX4090", 150e12, 55e12, 0.9e12, 23 << 30),
+        Roofline("T4", 40e12, 5e12, 0.25e12, 14 << 30),
         Roofline("CPU", 100e9, 100e9, 10e9, launch_seconds=5e-6, allocation_bytes=1),
     )
 }

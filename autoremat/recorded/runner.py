@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from autoremat import _torch
+from autoremat.capture.weightless import faking
 from autoremat.plan import Plan
 from autoremat.recorded import storages
 from autoremat.recorded.ending import Reach, Remains
 from autoremat.recorded.fitting import Fitting
 from autoremat.recorded.guide import Guide
-from autoremat.recorded.inputs import Inputs, tensors_in
+from autoremat.recorded.inputs import Inputs
 from autoremat.recorded.known import Known
 from autoremat.recorded.passes import Pass, replayer_for, slot_of
 from autoremat.recorded.playback import Playback
@@ -63,13 +64,13 @@ class Recorded:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str] = ()
     ) -> Plan:
         """Plan from a trial forward pass that keeps almost nothing, and undo that pass."""
+        fake, (args, kwargs) = faking(self._session.model, (args, kwargs))
         session, inputs = self._session, Inputs.of(args, kwargs)
-        fakes = [x for x in tensors_in((args, kwargs)) if isinstance(x, _torch.FakeTensor)]
         guide = Guide(session.model, inputs, (), None)
-        run = Pass(Tape(guide, fake=bool(fakes)), session.stats)
+        run = Pass(Tape(guide, fake=fake is not None), session.stats)
         with contextlib.ExitStack() as undo:
             with contextlib.ExitStack() as modes:
-                modes.enter_context(fakes[0].fake_mode if fakes else contextlib.nullcontext())
+                modes.enter_context(fake or contextlib.nullcontext())
                 modes.enter_context(rollback(undo, session.model, self._forward, args, kwargs))
                 with torch.enable_grad(), run.running():
                     output = self._forward(*args, **kwargs)

@@ -65,8 +65,9 @@ class Witness:
     __slots__ = ("_alias", "_version")
 
     def __init__(self, tensor: Tensor) -> None:
-        self._alias = tensor.detach()
-        self._version = None if tensor.is_inference() else version(tensor)
+        fake = isinstance(tensor, FakeTensor)  # its alias would keep its storage in the plan
+        self._alias = _NOTHING if fake else tensor.detach()
+        self._version = None if fake or tensor.is_inference() else version(tensor)
         if self._version is not None and type(self._alias) is Tensor and is_dense(tensor, False):
             self._alias.data = _NOTHING  # the version counter stays shared
 

@@ -34,15 +34,26 @@ def share(part: float, whole: float) -> float:
 
 def verdict(plan: Plan) -> str:
     """One sentence: whether the step fits, and at what price."""
-    budget, peak = format_bytes(plan.budget_bytes), format_bytes(plan.peak_bytes)
-    if plan.peak_bytes > plan.budget_bytes:
-        return f"{plan.model} does not fit in {budget}: this plan peaks at {peak} (predicted)."
-    if len(plan.schedule) == len(plan.problem.ops) and not plan.extra_seconds:
-        return f"{plan.model} fits in {budget} with nothing recomputed: it peaks at {peak} (predicted)."
+    peaks = plan.baseline_peak_bytes, plan.peak_bytes
+    return fits(plan.model, plan.budget_bytes, *peaks, plan.extra_seconds, plan.baseline_seconds)
+
+
+def fits(
+    name: str,
+    budget_bytes: int,
+    before_bytes: int,
+    after_bytes: int,
+    extra_seconds: float,
+    baseline_seconds: float,
+) -> str:
+    budget, before, after = map(format_bytes, (budget_bytes, before_bytes, after_bytes))
+    if after_bytes > budget_bytes:
+        return f"{name} does not fit in {budget}: this plan peaks at {after} (predicted)."
+    if not extra_seconds:
+        return f"{name} fits in {budget} at no cost in time: it peaks at {after} (predicted)."
     return (
-        f"{plan.model} fits in {budget}: the peak goes from "
-        f"{format_bytes(plan.baseline_peak_bytes)} to {peak}, for "
-        f"{share(plan.extra_seconds, plan.baseline_seconds):.1%} more time (predicted)."
+        f"{name} fits in {budget}: the peak goes from {before} to {after}, for "
+        f"{share(extra_seconds, baseline_seconds):.1%} more time (predicted)."
     )
 
 
@@ -99,7 +110,7 @@ def solver_figure(solve_seconds: float, status: str, bound_seconds: float) -> Fi
 
 def table_lines(rows: Sequence[Figure]) -> list[str]:
     """The figures in aligned columns of plain text."""
-    label, value = (max(len(row[column]) for row in rows) for column in (0, 1))
+    label, value = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
     return [
         f"  {row.label:<{label}}  {row.value:>{value}}  {row.basis:<9}  {row.remark}".rstrip()
         for row in rows

@@ -1,0 +1,3 @@
+from autoremat.cli import main
+
+main()

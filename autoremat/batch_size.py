@@ -1,0 +1,156 @@
+"""The largest batch that fits a budget.
+
+The floor of a step, its lowest planned peak, is nearly a straight line in the batch size. A few
+secant steps on it come close to the answer. The budget itself is then planned for on both sides of
+that guess, so that the answer is exactly what `optimize` accepts, and one more is what it refuses.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoremat._torch import tree_leaves, tree_map_only
+from autoremat.api import BudgetLike, analyze
+from autoremat.budget import parse_budget
+from autoremat.capture.weightless import has_no_weights
+from autoremat.errors import BudgetError
+from autoremat.plan import Plan
+
+_MOST_SECANT_STEPS = 8
+_MOST_OVERSHOOT = 4  # in budgets: the kernels of each size that is tried are timed for real
+
+
+def max_batch_size(
+    model: object,
+    budget: BudgetLike,
+    example_inputs: Any = (),
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    batch_dim: int = 0,
+    device: str | None = None,
+    **options: Any,
+) -> int:
+    """The largest batch for which `optimize` finds a plan in `budget`. Nothing is changed.
+
+    Args:
+        model: As for `optimize`.
+        budget: A size or `"auto"`. A share is one of the example batch's unplanned peak.
+        example_inputs: A batch of any size, whose samples are repeated to make other sizes. Tensors
+            that differ from the first in their size along `batch_dim` are passed as they are.
+        example_kwargs: Keyword arguments, which are resized likewise.
+        batch_dim: The dimension that counts samples.
+        device: As for `analyze`: a name such as `"H100"` to estimate for.
+        options: Those of `optimize`, such as `exact`.
+
+    Raises:
+        BudgetError: Not even one sample fits.
+    """
+    return largest_batch(model, budget, example_inputs, example_kwargs, batch_dim, device, options)[
+        0
+    ]
+
+
+def largest_batch(
+    model: object,
+    budget: BudgetLike,
+    example_inputs: Any,
+    example_kwargs: Mapping[str, Any] | None,
+    batch_dim: int,
+    device: str | None,
+    options: Mapping[str, Any],
+) -> tuple[int, Plan]:
+    """`max_batch_size`, with the plan for that size."""
+    wanted = parse_budget(budget)
+    if wanted.kind == "min":
+        raise ValueError('Every batch fits the budget "min". Give a size, such as "8GiB".')
+    examples = example_inputs, example_kwargs
+    first_size = _batch_size(examples, batch_dim)
+    hollow = isinstance(model, nn.Module) and has_no_weights(model, examples)
+
+    @functools.cache
+    def attempt(size: int, limit: BudgetLike) -> Plan | BudgetError:
+        inputs = _resized(examples, batch_dim, size, hollow)
+        try:
+            return analyze(model, limit, *inputs, device=device, **options)
+        except BudgetError as refusal:
+            return refusal.with_traceback(None)
+
+    def floor(size: int) -> Plan:
+        return _accepted(attempt(size, "min"))
+
+    if wanted.kind == "auto":
+        budget_bytes = _accepted(attempt(first_size, "auto")).budget_bytes
+    else:
+        unit_bytes = floor(first_size).baseline_peak_bytes if wanted.kind == "share" else 1
+        budget_bytes = int(wanted.amount * unit_bytes)
+    limit = f"{budget_bytes}B"
+    guess = _secant_guess(floor, budget_bytes, first_size)
+    size = _last_accepted(lambda size: isinstance(attempt(size, limit), Plan), guess)
+    return size, _accepted(attempt(max(size, 1), limit))
+
+
+def _accepted(outcome: Plan | BudgetError) -> Plan:
+    if isinstance(outcome, BudgetError):
+        raise outcome
+    return outcome
+
+
+def _secant_guess(floor: Callable[[int], Plan], budget_bytes: int, size: int) -> int:
+    """About where the floor crosses the budget. The first line runs through the origin."""
+    last_size = last_bytes = 0
+    for _ in range(_MOST_SECANT_STEPS):
+        needed_bytes = floor(size).budget_bytes
+        if last_size and floor(last_size).problem.tensor_bytes == floor(size).problem.tensor_bytes:
+            raise ValueError("This step's memory does not depend on the size of the batch.")
+        slope = (needed_bytes - last_bytes) / (size - last_size)
+        if slope <= 0:  # weight gradients hold the peak at both sizes
+            slope = needed_bytes / size / _MOST_OVERSHOOT**2
+        reach = size * _MOST_OVERSHOOT * budget_bytes / needed_bytes
+        guess = max(1, int(min(size + (budget_bytes - needed_bytes) / slope, reach)))
+        if last_size and abs(guess - size) <= 1:
+            return guess
+        if guess == size:  # one point gives no slope
+            guess = 2 * size
+        last_size, last_bytes, size = size, needed_bytes, guess
+    return size
+
+
+def _last_accepted(accepts: Callable[[int], bool], guess: int) -> int:
+    """Gallop away from `guess` until the answer is enclosed, then bisect. Zero if there is none."""
+    low, high, stride = guess, guess + 1, 1
+    while low and not accepts(low):
+        low, high, stride = max(low - stride, min(low - 1, 1)), low, 2 * stride
+    while accepts(high):
+        low, high, stride = high, high + stride, 2 * stride
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if accepts(middle) else (low, middle)
+    return low
+
+
+def _batch_size(examples: Any, dim: int) -> int:
+    for leaf in tree_leaves(examples):
+        if isinstance(leaf, Tensor) and -leaf.ndim <= dim < leaf.ndim and leaf.shape[dim]:
+            return leaf.shape[dim]
+    raise ValueError(f"No example input is a tensor with samples along dimension {dim}.")
+
+
+def _resized(examples: Any, dim: int, size: int, hollow: bool) -> Any:
+    """The examples with `size` samples. If `hollow`, only ids and masks get any data."""
+    given_size = _batch_size(examples, dim)
+
+    def resize(tensor: Tensor) -> Tensor:
+        if not -tensor.ndim <= dim < tensor.ndim or tensor.shape[dim] != given_size:
+            return tensor
+        source = tensor.detach().to("meta" if hollow and tensor.is_floating_point() else None)
+        rows = torch.arange(size, device=source.device) % given_size
+        return source[(slice(None),) * (dim % tensor.ndim) + (rows,)].requires_grad_(
+            tensor.requires_grad
+        )
+
+    return tree_map_only(Tensor, resize, examples)

@@ -1,0 +1,263 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from autoremat.budget import format_bytes
+from autoremat.cli.failure import InputError, Status, reporting_errors
+from autoremat.cli.options import (
+    AsJson,
+    BudgetText,
+    Debug,
+    Depth,
+    GraphOut,
+    HtmlOut,
+    PlanOut,
+    Request,
+    read_budget,
+    require_writable,
+    split_target,
+)
+from autoremat.cli.terminal import print_curve, print_json, print_plan, print_verdict
+from autoremat.files import write_atomically
+
+if TYPE_CHECKING:
+    from autoremat.cli.workload import Workload
+    from autoremat.plan import Plan
+
+app = typer.Typer(
+    help="Plan what a PyTorch training step recomputes, so that it fits a memory budget.",
+    epilog="Exit status: 0 done, 1 verification failed, 2 bad input, 3 does not fit.",
+    no_args_is_help=True,
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _command(function: Callable[..., None]) -> None:
+    """Register a command, with `--debug`, and with an option for each field of its `request`."""
+    own = dict(inspect.signature(function).parameters)
+    shared = (
+        inspect.signature(Request, eval_str=True).parameters if own.pop("request", None) else {}
+    )
+    debug = inspect.Parameter(
+        "debug", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Debug
+    )
+
+    @functools.wraps(function, assigned=("__name__", "__doc__"))
+    def run(debug: bool, **values: Any) -> None:
+        if shared:
+            values["request"] = Request(**{name: values.pop(name) for name in shared})
+        with reporting_errors(values.get("as_json", False), debug):
+            function(**values)
+
+    parameters = [x.replace(kind=x.KEYWORD_ONLY) for x in (*shared.values(), *own.values(), debug)]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {x.name: x.annotation for x in parameters}
+    app.command()(run)
+
+
+@_command
+def plan(
+    request: Request,
+    budget: BudgetText,
+    as_json: AsJson = False,
+    output: PlanOut = None,
+    html: HtmlOut = None,
+    graph: GraphOut = None,
+    depth: Depth = None,
+) -> None:
+    """Plan a model's training step, and show what is kept and what is recomputed."""
+    checked = read_budget(budget)
+    require_writable(output, html, graph, source=split_target(request.target)[0])
+    _present(_load(request).plan(checked), as_json, output, html, graph, depth)
+
+
+@_command
+def show(
+    file: Annotated[Path, Argument(metavar="PLAN", help="A file from `plan -o` or Plan.save.")],
+    as_json: AsJson = False,
+    html: HtmlOut = None,
+    graph: GraphOut = None,
+    depth: Depth = None,
+) -> None:
+    """Show a saved plan."""
+    from autoremat.plan import Plan
+
+    require_writable(html, graph, source=file)
+    _present(Plan.load(file), as_json, None, html, graph, depth)
+
+
+@_command
+def sweep(
+    request: Request,
+    points: Annotated[int, Option(min=2, max=100, help="How many budgets to plan for.")] = 8,
+    as_json: AsJson = False,
+) -> None:
+    """Show the added time at each budget. TARGET may also be a plan or graph file."""
+    from autoremat.cli.sweep import curve_of_file, curve_of_workload
+
+    path = Path(request.target)
+    if path.suffix in (".json", ".gz") and not request.target.startswith("hf:"):
+        if request != Request(request.target):
+            raise InputError(f"{path} is already costed, so the options for a model do not apply.")
+        name, curve = curve_of_file(path, points)
+    else:
+        name, curve = curve_of_workload(_load(request), points)
+    if as_json:
+        print_json(curve._asdict() | {"points": [point._asdict() for point in curve.points]})
+    else:
+        print_curve(name, curve)
+
+
+@_command
+def verify(
+    request: Request,
+    budget: BudgetText,
+    steps: Annotated[int, Option(min=1, help="Steps to time, each way.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Run real steps with and without the plan, and compare peak, time and gradients."""
+    checked, workload = read_budget(budget), _load(request, runs=True)
+    from autoremat.cli.verify import compare, print_comparison
+
+    found = compare(workload, checked, steps)
+    if as_json:
+        print_json({"ok": not found.faults} | asdict(found))
+    else:
+        print_comparison(found)
+    if found.faults:
+        raise typer.Exit(Status.MISMATCH)
+
+
+class Format(StrEnum):
+    PYTHON = "python"
+    LIBTORCH = "libtorch"
+
+
+@_command
+def export(
+    request: Request,
+    budget: BudgetText,
+    output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="Where to write.")],
+    format: Annotated[Format, Option(case_sensitive=False, help="What runs it.")] = Format.PYTHON,
+    pretrained: Annotated[
+        bool, Option("--pretrained", help="Fetch a stock model's trained weights.")
+    ] = False,
+) -> None:
+    """Write the planned model as a folder that trains without autoremat, in Python or C++."""
+    checked, workload = read_budget(budget), _load(request, runs=True, pretrained=pretrained)
+    from autoremat import export
+    from autoremat.cli.hubs import HUBS
+
+    model, args, kwargs = workload.model, workload.args, workload.kwargs
+    with workload.running("export"), workload.casting():
+        export(model, output, args, format=format.value, budget=checked, example_kwargs=kwargs)
+    untrained = split_target(request.target)[0] in HUBS and not pretrained
+    notes = ["Its weights are random. For the trained ones, add --pretrained."] * untrained
+    print_verdict(f"Exported {type(model).__name__} for {format.value} to {output}.", notes=notes)
+
+
+@_command
+def solve(
+    graph: Annotated[Path, Argument(metavar="GRAPH", help="A costed graph, plain or gzipped.")],
+    budget: Annotated[
+        str, Option("--budget", "-b", metavar="BUDGET", help='A size, a share or "min".')
+    ],
+    time_limit: Annotated[float, Option(help="About how many seconds to search for.")] = 5.0,
+    as_json: AsJson = False,
+    depth: Depth = None,
+) -> None:
+    """Solve a costed graph, such as one from `plan --graph`."""
+    from autoremat.cli.graphs import solve_graph
+
+    solve_graph(graph, budget, time_limit, as_json, depth)
+
+
+@_command
+def max_batch_size(
+    request: Request,
+    budget: Annotated[
+        str, Option("--budget", "-b", metavar="BUDGET", help='A size such as 8GiB, or "auto".')
+    ],
+    batch_dim: Annotated[int, Option(help="The dimension of the inputs that is the batch.")] = 0,
+    as_json: AsJson = False,
+    output: PlanOut = None,
+) -> None:
+    """Find the largest batch that fits a budget, by planning alone."""
+    checked = read_budget(budget)
+    require_writable(output, source=split_target(request.target)[0])
+    workload = _load(request)
+    from autoremat.batch_size import largest_batch
+    from autoremat.report.summary import figures
+
+    with workload.running("plan"), workload.casting():
+        size, found = largest_batch(
+            workload.model,
+            checked,
+            workload.args,
+            workload.kwargs,
+            batch_dim,
+            workload.stand_in,
+            workload.options,
+        )
+    if output:
+        found.save(output)
+    if as_json:
+        keys = (
+            "budget_bytes",
+            "peak_bytes",
+            "baseline_peak_bytes",
+            "extra_seconds",
+            "baseline_seconds",
+        )
+        print_json({"batch_size": size} | {key: getattr(found, key) for key in keys})
+    else:
+        print_verdict(
+            f"The largest batch that fits in {format_bytes(found.budget_bytes)} is {size}.",
+            figures(found),
+            found.notes,
+        )
+
+
+def _load(request: Request, **needs: bool) -> "Workload":
+    split_target(request.target)  # a malformed one need not wait for torch
+    from autoremat.cli.workload import load
+
+    return load(request, **needs)
+
+
+def _present(
+    found: "Plan",
+    as_json: bool,
+    output: Path | None,
+    html: Path | None,
+    graph: Path | None,
+    depth: int | None,
+) -> None:
+    """Files come first, so that a reader who closes the pipe early still gets them."""
+    from autoremat.planfile import plan_json
+    from autoremat.solve.graphfile import write_graph
+
+    if output:
+        found.save(output)
+    if graph:
+        write_graph(found.problem, graph)
+    if html:
+        from autoremat.report.page import page
+
+        write_atomically(html, page(found, depth).encode())
+    if as_json:
+        typer.echo(plan_json(found), nl=False)
+    else:
+        print_plan(found, depth)
+    for path in filter(None, (output, graph, html)):
+        typer.echo(f"Wrote {path}", err=True)

@@ -1,0 +1,58 @@
+"""Solving a costed graph, with no model and no torch."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+
+from autoremat.budget import format_bytes, parse_budget
+from autoremat.cli.failure import InputError
+from autoremat.cli.terminal import print_json, print_tree, print_verdict
+from autoremat.errors import BudgetError
+from autoremat.planfile import holds_plan, read_plan
+from autoremat.report.summary import added_time_figure, fits, peak_figures, solver_figure
+from autoremat.solve import Solver
+from autoremat.solve.graphfile import read_graph
+from autoremat.solve.simulate import simulate, unplanned
+
+
+def solve_graph(
+    path: Path, budget: str, time_limit_seconds: float, as_json: bool, depth: int | None
+) -> None:
+    """The budget is taken as it is, without the margin that `optimize` leaves for the allocator."""
+    wanted = parse_budget(budget)
+    if wanted.kind == "auto":
+        raise InputError('A graph names no device, so "auto" means nothing here. Give a size.')
+    problem = read_plan(path).problem if holds_plan(path) else read_graph(path)
+    before_bytes = simulate(problem, unplanned(problem)).peak_bytes
+    unit_bytes = before_bytes if wanted.kind == "share" else 1
+    budget_bytes = None if wanted.kind == "min" else int(wanted.amount * unit_bytes)
+    found = Solver(problem).solve(budget_bytes, time_limit_seconds)
+    budget_bytes = found.peak_bytes if budget_bytes is None else budget_bytes
+    if found.status == "over budget":
+        op = problem.ops[found.schedule[simulate(problem, found.schedule).peak_step]]
+        raise BudgetError(
+            f"Cannot fit {format_bytes(budget_bytes)}. The smallest plan found needs "
+            f"{format_bytes(found.peak_bytes)} ({found.peak_bytes:,} bytes), peaking in "
+            f"`{op.module or 'the top module'}` at {op.name}.",
+            found.peak_bytes,
+        )
+    seconds = sum(op.seconds for op in problem.ops)
+    if as_json:
+        given = {
+            "budget_bytes": budget_bytes,
+            "baseline_peak_bytes": before_bytes,
+            "baseline_seconds": seconds,
+        }
+        print_json(given | asdict(found))
+        return
+    reruns = len(found.schedule) - len(problem.ops)
+    print_verdict(
+        fits(path.name, budget_bytes, before_bytes, found.peak_bytes, found.extra_seconds, seconds),
+        [
+            *peak_figures(budget_bytes, before_bytes, found.peak_bytes),
+            added_time_figure(found.extra_seconds, seconds, reruns),
+            solver_figure(found.solve_seconds, found.status, found.bound_seconds),
+        ],
+    )
+    print_tree(path.name, problem, found.schedule, depth)

@@ -1,0 +1,152 @@
+"""The options that several commands share, and the checks that need no model."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from autoremat.budget import parse_budget
+from autoremat.cli.failure import InputError
+
+if TYPE_CHECKING:
+    from autoremat.plan import Plan
+
+_MODEL, _OUTPUT = "Model", "Output"
+
+
+@dataclass(frozen=True)
+class Request:
+    """A training step as the command line describes it. Each field is an argument or an option."""
+
+    target: Annotated[
+        str,
+        Argument(
+            metavar="TARGET",
+            help="file.py:factory, package.module:factory, hf:NAME, timm:NAME or torchvision:NAME. "
+            "A factory returns a module, or a module and a tuple of example inputs.",
+        ),
+    ]
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--input",
+            "-i",
+            metavar="SPEC",
+            help="One input, such as 8x3x224x224, 8x512:int64 or input_ids=8x512. Repeatable.",
+            rich_help_panel=_MODEL,
+        ),
+    ] = None
+    device: Annotated[
+        str | None,
+        Option(
+            help="cpu or cuda to measure there, or a name such as H100 to estimate for it, "
+            "without the device or large weights.",
+            rich_help_panel=_MODEL,
+        ),
+    ] = None
+    dtype: Annotated[
+        str | None, Option(help="Cast the weights, as with bfloat16.", rich_help_panel=_MODEL)
+    ] = None
+    autocast: Annotated[
+        str | None,
+        Option(help="Run the forward pass under autocast to this dtype.", rich_help_panel=_MODEL),
+    ] = None
+    exact: Annotated[
+        bool,
+        Option("--exact", help="Leave out what changes rounding.", rich_help_panel=_MODEL),
+    ] = False
+    keep: Annotated[
+        list[str] | None,
+        Option(
+            metavar="MODULE",
+            help="Never recompute these, as in 'blocks.*.attn'. Repeatable.",
+            rich_help_panel=_MODEL,
+        ),
+    ] = None
+    recompute: Annotated[
+        list[str] | None,
+        Option(
+            metavar="MODULE", help="Always recompute these. Repeatable.", rich_help_panel=_MODEL
+        ),
+    ] = None
+
+    @property
+    def planning(self) -> dict[str, Any]:
+        """The keywords for `optimize` that were given."""
+        given = {"exact": self.exact, "keep": self.keep, "recompute": self.recompute}
+        return {name: value for name, value in given.items() if value}
+
+
+_BUDGET = Option(
+    "--budget",
+    "-b",
+    metavar="BUDGET",
+    help='A size (8GiB), a share of the unplanned peak (50%), "min", "auto" or a plan file.',
+)
+BudgetText = Annotated[str, _BUDGET]
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead.", rich_help_panel=_OUTPUT)]
+Depth = Annotated[
+    int | None,
+    Option(min=0, help="Levels of the module tree to show.", rich_help_panel=_OUTPUT),
+]
+PlanOut = Annotated[
+    Path | None, Option("--output", "-o", help="Save the plan as JSON.", rich_help_panel=_OUTPUT)
+]
+HtmlOut = Annotated[
+    Path | None, Option(help="Write a report as one offline page.", rich_help_panel=_OUTPUT)
+]
+GraphOut = Annotated[
+    Path | None,
+    Option(help="Write the costed graph for `solve`, gzipped if *.gz.", rich_help_panel=_OUTPUT),
+]
+Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
+
+
+def read_budget(text: str) -> str | Plan:
+    """A budget that has been checked, or the plan in the file that `text` names."""
+    try:
+        parse_budget(text)
+    except ValueError:
+        if not (text.endswith(".json") or Path(text).is_file()):
+            raise
+        from autoremat.plan import Plan
+
+        return Plan.load(text)
+    return text
+
+
+def require_writable(*outputs: Path | None, source: str | Path) -> None:
+    """Refuse, before any slow work, the paths that cannot be written or would destroy a file."""
+    taken = {Path(source).resolve()}
+    for path in filter(None, outputs):
+        real = path.resolve()
+        if real in taken:
+            raise InputError(f"Cannot write {path}: this command already reads or writes it.")
+        if path.exists() and not path.is_file():
+            raise InputError(f"Cannot write {path}: it is a folder or a device, not a file.")
+        if not real.parent.is_dir():
+            raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
+        if not os.access(real.parent, os.W_OK):
+            raise InputError(f"Cannot write {path}: its folder is read-only.")
+        taken.add(real)
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """Where the model comes from, and its name there. Paths and hub names may hold colons."""
+    stock = target.startswith(("hf:", "timm:", "torchvision:"))
+    source, _, name = target.partition(":") if stock else target.rpartition(":")
+    if not source or not name:
+        example = (
+            f"{target.rstrip(':')}:build"
+            if target.rstrip(":").endswith(".py")
+            else "model.py:build"
+        )
+        raise InputError(
+            f"Cannot read the target {target!r}. Use file.py:factory (as in {example}), "
+            "package.module:factory, hf:NAME, timm:NAME or torchvision:NAME."
+        )
+    return source, name.removesuffix("()")
