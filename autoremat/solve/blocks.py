@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from autoremat.solve.graph import Graph
 
-MIN_BLOCK_OPS = 4
+MIN_BLOCK_OPS = 3
 MAX_BLOCK_OPS = 72
 MAX_BLOCKS = 1024
 """Beyond about this many, blocks grow instead."""

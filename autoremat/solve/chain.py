@@ -64,6 +64,11 @@ class Chain:
             and graph.turn <= last < len(graph.ops)
         )
 
+    @property
+    def unseen_bytes(self) -> int:
+        """What could be recomputed, but is in the background and so in no option."""
+        return sum(self.graph.sizes[tensor] for tensor in self.graph.rebuildable - self.local)
+
     def _block_of(self, index: int) -> int:
         return bisect_right(self._cuts, index) - 1
 

@@ -98,7 +98,7 @@ class Timeline:
                 dead.pop(made, None)
             for source in op.inputs:
                 sources.add(source)
-                first, last = self.copy_before(source, before)
+                _, last = self.copy_before(source, before)
                 if last < before:
                     held = graph.sizes[source]
                     dead[source] = (held if last < step else 0, held)
@@ -117,11 +117,16 @@ class Timeline:
         for drop in drops:
             ops[drop.before].update(drop.ops)
         schedule = insert(self.schedule, {step: sorted(ops[step]) for step in ops})
-        return Timeline(self.graph, self.graph.without_dead_ops(schedule))
+        return Timeline(self.graph, self.graph.settled(schedule))
 
     def without(self, steps: Container[int]) -> Timeline:
         schedule = tuple(index for step, index in enumerate(self.schedule) if step not in steps)
-        return Timeline(self.graph, self.graph.without_dead_ops(schedule))
+        return Timeline(self.graph, self.graph.settled(schedule))
+
+    def is_owed(self, step: int) -> bool:
+        """Whether a recomputation is the first to rebuild a tensor that must be dropped."""
+        dropped = self.graph.dropped.intersection(self.graph.ops[self.schedule[step]].outputs)
+        return any(self.copy_before(tensor, step)[0] < self.graph.turn for tensor in dropped)
 
     def gaps_closed_by_skipping(self, step: int) -> Iterator[tuple[slice, int]]:
         """The steps through which, and the bytes that, a recomputation saves holding."""

@@ -34,11 +34,38 @@ class Graph:
             for tensor in op.outputs
             if tensor not in self.results
         )
+        self.dropped = self.rebuildable.intersection(problem.dropped)
 
     def seconds(self, indices: Iterable[int]) -> float:
         return sum(self.ops[index].seconds for index in indices)
 
-    def without_dead_ops(self, schedule: Schedule) -> Schedule:
+    def allows(self, schedule: Schedule) -> bool:
+        """Whether the schedule repeats only what may run again, and drops what it must."""
+        again = (self.ops[index] for index in schedule[self.turn :] if index < self.turn)
+        return all(op.recomputable for op in again) and not self._rebuilds_owed(schedule)
+
+    def settled(self, schedule: Schedule) -> Schedule:
+        """The schedule with the recomputations that it needs, and no others."""
+        schedule = self._without_dead_ops(schedule)
+        return insert(schedule, self._rebuilds_owed(schedule))
+
+    def _rebuilds_owed(self, schedule: Schedule) -> Insertions:
+        """What must still run again so that backward reads no first copy of a dropped tensor."""
+        owed: dict[int, list[int]] = {}
+        missing = set(self.dropped)
+        for step, index in enumerate(schedule[self.turn :] if missing else (), self.turn):
+            makers, pending = [], list(self.ops[index].inputs)
+            while pending:
+                if (tensor := pending.pop()) in missing:
+                    makers.append(self.maker[tensor])
+                    missing.difference_update(self.ops[makers[-1]].outputs)
+                    pending += self.ops[makers[-1]].inputs
+            missing.difference_update(self.ops[index].outputs)
+            if makers:
+                owed[step] = sorted(makers)
+        return owed
+
+    def _without_dead_ops(self, schedule: Schedule) -> Schedule:
         """Leave out every recomputation whose outputs nothing reads."""
         wanted: set[int] = set()
         kept = []
@@ -54,7 +81,10 @@ class Graph:
 
 
 def insert(schedule: Schedule, insertions: Insertions) -> Schedule:
-    steps = list(schedule)
-    for step in sorted(insertions, reverse=True):
-        steps[step:step] = insertions[step]
-    return tuple(steps)
+    steps: list[int] = []
+    done = 0
+    for step in sorted(insertions):
+        steps += schedule[done:step]
+        steps += insertions[step]
+        done = step
+    return (*steps, *schedule[done:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import json
 import os
 import zlib
 from dataclasses import asdict
@@ -35,13 +36,21 @@ class _OpRecord(BaseModel):
     overwrites: tuple[int, ...] = ()
 
 
-class _GraphRecord(BaseModel):
+class GraphRecord(BaseModel):
     model_config = ConfigDict(strict=True)
 
     tensor_bytes: tuple[_Bytes, ...]
     ops: tuple[_OpRecord, ...]
     results: tuple[int, ...]
     reserved_bytes: _Bytes = 0
+    dropped: tuple[int, ...] = ()
+
+    def problem(self) -> Problem:
+        """Raises `ValueError` if the ops and tensors do not make a training step."""
+        ops = tuple(Op(**dict(op)) for op in self.ops)
+        problem = Problem(self.tensor_bytes, ops, self.results, self.reserved_bytes, self.dropped)
+        _check(problem)
+        return problem
 
 
 def read_graph(path: str | os.PathLike[str]) -> Problem:
@@ -50,10 +59,7 @@ def read_graph(path: str | os.PathLike[str]) -> Problem:
     try:
         if data.startswith(_GZIP_MAGIC):
             data = gzip.decompress(data)
-        record = _GraphRecord.model_validate_json(data)
-        ops = tuple(Op(**dict(op)) for op in record.ops)
-        problem = Problem(record.tensor_bytes, ops, record.results, record.reserved_bytes)
-        _check(problem)
+        return GraphRecord.model_validate_json(data.decode(json.detect_encoding(data))).problem()
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "top level"
@@ -62,12 +68,11 @@ def read_graph(path: str | os.PathLike[str]) -> Problem:
         raise ValueError(f"{path} is not a graph file: damaged gzip data ({error})") from error
     except ValueError as error:
         raise ValueError(f"{path} is not a graph file: {error}") from error
-    return problem
 
 
 def write_graph(problem: Problem, path: str | os.PathLike[str]) -> None:
     """Write atomically, gzipped if the name ends in `.gz`."""
-    record = _GraphRecord.model_validate(asdict(problem), strict=False, by_name=True)
+    record = GraphRecord.model_validate(asdict(problem), strict=False, by_name=True)
     data = record.model_dump_json(by_alias=True).encode()
     path = Path(path)
     write_atomically(path, gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
@@ -89,5 +94,6 @@ def _check(problem: Problem) -> None:
             if tensor in made:
                 raise ValueError(f"{where} makes tensor {tensor}, which is already made")
             made.add(tensor)
-    if missing := set(problem.results) - made:
-        raise ValueError(f"results lists tensor {min(missing)}, which no op makes")
+    for key, tensors in (("results", problem.results), ("dropped", problem.dropped)):
+        if missing := set(tensors) - made:
+            raise ValueError(f"{key} lists tensor {min(missing)}, which no op makes")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,9 @@ from autoremat.solve.options import Option, make_options
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate, unplanned
 
-MAX_PIECE_BLOCKS = 3
+SHORT_PIECE_OPS = 56
+SMALL_PIECE_OPS = 14
+MAX_PIECE_BLOCKS = 6
 MAX_PIECE_OPS = 100
 MAX_SEGMENT_BLOCKS = 32
 
@@ -59,10 +61,10 @@ class Moves:
         ]
         self.repeat_seconds = [graph.seconds(ops) for ops in self._repeated]
         kinds: dict[Problem, int] = {}
-        self._kinds = [
+        self._kinds = tuple(
             kinds.setdefault(chain.piece(block, block + 1), len(kinds))
             for block in range(self.block_count)
-        ]
+        )
         self._bare_peaks = [_bare_peak_bytes(piece) for piece in kinds]
         self._options: dict[tuple[int, ...], list[Option]] = {}
         self.can_repeat = [
@@ -73,25 +75,43 @@ class Moves:
             for block in chain.blocks
         ]
         self.starting_at = [
-            [*self._option_moves(first), *self._segments(first)]
-            for first in range(self.block_count)
+            [*self._option_moves(first, stops), *self._segments(first)]
+            for first, stops in enumerate(self._pieces())
         ]
 
-    def _option_moves(self, first: int) -> Iterator[Move]:
-        blocks = self.chain.blocks
-        for stop in range(first + 1, min(first + MAX_PIECE_BLOCKS, self.block_count) + 1):
-            if (
-                stop > first + 1
-                and blocks[stop - 1].ops.stop - blocks[first].ops.start > MAX_PIECE_OPS
-            ):
-                return
-            kind = tuple(self._kinds[first:stop])
+    def _pieces(self) -> list[list[int]]:
+        """For each block, where the pieces that start at it stop.
+
+        Longer pieces can keep a cheap tensor in place of a block's inputs. That gains little, so
+        it is worth making their options only if they are short or recur.
+        """
+        spans = [
+            (first, stop)
+            for first in range(self.block_count)
+            for stop in range(first + 1, min(first + MAX_PIECE_BLOCKS, self.block_count) + 1)
+            if stop == first + 1 or self._op_count(first, stop) <= MAX_PIECE_OPS
+        ]
+        repeats = Counter(self._kinds[first:stop] for first, stop in spans)
+        stops: list[list[int]] = [[] for _ in self._kinds]
+        for first, stop in spans:
+            short = self._op_count(first, stop) <= SHORT_PIECE_OPS
+            if short or stop - first <= max(2, repeats[self._kinds[first:stop]]):
+                stops[first].append(stop)
+        return stops
+
+    def _op_count(self, first: int, stop: int) -> int:
+        return self.chain.blocks[stop - 1].ops.stop - self.chain.blocks[first].ops.start
+
+    def _option_moves(self, first: int, stops: list[int]) -> Iterator[Move]:
+        for stop in stops:
+            kind = self._kinds[first:stop]
             if kind not in self._options:
-                self._options[kind] = make_options(self.chain.piece(first, stop), len(kind) == 1)
+                thorough = len(kind) == 1 or self._op_count(first, stop) <= SMALL_PIECE_OPS
+                self._options[kind] = make_options(self.chain.piece(first, stop), thorough)
+            background = self.chain.blocks[stop - 1].stage_bytes
             for option in self._options[kind]:
-                backward_peak = option.backward_peak_bytes + blocks[stop - 1].stage_bytes
-                costs = option.seconds, option.kept_bytes, option.forward_peak_bytes, backward_peak
-                yield Move(first, stop, option, *costs)
+                peaks = option.forward_peak_bytes, option.backward_peak_bytes + background
+                yield Move(first, stop, option, option.seconds, option.kept_bytes, *peaks)
 
     def _segments(self, first: int) -> Iterator[Move]:
         sizes = self.chain.graph.sizes
@@ -144,7 +164,7 @@ class Moves:
         for slot in slots:
             for step, index in self._recomputations(slot.move):
                 insertions[step].append(index)
-        return chain.graph.without_dead_ops(insert(unplanned(chain.graph.problem), insertions))
+        return chain.graph.settled(insert(unplanned(chain.graph.problem), insertions))
 
     def _recomputations(self, move: Move) -> Iterator[tuple[int, int]]:
         """Each op that the move's option runs again, after the backward op it comes before."""

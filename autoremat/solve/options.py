@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from autoremat.solve.drops import Timeline
+from autoremat.solve.exact import pareto_front
 from autoremat.solve.graph import Graph, insert
 from autoremat.solve.mincut import convex_hull
 from autoremat.solve.polish import Allowance, descend
@@ -15,6 +16,7 @@ from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import unplanned
 
 HULL_POINTS = 12
+FRONT_POINTS = 48
 TRIES_PER_START = 40
 
 
@@ -42,18 +44,20 @@ class Option:
 
 
 def make_options(piece: Problem, thorough: bool) -> list[Option]:
-    """Min-cuts between keeping and recomputing, and variants of them with lower backward peaks.
+    """Min-cuts between keeping and recomputing.
 
-    Only the variants of the cold option are made unless `thorough`.
+    If `thorough`, also their lower-peaked variants, and the exact front where the piece has one.
     """
     graph = Graph(piece)
     everything = [index for index in range(graph.turn) if graph.ops[index].recomputable]
     cold = _just_in_time(graph, everything)
     cuts = [_just_in_time(graph, ops) for ops in convex_hull(graph, HULL_POINTS)]
     timelines = [cold, *cuts]
-    seen: set[Schedule] = set()
-    for start in [cold, *cuts] if thorough else [cold]:
-        timelines += _lower_peaks(start, seen)
+    if thorough:
+        seen: set[Schedule] = set()
+        timelines += [variant for start in timelines for variant in _lower_peaks(start, seen)]
+        grain_bytes = cuts[0].profile_bytes[graph.turn] // FRONT_POINTS + 1
+        timelines += [_just_in_time(graph, ops) for ops in pareto_front(graph, grain_bytes)]
     return _unbeaten(map(_describe, timelines))
 
 

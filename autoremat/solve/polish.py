@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
 from autoremat.solve.drops import Drop, Timeline
 
 TRIES_PER_DROP = 5
+FREE_TRIMS = 2
+"""Rounds of trimming that even the longest schedule gets."""
 
 
 @dataclass(slots=True)
@@ -37,7 +40,7 @@ def descend(
     Only steps from `start` on count. Drops that free `batch_bytes` in all may be made at once.
     """
     height = _height(timeline, start, target_bytes)
-    while height:
+    while height and allowance.steps > 0:
         excess = height[0] - target_bytes
         drops = sorted(
             timeline.drops(timeline.profile_bytes.index(height[0], start), min(min_bytes, excess)),
@@ -81,7 +84,9 @@ def _batches(drops: list[Drop], batch_bytes: int) -> Iterator[list[Drop]]:
 
 def trim(timeline: Timeline, budget_bytes: int, allowance: Allowance) -> Timeline:
     """Leave out recomputations that the budget can do without, the slowest first."""
-    while True:
+    for done in count():
+        if done >= FREE_TRIMS and not allowance.spend(timeline):
+            break
         spare, doubtful = _spare_steps(timeline, budget_bytes)
         for steps in [spare] if spare else ({step} for step in doubtful):
             if not spare and not allowance.spend(timeline):
@@ -91,7 +96,8 @@ def trim(timeline: Timeline, budget_bytes: int, allowance: Allowance) -> Timelin
                 timeline = trimmed
                 break
         else:
-            return timeline
+            break
+    return timeline
 
 
 def _spare_steps(timeline: Timeline, budget_bytes: int) -> tuple[set[int], list[int]]:
@@ -100,8 +106,9 @@ def _spare_steps(timeline: Timeline, budget_bytes: int) -> tuple[set[int], list[
     Leaving an op out also lets its inputs die sooner, which only a simulation settles.
     """
     graph, schedule = timeline.graph, timeline.schedule
-    ops = {s: graph.ops[schedule[s]] for s in range(graph.turn, len(schedule))}
-    steps = sorted((s for s, op in ops.items() if op.forward), key=lambda s: -ops[s].seconds)
+    again = (step for step in range(graph.turn, len(schedule)) if schedule[step] < graph.turn)
+    ops = {step: graph.ops[schedule[step]] for step in again if not timeline.is_owed(step)}
+    steps = sorted(ops, key=lambda step: -ops[step].seconds)
     profile = np.array(timeline.profile_bytes)
     spare, doubtful = set(), []
     for step in steps:
@@ -113,8 +120,7 @@ def _spare_steps(timeline: Timeline, budget_bytes: int) -> tuple[set[int], list[
             continue
         for gap, size in gaps:
             profile[gap] -= size
-        if any(timeline.copy_before(tensor, step)[1] == step for tensor in ops[step].inputs):
-            doubtful.append(step)
-        elif any(profile[gap].max(initial=0) + size <= budget_bytes for gap, size in gaps):
+        frees = any(timeline.copy_before(tensor, step)[1] == step for tensor in ops[step].inputs)
+        if frees or any(profile[gap].max(initial=0) + size <= budget_bytes for gap, size in gaps):
             doubtful.append(step)
     return spare, doubtful

@@ -46,6 +46,8 @@ class Problem:
     """Tensors that outlive the step. Their first copy is never freed or overwritten."""
     reserved_bytes: int = 0
     """Held throughout the step, whatever the schedule."""
+    dropped: tuple[int, ...] = ()
+    """Tensors that the solver must not keep from the forward pass, if they can be made again."""
 
 
 @dataclass(frozen=True, slots=True)

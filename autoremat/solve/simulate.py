@@ -37,6 +37,10 @@ def unplanned(problem: Problem) -> Schedule:
     return tuple(range(len(problem.ops)))
 
 
+def unplanned_peak_bytes(problem: Problem) -> int:
+    return simulate(problem, unplanned(problem)).peak_bytes
+
+
 def simulate(problem: Problem, schedule: Schedule) -> Simulation:
     """Play `schedule` through. Raises `ValueError` if it is not a schedule of `problem`."""
     ops, sizes = problem.ops, problem.tensor_bytes

@@ -14,7 +14,10 @@ Approximations. Options are a sample of each run's Pareto front. The layout is f
 CP-SAT does not change it. The background (long skips, shared masks) is overestimated and never
 dropped, and `overwrites` is not quite additive; so plans are simulated, the budget aimed at is
 corrected by the difference, and local search drops or keeps single tensors (`polish`). Backward ops
-keep their order. Every limit counts work and not time, so a problem always gets the same plan.
+keep their order. Tensors that the problem wants `dropped` are rebuilt after the choice is made,
+which the same correction makes up for.
+
+Every limit counts work and not time, so a problem always gets the same plan.
 """
 
 from __future__ import annotations
@@ -40,7 +43,8 @@ class Solver:
     """Plans one problem for any number of budgets, keeping its options between them."""
 
     def __init__(self, problem: Problem) -> None:
-        self._unplanned = Timeline(Graph(problem), unplanned(problem))
+        graph = Graph(problem)
+        self._fastest = Timeline(graph, graph.settled(unplanned(problem)))
 
     def solve(
         self, budget_bytes: int | None, time_limit_seconds: float = DEFAULT_TIME_LIMIT_SECONDS
@@ -59,28 +63,28 @@ class Solver:
         status = "optimal" if optimal else "feasible"
         if budget_bytes is not None and plan.peak_bytes > budget_bytes:
             status = "over budget"
-        bound = max(0.0, plan.extra_seconds - gap_seconds)
+        bound = max(self._fastest.extra_seconds, plan.extra_seconds - gap_seconds)
         elapsed = time.perf_counter() - started
         return Solution(plan.schedule, plan.peak_bytes, plan.extra_seconds, status, bound, elapsed)
 
     def _find(
         self, budget_bytes: int | None, time_limit_seconds: float
     ) -> tuple[Timeline, float, bool]:
-        unplanned_bytes = self._unplanned.peak_bytes
-        if budget_bytes is not None and unplanned_bytes <= budget_bytes:
-            return self._unplanned, 0.0, True
-        if unplanned_bytes <= self._lower_bound_bytes:
-            return self._unplanned, 0.0, True
+        fastest = self._fastest
+        if budget_bytes is not None and fastest.peak_bytes <= budget_bytes:
+            return fastest, 0.0, True
+        if fastest.peak_bytes <= self._lower_bound_bytes:
+            return fastest, 0.0, True
         if budget_bytes is None or budget_bytes < self._lower_bound_bytes:
             return self._search.floor
         return self._search.within(budget_bytes, time_limit_seconds / DEFAULT_TIME_LIMIT_SECONDS)
 
     @cached_property
     def _lower_bound_bytes(self) -> int:
-        return lower_bound_bytes(self._unplanned.graph.problem)
+        return lower_bound_bytes(self._fastest.graph.problem)
 
     @cached_property
     def _search(self) -> Search:
-        from autoremat.solve.search import Search  # OR-Tools takes half a second to import
+        from autoremat.solve.search import Search  # OR-Tools is slow to import
 
-        return Search(self._unplanned, self._lower_bound_bytes)
+        return Search(self._fastest, self._lower_bound_bytes)
