@@ -13,6 +13,7 @@ from autoremat import solve
 from autoremat.budget import Budget, format_bytes
 from autoremat.cache import Cache, digest, source_digest
 from autoremat.errors import BudgetError
+from autoremat.manual import Manual, allows, constrain
 from autoremat.plan import Plan
 from autoremat.solve.problem import Problem, Schedule, Solution
 from autoremat.solve.simulate import simulate, unplanned
@@ -40,11 +41,15 @@ def require_plannable(op_count: int) -> None:
 class Planner:
     """Slack, in the methods below, is memory that the step may need beyond its predicted peak."""
 
-    def __init__(self, budget: Budget, saved: Plan | None = None) -> None:
-        self.budget, self.saved = budget, saved
+    def __init__(
+        self, budget: Budget, saved: Plan | None = None, manual: Manual | None = None
+    ) -> None:
+        self.budget, self.saved, self.manual = budget, saved, manual or Manual()
+        self._names_checked = self.manual.rooted
         self.budget_bytes = int(budget.amount) if budget.kind == "bytes" else None
         """None for "min", and until `settle` has been called."""
         self._settled_on_bytes: int | None = None
+        self._settled_earlier = False
         self._margin_share = 0.0
         self._known: dict[int, dict[Schedule, None]] = {}
         self._solver: tuple[Problem, solve.Solver] | None = None
@@ -52,6 +57,7 @@ class Planner:
     def settle(self, baseline_peak_bytes: int, device: torch.device, trainable_bytes: int) -> None:
         """Turn a share, or "auto", into bytes. Only the first call counts."""
         self._margin_share = _MARGIN_SHARE.get(device.type, _MARGIN_SHARE["cuda"])
+        self._settled_earlier = self._settled_on_bytes is not None
         if self.budget_bytes is None and self.budget.kind != "min":
             self._settled_on_bytes = baseline_peak_bytes
             self.budget_bytes = self.foresee(baseline_peak_bytes, device, trainable_bytes)
@@ -64,7 +70,7 @@ class Planner:
             return self.budget_bytes
         if self.budget.kind == "share":
             return int(self.budget.amount * baseline_peak_bytes)
-        return max(0, int(_free_bytes(device) * _AUTO_SHARE) - _OPTIMIZER_COPIES * trainable_bytes)
+        return auto_bytes(_free_bytes(device), trainable_bytes)
 
     def needed_bytes(self, peak_bytes: int, slack_bytes: int = 0) -> int:
         """The smallest budget that admits this predicted peak."""
@@ -76,9 +82,16 @@ class Planner:
             return None
         return int((self.budget_bytes - _MARGIN_BYTES - slack_bytes) * (1 - self._margin_share))
 
+    def check_names(self, problem: Problem) -> None:
+        """A function's modules are known only from its ops, so its first problem must match."""
+        if not self._names_checked:
+            self.manual.check(dict.fromkeys(op.module for op in problem.ops))
+            self._names_checked = True
+
     def solve(self, problem: Problem, slack_bytes: int = 0) -> Solution:
         """The fastest schedule in the budget, or else the smallest, marked "over budget"."""
         require_plannable(len(problem.ops))
+        self.check_names(problem)
         solution = self.recall(problem, slack_bytes)
         return solution or self._solve(problem, self.room_bytes(slack_bytes))
 
@@ -90,7 +103,7 @@ class Planner:
         return self._fitting(problem, self.saved.schedule, slack_bytes)
 
     def ladder(self, problem: Problem) -> list[Schedule]:
-        """Learn schedules from no recomputation down to the lowest peak, for `refit` to pick from."""
+        """Learn schedules from no recomputation down to the lowest peak, for `refit`."""
         if self.budget_bytes is None:
             return [self._solve(problem, None).schedule]
         rungs = [self._solve(problem, simulate(problem, unplanned(problem)).peak_bytes)]
@@ -113,11 +126,13 @@ class Planner:
         minimum_bytes = self.needed_bytes(smallest.peak_bytes, slack_bytes)
         op = problem.ops[smallest.schedule[simulate(problem, smallest.schedule).peak_step]]
         origin = ""
-        if self.budget.kind == "share" and self._settled_on_bytes is not None:
+        if self.budget.kind == "share" and self._settled_earlier and self._settled_on_bytes:
             origin = (
                 f" The budget was fixed at the first call, as {self.budget.amount:.0%} of that "
                 f"input's {format_bytes(self._settled_on_bytes)}; a larger input needs more."
             )
+        if self.manual:
+            origin += " That is with `keep=` and `recompute=` as given."
         return BudgetError(
             f"Cannot fit {format_bytes(self.budget_bytes)}. The smallest plan found needs "
             f"{format_bytes(minimum_bytes)} ({minimum_bytes:,} bytes), peaking in "
@@ -130,15 +145,18 @@ class Planner:
         run, room_bytes = simulate(problem, schedule), self.room_bytes(slack_bytes)
         if room_bytes is not None and run.peak_bytes > room_bytes:
             return None
+        if not allows(problem, self.manual, schedule):
+            return None
         return Solution(schedule, run.peak_bytes, run.extra_seconds, "feasible", 0.0, 0.0)
 
     def _solve(self, problem: Problem, room_bytes: int | None) -> Solution:
-        key = digest(source_digest(Path(solve.__file__).parent), problem, room_bytes)
+        constrained = constrain(problem, self.manual)
+        key = digest(source_digest(Path(solve.__file__).parent), constrained, room_bytes)
         if solution := _solutions.get(key):
             solution = replace(solution, solve_seconds=0.0)
         else:
             if self._solver is None or self._solver[0] is not problem:
-                self._solver = problem, solve.Solver(problem)
+                self._solver = problem, solve.Solver(constrained)
             solution = self._solver[1].solve(room_bytes)
             _solutions.put(key, solution)
         self.learn(problem, solution.schedule)
@@ -148,6 +166,11 @@ class Planner:
 def structure(problem: Problem) -> int:
     """A name for a problem's ops and edges, whatever their sizes."""
     return hash(tuple((op.name, op.inputs, op.outputs, op.recomputable) for op in problem.ops))
+
+
+def auto_bytes(free_bytes: int, trainable_bytes: int) -> int:
+    """The budget "auto" on a device with this much free."""
+    return max(0, int(free_bytes * _AUTO_SHARE) - _OPTIMIZER_COPIES * trainable_bytes)
 
 
 def _free_bytes(device: torch.device) -> int:

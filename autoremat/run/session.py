@@ -19,6 +19,7 @@ from autoremat.budget import Budget, format_bytes
 from autoremat.cache import digest
 from autoremat.cost.costs import Costs
 from autoremat.cost.devices import Roofline
+from autoremat.manual import Manual
 from autoremat.plan import Plan
 from autoremat.planner import Planner
 from autoremat.progress import QUIET_SECONDS, spinner
@@ -63,10 +64,11 @@ class Session:
         budget: Budget,
         stand_in: Roofline | None = None,
         saved: Plan | None = None,
+        manual: Manual | None = None,
     ) -> None:
         self.model = model
         """The module or the plain function."""
-        self.planner = Planner(budget, saved)
+        self.planner = Planner(budget, saved, manual)
         self.stats = Stats()
         self.latest: Plan | None = None
         self.in_flight: weakref.WeakSet[Checkpoints] = weakref.WeakSet()
