@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import operator
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
@@ -28,6 +31,8 @@ __all__ = ["HigherOrderOperator", "RecompileError", "is_tracing", "reset_code"]
 TRACING_ERRORS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit, Untraceable)
 
 _ASKS_IF_TRACED = "transformers.utils.import_utils.is_tracing"
+
+_admits_tracing = ContextVar("admits_tracing", default=False)
 
 _SETTINGS = {
     "allow_rnn": True,
@@ -98,9 +103,11 @@ def tracing_like_eager() -> Iterator[None]:
 
 
 def _denying_the_trace(call_function: Any) -> Any:
+    admitted = _admits_tracing.get()
+
     def call(callee: Any, *args: Any, **kwargs: Any) -> Any:
         function = callee.fn
-        if f"{function.__module__}.{function.__name__}" == _ASKS_IF_TRACED:
+        if f"{function.__module__}.{function.__name__}" == _ASKS_IF_TRACED and not admitted:
             return variables.ConstantVariable.create(False)
         return call_function(callee, *args, **kwargs)
 
@@ -152,3 +159,55 @@ def _is_integer_data(condition: fx.Node) -> bool:
         pending += set(node.all_input_nodes) - seen
         seen.update(node.all_input_nodes)
     return True
+
+
+@contextlib.contextmanager
+def exporting(any_data: bool) -> Iterator[None]:
+    """Leave messages out of the traces made here. With `any_data`, a model that asks whether it is
+    traced is told the truth, and so takes the path that suits any mask."""
+    messages = {print, warnings.warn, *filter(callable, vars(logging.Logger).values())}
+    admitted = _admits_tracing.set(any_data)
+    try:
+        with config.patch(ignore_logger_methods=messages):
+            yield
+    finally:
+        _admits_tracing.reset(admitted)
+
+
+def model_error(error: BaseException) -> BaseException | None:
+    """What an operator raised to fail a trace, if it is no error of Dynamo's own."""
+    while (earlier := error.__cause__ or error.__context__) is not None:
+        error = earlier
+    return error if type(error) in (IndexError, RuntimeError, TypeError, ValueError) else None
+
+
+def mark_varying(tensor: torch.Tensor, dim: int) -> None:
+    """Trace this size as a symbol, unless the model turns out to need a number."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def size_guard(sizes: Sequence[torch.SymInt]) -> Callable[[int], bool]:
+    """For a backend to call last. Tells whether its trace holds if all `sizes` are some number."""
+    shapes: Any = fake_mode().shape_env
+    guard = shapes.produce_guards_expression(sizes, guards=shapes.get_pruned_guards(sizes))
+    code = compile(guard or "True", "<guard>", "eval")
+    return lambda number: shapes.evaluate_guards_expression(code, [number] * len(sizes))
+
+
+def assignments() -> Iterator[tuple[str, Any, Any]]:
+    """For a backend to call. Each attribute and item that the traced code rebinds, as its name, its
+    old value, and its new value if that is a constant."""
+    effects = symbolic_convert.InstructionTranslator.current_tx().output.side_effects
+    for owner in effects.keepalive:
+        variable: Any = effects.id_to_variable.get(id(owner))
+        if variable is None or variable.source is None or not effects.is_modified(variable):
+            continue
+        stores = effects.store_attr_mutations.get(variable, {})
+        before = {name: getattr(owner, name, None) for name in stores}
+        if isinstance(owner, dict) and isinstance(variable, variables.ConstDictVariable):
+            items = variable.items.items()
+            stores = {k.vt.as_python_constant(): v for k, v in items if v.source is None}
+            before = owner
+        for name, new in stores.items():
+            constant = new.as_python_constant() if new.is_python_constant() else new
+            yield str(name), before.get(name), constant

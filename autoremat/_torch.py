@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._profiler import _ExperimentalConfig
 from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.library import _scoped_library as scoped_library
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from autoremat.intercept import intercepted
 
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
     "TorchDispatchMode",
+    "scoped_library",
     "tree_leaves",
     "tree_map_only",
 ]
@@ -141,9 +147,9 @@ def inside_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def saved_tensor_hooks_allowed() -> bool:
-    """False under `torch.func.grad` and its kin."""
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+def inside_func_transform() -> bool:
+    """Whether `torch.func.grad`, `vmap` or one of their kin is running."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def sequence_number(node: Any) -> int:
@@ -215,57 +221,153 @@ def input_count(node: Any) -> int:
 
 
 _local = threading.local()
-_disable_hooks = torch._C._autograd._saved_tensors_hooks_disable
-_enable_hooks = torch._C._autograd._saved_tensors_hooks_enable
-_hook_users = 0
 
 
 @contextlib.contextmanager
 def saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> Iterator[None]:
     """Hooks that step aside while `torch.func.grad` or its kin runs, which would reject them.
 
-    PyTorch has no such option, so its two switches are wrapped for as long as any hooks are on.
+    PyTorch has no such option, so its two switches are intercepted.
     """
-    _count_hook_users(+1)
-    outer = getattr(_local, "hooks", None)
-    _local.hooks, _local.aside = (pack, unpack), False
+    autograd: Any = torch._C._autograd
+    aside = False
+
+    def step_aside(disable: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal aside
+        if own_hooks_innermost():
+            autograd._pop_saved_tensors_default_hooks()
+            aside = True
+        try:
+            disable(*args, **kwargs)
+        except RuntimeError:
+            autograd._saved_tensors_hooks_enable()
+            raise
+
+    def step_back(enable: Any) -> None:
+        nonlocal aside
+        enable()
+        if aside:
+            autograd._push_saved_tensors_default_hooks(pack, unpack)
+            aside = False
+
+    _local.hooks = pack, unpack
     try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        with (
+            intercepted(autograd, "_saved_tensors_hooks_disable", step_aside),
+            intercepted(autograd, "_saved_tensors_hooks_enable", step_back),
+            torch.autograd.graph.saved_tensors_hooks(pack, unpack),
+        ):
             yield
     finally:
-        _local.hooks = outer
-        _count_hook_users(-1)
+        _local.hooks = None
 
 
-def _count_hook_users(change: int) -> None:
-    global _hook_users
-    with _entering:
-        _hook_users += change
-        switches = (_step_aside, _step_back) if _hook_users else (_disable_hooks, _enable_hooks)
-        autograd: Any = torch._C._autograd
-        autograd._saved_tensors_hooks_disable, autograd._saved_tensors_hooks_enable = switches
-
-
-def _step_aside(*args: Any, **kwargs: Any) -> None:
+def own_hooks_innermost() -> bool:
+    """Within `saved_tensor_hooks`, whether no others have been put on top of them."""
     autograd: Any = torch._C._autograd
-    ours = getattr(_local, "hooks", None)
-    if ours is not None and autograd._top_saved_tensors_default_hooks(True) == ours:
-        autograd._pop_saved_tensors_default_hooks()
-        _local.aside = True
-    try:
-        _disable_hooks(*args, **kwargs)
-    except RuntimeError:
-        _step_back()
-        raise
-
-
-def _step_back() -> None:
-    _enable_hooks()
-    if getattr(_local, "aside", False):
-        torch._C._autograd._push_saved_tensors_default_hooks(*_local.hooks)
-        _local.aside = False
+    return autograd._top_saved_tensors_default_hooks(True) == _local.hooks
 
 
 def inside_saved_tensor_hooks() -> bool:
     """Whether this thread is within `saved_tensor_hooks`."""
     return getattr(_local, "hooks", None) is not None
+
+
+DATA_DEPENDENCE = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+"""What an operator raises when it would have to read a fake tensor's data."""
+
+
+def has_python_kernel(func: OpOverload, device: torch.device) -> bool:
+    """Whether an operator computes its results on `device` in Python."""
+    keys = device.type.upper(), "CompositeExplicitAutograd"
+    return any(
+        f"{func.namespace}/{func.__name__.removesuffix('.default')}/{key}" in torch.library._impls
+        for key in keys
+    )
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Forward-mode autograd has tangents with no memory behind them."""
+    return tensor._is_zerotensor()
+
+
+def is_batched(gradient: torch.Tensor) -> bool:
+    """Whether a gradient comes from `is_grads_batched=True`, or from a `vmap` over backward."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)
+
+
+def no_vmap() -> Any:
+    """A context that allows random operators, which a backward pass on batched gradients bars."""
+    key = torch._C._parse_dispatch_key("VmapMode")  # type: ignore[attr-defined]
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
+
+
+def has_global_module_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def has_persistent_buffers(module: torch.nn.Module) -> bool:
+    transient = module._non_persistent_buffers_set
+    return any(x is not None and name not in transient for name, x in module._buffers.items())
+
+
+def checkpoint_generator() -> tuple[Any, str]:
+    """Where to find the generator that surrounds each non-reentrant checkpoint."""
+    from torch.utils import checkpoint
+
+    name = "_checkpoint_without_reentrant_generator"
+    return checkpoint, f"{name}_impl" if hasattr(checkpoint, f"{name}_impl") else name  # since 2.14
+
+
+FAKE_TENSOR_LOG = FakeTensor.__module__
+
+
+def distributed_steps(enter: Any, leave: Any, other: Any) -> list[tuple[type, str, Any]]:
+    """The methods in which DDP and FSDP2 communicate during a forward pass, with their handlers."""
+    steps = [(torch.nn.parallel.DistributedDataParallel, "_pre_forward", other)]
+    if module := sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param_group"):
+        handlers = {"pre_forward": enter, "post_forward": leave}
+        handlers |= {"unshard": other, "wait_for_unshard": other}
+        steps += [(module.FSDPParamGroup, *pair) for pair in handlers.items()]
+    return steps  # type: ignore[return-value]
+
+
+def fsdp_groups(model: Any) -> list[Any]:
+    """The groups of parameters that `fully_shard` gave to this very module."""
+    if not hasattr(type(model), "_get_fsdp_state"):
+        return []
+    state = model._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # before 2.12
+
+
+class FsdpFacts(NamedTuple):
+    parameters: list[torch.Tensor]
+    gathered_bytes: int
+    reduced_bytes: int
+    gradient_bytes: int
+    resident: bool
+    """Whether some of the gathered weights stay from one use to the next."""
+
+
+def fsdp_facts(group: Any) -> FsdpFacts:
+    """Of a group whose weights are whole now."""
+    ranks = getattr(group.mesh_info, "shard_mesh_size", 1)
+    parameters, gathered, reduced, kept = [], 0, 0, 0
+    for each in group.fsdp_params:
+        whole, count = each.unsharded_param, each.padded_sharded_param_size.numel()
+        parameters.append(whole)
+        gathered += ranks * count * whole.element_size()
+        if whole.requires_grad:
+            reduced += ranks * count * (each.reduce_dtype or whole.dtype).itemsize
+            kept += count * each.orig_dtype.itemsize
+    freed = group._reshard_after_forward and group.reshard_after_backward
+    resident = not freed or group._use_post_forward_mesh
+    return FsdpFacts(
+        parameters, gathered, reduced, kept if group.reduce_grads else reduced, resident
+    )

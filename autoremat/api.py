@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 from torch import nn
 
 from autoremat.budget import Budget, parse_budget
-from autoremat.capture.weightless import has_no_weights, with_fake_weights
-from autoremat.cost.devices import roofline_named
 from autoremat.errors import BudgetError
+from autoremat.estimate import planning_for
+from autoremat.manual import Manual, Patterns
+from autoremat.options import Options
 from autoremat.plan import Plan
-from autoremat.run.forward import Forward, Options
+from autoremat.run.forward import Forward
 from autoremat.run.session import Stats, Weights, require_same_model
+from autoremat.stacks import require_automatic_optimization, step_methods, unwrapped
 
 Model = TypeVar("Model")
 BudgetLike = int | float | str | Plan | os.PathLike[str]
@@ -27,7 +29,10 @@ def optimize(
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     *,
+    compile: bool = False,
     exact: bool = False,
+    keep: Patterns = None,
+    recompute: Patterns = None,
 ) -> Model:
     """Make each training step of `model` fit in `budget`, by recomputing activations.
 
@@ -41,17 +46,25 @@ def optimize(
         example_inputs: Positional arguments to plan for now. Without examples, the first training
             call plans.
         example_kwargs: Keyword arguments to plan for now.
+        compile: Fuse the memory-bound operators with Inductor, which changes rounding.
         exact: Leave out chunking, which changes rounding.
+        keep: Modules that are never recomputed or chunked, as names or `fnmatch` patterns such as
+            `"blocks.*.attention"`. A name covers the module's children.
+        recompute: Modules whose activations are recomputed, however loose the budget.
 
     Raises:
         BudgetError: No plan fits. Raised here if there are examples, else by the training call.
     """
-    forward = _forward(model, budget, exact)
+    forward = _forward(model, budget, Manual(keep, recompute), compile=compile, exact=exact)
     if example_inputs is not None or example_kwargs is not None:
         _plan(forward, example_inputs, example_kwargs)
     if not isinstance(model, nn.Module):
         return forward  # type: ignore[return-value]
-    model.forward = forward
+    module = forward.model
+    require_automatic_optimization(module)
+    module.forward = forward
+    for method in step_methods(module)[1:]:
+        setattr(module, method, _in_place_of(module, method, forward.options))
     return model
 
 
@@ -61,7 +74,10 @@ def analyze(
     example_inputs: Any = (),
     example_kwargs: Mapping[str, Any] | None = None,
     *,
+    compile: bool = False,
     exact: bool = False,
+    keep: Patterns = None,
+    recompute: Patterns = None,
     device: str | None = None,
 ) -> Plan:
     """The plan that `optimize` would make for these inputs. Nothing is changed.
@@ -69,14 +85,8 @@ def analyze(
     With `device`, a name such as `"H100"`, costs are estimated for that device and not measured.
     They are also estimated for a module on the meta device, which needs no memory for its weights.
     """
-    if isinstance(model, nn.Module) and has_no_weights(model):
-        examples = example_inputs, example_kwargs
-        model, (example_inputs, example_kwargs) = with_fake_weights(model, examples)
-        device = device or "CPU"
-    forward = _forward(model, budget, exact)
-    if device is not None:
-        forward.options = dataclasses.replace(forward.options, stand_in=roofline_named(device))
-    return _plan(forward, example_inputs, example_kwargs)
+    forward = _forward(model, budget, Manual(keep, recompute), compile=compile, exact=exact)
+    return planning_for(device, forward, (example_inputs, example_kwargs), _plan)
 
 
 def get_plan(model: object) -> Plan:
@@ -106,17 +116,27 @@ def restore(model: Model) -> Model:
     """Undo `optimize`, and return the module or the original function."""
     if isinstance(model, Forward):
         return model.model
-    if isinstance(model, nn.Module) and isinstance(forward := vars(model).get("forward"), Forward):
-        del model.forward
-        if forward.replaced is not None:
-            model.forward = forward.replaced
+    module = unwrapped(model)
+    for method in step_methods(module) if isinstance(module, nn.Module) else ():
+        if isinstance(forward := vars(module).get(method), Forward):
+            delattr(module, method)
+            if forward.replaced is not None:
+                setattr(module, method, forward.replaced)
     return model
 
 
-def _forward(model: object, budget: BudgetLike, exact: bool) -> Forward:
+def budget_and_plan(budget: BudgetLike) -> tuple[Budget, Plan | None]:
+    """Any form of budget, and the saved plan from which it comes if there is one."""
+    if isinstance(budget, os.PathLike) or (isinstance(budget, str) and budget.endswith(".json")):
+        budget = Plan.load(budget)
+    if isinstance(budget, Plan):
+        return Budget("bytes", budget.budget_bytes), budget
+    return parse_budget(budget), None
+
+
+def _forward(model: object, budget: BudgetLike, manual: Manual, **techniques: bool) -> Forward:
     """A new forward for `model`, beneath any that an earlier `optimize` made."""
-    if isinstance(model, Forward):
-        model = model.model
+    model = model.model if isinstance(model, Forward) else unwrapped(model)
     if isinstance(model, type) or not callable(model):
         given = (
             f"the class {model.__name__}"
@@ -124,17 +144,17 @@ def _forward(model: object, budget: BudgetLike, exact: bool) -> Forward:
             else f"a {type(model).__name__}"
         )
         raise TypeError(f"The model must be an nn.Module or a function, not {given}.")
-    if isinstance(budget, os.PathLike) or (isinstance(budget, str) and budget.endswith(".json")):
-        budget = Plan.load(budget)
-    if isinstance(budget, Plan):
-        options = Options(Budget("bytes", budget.budget_bytes), exact, saved=budget)
-    else:
-        options = Options(parse_budget(budget), exact)
+    limit, saved = budget_and_plan(budget)
+    options = Options(limit, saved=saved, manual=manual.applied_to(model), **techniques)
     if not isinstance(model, nn.Module):
         return Forward(model, options)
     require_same_model(options.saved, Weights.of(model))
-    own = vars(model).get("forward")
-    return Forward(model, options, own.replaced if isinstance(own, Forward) else own)
+    return _in_place_of(model, "forward", options)
+
+
+def _in_place_of(module: nn.Module, method: str, options: Options) -> Forward:
+    own = vars(module).get(method)
+    return Forward(module, options, own.replaced if isinstance(own, Forward) else own, method)
 
 
 def _plan(forward: Forward, inputs: Any, kwargs: Mapping[str, Any] | None) -> Plan:
@@ -150,12 +170,20 @@ def _plan(forward: Forward, inputs: Any, kwargs: Mapping[str, Any] | None) -> Pl
 
 
 def _installed(model: object) -> Forward:
-    """Other libraries may since have wrapped `forward`, as accelerate does for autocast."""
-    forward = vars(model).get("forward") if isinstance(model, nn.Module) else model
-    while forward is not None and not isinstance(forward, Forward):
-        forward = getattr(forward, "__wrapped__", None)
-    if forward is None:
+    """The forward through which the model trains."""
+    model, methods = unwrapped(model), [model]
+    if isinstance(model, nn.Module):
+        methods = [vars(model).get(method) for method in step_methods(model)]
+    forwards = list(filter(None, map(_beneath_wrappers, methods)))
+    if not forwards:
         raise ValueError(
             "This model is not optimized. Call autoremat.optimize(model, budget) first."
         )
+    return max(forwards, key=lambda forward: forward.runner.session.stats.steps)
+
+
+def _beneath_wrappers(forward: Any) -> Forward | None:
+    """Other libraries may since have wrapped it, as accelerate does for autocast."""
+    while forward is not None and not isinstance(forward, Forward):
+        forward = getattr(forward, "__wrapped__", None)
     return forward

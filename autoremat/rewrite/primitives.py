@@ -27,3 +27,9 @@ def for_chunks(body: Callable[..., None], rows: int, chunks: int, *operands: Any
     chunk_rows = max(1, -(-rows // chunks))
     for start in range(0, rows, chunk_rows):
         body(start, min(chunk_rows, rows - start), *operands)
+
+
+def zero_if_unused(gradient: torch.Tensor, kept: dict[str, Any], outputs: tuple[int, ...]) -> None:
+    """Zero what flows from `outputs` alone, if the backward pass has a gradient for none of them."""
+    if kept["given"].isdisjoint(outputs):
+        gradient.zero_()

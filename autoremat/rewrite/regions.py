@@ -22,7 +22,8 @@ from autoremat.capture.ir import Call, Value, map_operands
 from autoremat.capture.step import INCOMING, Loop
 from autoremat.cost.lower import Lowering
 from autoremat.rewrite.emit import Emitter
-from autoremat.rewrite.primitives import get_random_state, set_random_state
+from autoremat.rewrite.primitives import get_random_state, set_random_state, zero_if_unused
+from autoremat.rewrite.unused import joining, origins
 from autoremat.solve.problem import Schedule
 from autoremat.solve.simulate import simulate, unplanned
 
@@ -48,7 +49,8 @@ class Program:
     backward: tuple[Region, ...]
     """In the order in which they run."""
     incoming: dict[int, str]
-    """For each differentiable output, the key under which its gradient must be put in `kept`."""
+    """For each differentiable output, the key under which its gradient must be put in `kept`.
+    Where there are several, `kept["given"]` is the set of those whose gradients are not zeros."""
     kept_outputs: tuple[int, ...]
     """The outputs that the backward pass reads, and that therefore must not change."""
     constants: tuple[Tensor, ...]
@@ -77,6 +79,8 @@ class _Rewriter:
         values = lowering.values
         self.overwritten = {at: values[tensor] for at, tensor in simulation.overwritten.items()}
         self.results = set(self.step.results)
+        self.origins = origins(self.step)
+        self.joining = joining(self.step, self.origins)
         self.slots = self._input_slots()
         self.keys = {value: f"t{index}" for index, value in enumerate(values)}
         self.state_keys = {call: f"random{index}" for index, call in enumerate(self.step.calls)}
@@ -198,6 +202,9 @@ class _Rewriter:
             self._run_plain(emitter, call, self.overwritten.get(at))
         emitter.tensors.update(first_copies)
         for value in made:
+            if value in self.joining:
+                outputs = tuple(sorted(self.origins[value]))
+                emitter.node(zero_if_unused, emitter.tensor(value), kept, outputs)
             if value in self.results:
                 self.live[value] = self.delivered_at.get(value, self.last_reads.get(value, -1))
             else:
@@ -229,11 +236,7 @@ class _Rewriter:
 def _loop_body(lowering: Lowering, name: str) -> fx.GraphModule:
     """A module that takes the body's inputs in order, and returns nothing."""
     body = lowering.step
-    emitter = Emitter(lambda handle: placeholders[handle])
-    placeholders = {
-        handle: emitter.graph.placeholder(input_name)
-        for handle, input_name in zip(body.inputs, body.input_names, strict=True)
-    }
+    emitter = Emitter.taking(body.inputs, body.input_names)
     overwritten = simulate(lowering.problem, unplanned(lowering.problem)).overwritten
     for at, call in enumerate(body.calls):
         emitter.run(call, lowering.values[overwritten[at]] if at in overwritten else None)

@@ -1,0 +1,198 @@
+"""Plans each call that an export serves: both modes, and each batch size up to the example's.
+
+The batch size is traced as a symbol, so one plan serves many sizes, with a peak that shrinks with
+the batch. It does not serve them all: PyTorch treats a size of one apart, and picks some kernels by
+size. So the largest size that is still open is traced next, until none is left.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import sympy
+import torch
+from torch import nn
+
+from autoremat.api import restore
+from autoremat.capture.step import EXPECT, Step, needed_for
+from autoremat.cost.costs import Costs
+from autoremat.errors import BudgetError, Untraceable
+from autoremat.exporting.examples import Examples
+from autoremat.exporting.trace import Trace, trace
+from autoremat.options import Options
+from autoremat.planner import Planner
+from autoremat.run.choose import Choice, Chooser
+from autoremat.run.forward import Forward
+from autoremat.run.session import Weights, require_same_model
+
+log = logging.getLogger(__name__)
+
+_MOST_TRACES = 8  # in each mode
+
+
+@dataclass
+class Planned:
+    trace: Trace
+    choice: Choice
+    modes: list[str]
+    batches: list[int]
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Smaller batches that have no plan."""
+
+    mode: str
+    batches: list[int]
+    reason: str
+
+
+@dataclass
+class Cover:
+    examples: Examples
+    budget_bytes: int = 0
+    plans: list[Planned] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+
+
+def cover(model: nn.Module, examples: Examples, options: Options) -> Cover:
+    """Raises `Untraceable` or `BudgetError` if a mode has no plan for the example's own size."""
+    coverer = _Coverer(model, examples, options)
+    with _as_written(model):
+        if not model.training:  # or else it trains as it stands, with any layers held in eval mode
+            model.train()
+        coverer.cover_mode("train")
+        model.eval()
+        try:
+            coverer.cover_mode("eval")
+        except Untraceable as refusal:
+            raise Untraceable(f"in eval mode, {refusal}") from refusal
+    found = coverer.found
+    for name in dict.fromkeys(name for plan in found.plans for name in plan.trace.omitted):
+        log.warning("The export returns None in place of the model's %s.", name)
+    return found
+
+
+@contextlib.contextmanager
+def _as_written(model: nn.Module) -> Iterator[None]:
+    """Lifts `optimize` from every module, and afterwards puts it and the modes back."""
+    modes = {module: module.training for module in model.modules()}
+    forwards = {m: own for m in modes if isinstance(own := vars(m).get("forward"), Forward)}
+    try:
+        for module in forwards:
+            restore(module)
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        for module, forward in forwards.items():
+            module.forward = forward
+
+
+class _Planner(Planner):
+    """Leaves room for the copies that an export makes of its inputs."""
+
+    copied_bytes = 0
+
+    def needed_bytes(self, peak_bytes: int, slack_bytes: int = 0) -> int:
+        return super().needed_bytes(peak_bytes, slack_bytes + self.copied_bytes)
+
+    def room_bytes(self, slack_bytes: int = 0) -> int | None:
+        return super().room_bytes(slack_bytes + self.copied_bytes)
+
+
+class _Coverer:
+    def __init__(self, model: nn.Module, examples: Examples, options: Options) -> None:
+        self.model, self.weights = model, Weights.of(model)
+        self.options = replace(options, compile=False)  # an export calls PyTorch's own kernels
+        require_same_model(options.saved, self.weights)
+        self.found = Cover(examples)
+        self.planner = _Planner(options.budget, options.saved, options.manual)
+        self.planner.copied_bytes = examples.copied_bytes
+        self.costs: dict[torch.device, Costs] = {}
+        self.any_data = False
+
+    def cover_mode(self, mode: str) -> None:
+        full = self.found.examples.batch_size
+        missing = list(range(1, full + 1))
+        for traces_left in reversed(range(_MOST_TRACES)):
+            try:
+                covered = set(self._plan(mode, missing).batches)
+            except (Untraceable, BudgetError) as error:
+                if missing[-1] == full:
+                    raise
+                return self._give_up(mode, missing, str(error))
+            one_by_one = len(covered) == 1 and full not in covered
+            missing = [size for size in missing if size not in covered]
+            if not missing:
+                return None
+            if one_by_one and len(missing) > traces_left:
+                break
+        return self._give_up(mode, missing, "the model's code differs for each batch size")
+
+    def _give_up(self, mode: str, batches: list[int], reason: str) -> None:
+        self.found.gaps.append(Gap(mode, batches, f"{reason.rstrip('.')}."))
+        sizes = f"{batches[0]} to {batches[-1]}" if len(batches) > 1 else batches[0]
+        log.warning("The export takes no batch of %s in %s mode: %s", sizes, mode, reason)
+
+    def _plan(self, mode: str, missing: list[int]) -> Planned:
+        """A plan for the largest of the `missing` sizes, and for as many others as it can serve."""
+        if len(missing) > 1:
+            with contextlib.suppress(Untraceable, BudgetError):  # fixed sizes allow more rewrites
+                return self._plan_trace(mode, missing, self._trace(missing[-1], varying=True))
+        return self._plan_trace(mode, missing, self._trace(missing[-1], varying=False))
+
+    def _trace(self, batch_size: int, varying: bool) -> Trace:
+        examples = self.found.examples
+        traced = trace(self.model, examples.resized(batch_size, varying), self.any_data)
+        if not self.any_data and _branches_on_inputs(traced.joint.step):
+            self.any_data = True
+            return self._trace(batch_size, varying)
+        if traced.varying and not self.found.plans:  # a mask may have the batch's size by chance
+            fixed = {x for x in traced.operands if isinstance(x, str)} - set(traced.varying)
+            batched = tuple(name for name in examples.batched if name not in fixed)
+            self.found.examples = replace(examples, batched=batched)
+        return traced
+
+    def _plan_trace(self, mode: str, missing: list[int], traced: Trace) -> Planned:
+        batches = list(filter(traced.holds_for, missing))
+        for known in self.found.plans:
+            if known.batches == batches and _alike(known.trace, traced):
+                known.modes.append(mode)
+                return known
+        self.found.plans.append(Planned(traced, self._choose(traced, missing[-1]), [mode], batches))
+        return self.found.plans[-1]
+
+    def _choose(self, traced: Trace, batch_size: int) -> Choice:
+        step, planner = traced.joint.step, self.planner
+        sizes = {x: batch_size for x in step.inputs if isinstance(x, sympy.Symbol)}
+        costs = self.costs.setdefault(step.device, Costs(step.device))
+        chooser = Chooser(traced.joint, sizes, costs, planner, self.options)
+        choice = chooser.choose(self.weights.trainable_bytes)
+        needed_bytes = planner.needed_bytes(choice.solution.peak_bytes, choice.slack_bytes)
+        if self.options.budget.kind == "min":  # the least in which every plan fits
+            planner.budget_bytes = max(planner.budget_bytes or 0, needed_bytes)
+        elif not choice.fits:
+            raise planner.refuse(choice.problem, choice.solution, choice.slack_bytes)
+        self.found.budget_bytes = planner.budget_bytes or 0
+        return choice
+
+
+def _alike(first: Trace, second: Trace) -> bool:
+    return (
+        first.code == second.code
+        and first.outline == second.outline
+        and all(
+            a is b or (not isinstance(a, torch.Tensor) and a == b)
+            for a, b in zip(first.operands, second.operands, strict=True)
+        )
+    )
+
+
+def _branches_on_inputs(step: Step) -> bool:
+    conditions = [call.args[0].value for call in step.calls if call.func is EXPECT]
+    read = (value for call in needed_for(step.calls, conditions) for value in call.reads)
+    return not set(step.inputs).isdisjoint((*conditions, *read))
