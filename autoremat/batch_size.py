@@ -15,19 +15,20 @@ import torch
 from torch import Tensor, nn
 
 from autoremat._torch import tree_leaves, tree_map_only
-from autoremat.api import BudgetLike, analyze
+from autoremat.api import analyze
 from autoremat.budget import parse_budget
 from autoremat.capture.weightless import has_no_weights
 from autoremat.errors import BudgetError
 from autoremat.plan import Plan
 
 _MOST_SECANT_STEPS = 8
+_ROUGHNESS = 0.01  # how far the floor strays from its line, as chunks and rounding change
 _MOST_OVERSHOOT = 4  # in budgets: the kernels of each size that is tried are timed for real
 
 
 def max_batch_size(
     model: object,
-    budget: BudgetLike,
+    budget: float | str,
     example_inputs: Any = (),
     example_kwargs: Mapping[str, Any] | None = None,
     *,
@@ -57,7 +58,7 @@ def max_batch_size(
 
 def largest_batch(
     model: object,
-    budget: BudgetLike,
+    budget: float | str,
     example_inputs: Any,
     example_kwargs: Mapping[str, Any] | None,
     batch_dim: int,
@@ -70,10 +71,10 @@ def largest_batch(
         raise ValueError('Every batch fits the budget "min". Give a size, such as "8GiB".')
     examples = example_inputs, example_kwargs
     first_size = _batch_size(examples, batch_dim)
-    hollow = isinstance(model, nn.Module) and has_no_weights(model, examples)
+    hollow = isinstance(model, nn.Module) and (bool(device) or has_no_weights(model, examples))
 
     @functools.cache
-    def attempt(size: int, limit: BudgetLike) -> Plan | BudgetError:
+    def attempt(size: int, limit: str) -> Plan | BudgetError:
         inputs = _resized(examples, batch_dim, size, hollow)
         try:
             return analyze(model, limit, *inputs, device=device, **options)
@@ -102,27 +103,34 @@ def _accepted(outcome: Plan | BudgetError) -> Plan:
 
 def _secant_guess(floor: Callable[[int], Plan], budget_bytes: int, size: int) -> int:
     """About where the floor crosses the budget. The first line runs through the origin."""
-    last_size = last_bytes = 0
+    anchor_size = anchor_bytes = 0
     for _ in range(_MOST_SECANT_STEPS):
-        needed_bytes = floor(size).budget_bytes
-        if last_size and floor(last_size).problem.tensor_bytes == floor(size).problem.tensor_bytes:
+        plan = floor(size)
+        if anchor_size and floor(anchor_size).problem.tensor_bytes == plan.problem.tensor_bytes:
             raise ValueError("This step's memory does not depend on the size of the batch.")
-        slope = (needed_bytes - last_bytes) / (size - last_size)
-        if slope <= 0:  # weight gradients hold the peak at both sizes
-            slope = needed_bytes / size / _MOST_OVERSHOOT**2
-        reach = size * _MOST_OVERSHOOT * budget_bytes / needed_bytes
-        guess = max(1, int(min(size + (budget_bytes - needed_bytes) / slope, reach)))
-        if last_size and abs(guess - size) <= 1:
+        spare_bytes = budget_bytes - plan.budget_bytes
+        slope = (plan.budget_bytes - anchor_bytes) / (size - anchor_size)
+        reach = size * _MOST_OVERSHOOT * budget_bytes / plan.budget_bytes
+        if slope > 0:
+            guess = max(1, int(min(size + spare_bytes / slope, reach)))
+        else:  # weight gradients hold the peak at both sizes
+            guess = int(reach) if spare_bytes >= 0 else 1
+        close = abs(guess - size) <= max(1, _ROUGHNESS * size)
+        if close and anchor_size:
             return guess
-        if guess == size:  # one point gives no slope
+        if close:  # one point gives no slope
             guess = 2 * size
-        last_size, last_bytes, size = size, needed_bytes, guess
+        if guess == anchor_size:
+            return guess
+        if abs(guess - size) > 10 * _ROUGHNESS * size or not anchor_size:  # nearer ones mislead
+            anchor_size, anchor_bytes = size, plan.budget_bytes
+        size = guess
     return size
 
 
 def _last_accepted(accepts: Callable[[int], bool], guess: int) -> int:
     """Gallop away from `guess` until the answer is enclosed, then bisect. Zero if there is none."""
-    low, high, stride = guess, guess + 1, 1
+    low, high, stride = guess, guess + 1, max(1, int(_ROUGHNESS * guess))
     while low and not accepts(low):
         low, high, stride = max(low - stride, min(low - 1, 1)), low, 2 * stride
     while accepts(high):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -14,15 +14,21 @@ from autoremat.budget import Budget
 from autoremat.capture.gpu_kernels import gpu_kernels
 from autoremat.capture.weightless import has_no_weights, with_fake_weights
 from autoremat.cost.devices import roofline_named
-from autoremat.plan import Plan
 from autoremat.planner import auto_bytes
 from autoremat.run.forward import Forward
 from autoremat.run.session import Weights
 
+Result = TypeVar("Result")
 
-def estimate(forward: Forward, device: str, examples: Any, plan: Callable[..., Plan]) -> Plan:
-    """`plan(forward, *examples)`, with costs from the device's roofline."""
-    model, stand_in = forward.model, roofline_named(device)
+
+def planning_for(
+    device: str | None, forward: Forward, examples: Any, plan: Callable[..., Result]
+) -> Result:
+    """`plan(forward, *examples)`, estimated if a device is named or the model has no weights."""
+    model = forward.model
+    if device is None and not (isinstance(model, nn.Module) and has_no_weights(model, examples)):
+        return plan(forward, *examples)
+    stand_in = roofline_named(device or "CPU")
     budget = forward.options.budget
     if budget.kind == "auto" and stand_in.memory_bytes:
         budget = _filling(stand_in.memory_bytes, model)

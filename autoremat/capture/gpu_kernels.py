@@ -2,6 +2,7 @@
 
 With dropout the CPU has no fused attention and saves every score, and its dropout saves a mask as
 large as the input. Planned for a GPU from those kernels, BERT would seem three times its size.
+CUDA's autocast, on the other hand, runs more operators in float32 than the CPU's.
 """
 
 from __future__ import annotations
@@ -14,9 +15,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoremat._torch import FakeTensor, scoped_library
+from autoremat._torch import FakeTensor, no_autocast, scoped_library
 
 aten = torch.ops.aten
+
+_IN_FLOAT32 = (
+    aten.exp.default,
+    aten.group_norm.default,
+    aten.layer_norm.default,
+    aten.log.default,
+    aten.log_softmax.int,
+    aten.pow.Tensor_Scalar,
+    aten.rsqrt.default,
+    aten.softmax.int,
+    aten.softplus.default,
+)
 
 _one_at_a_time = threading.Lock()
 
@@ -33,9 +46,19 @@ def gpu_kernels() -> Iterator[None]:
 
         return kernel
 
+    def widening(op: Any) -> Any:
+        def kernel(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            half = x.dtype in (torch.float16, torch.bfloat16) and threading.get_ident() == owner
+            with no_autocast():
+                return op(x.float() if half else x, *args, **kwargs)
+
+        return kernel
+
     with _one_at_a_time, scoped_library("aten", "IMPL") as library:
         for op, fused in _FUSED.items():
             library.impl(op, choosing(op, fused), "AutogradCPU")
+        for op in _IN_FLOAT32:
+            library.impl(op, widening(op), "AutocastCPU")
         yield
 
 

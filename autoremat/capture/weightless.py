@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +66,8 @@ def _is_real(leaf: object) -> bool:
 
 @contextlib.contextmanager
 def _without_data(mode: FakeTensorMode) -> Iterator[None]:
-    with mode, _DropsNoLayer():
+    log = logging.getLogger(FakeTensor.__module__)  # it repeats each error, with a traceback
+    with mode, _DropsNoLayer(), mock.patch.object(log, "disabled", True):
         yield
 
 

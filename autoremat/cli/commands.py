@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from autoremat.budget import format_bytes
+from autoremat.budget import format_bytes, parse_budget
 from autoremat.cli.failure import InputError, Status, reporting_errors
 from autoremat.cli.options import (
     AsJson,
+    BatchDim,
     BudgetText,
     Debug,
     Depth,
@@ -22,6 +23,7 @@ from autoremat.cli.options import (
     HtmlOut,
     PlanOut,
     Request,
+    budget_option,
     read_budget,
     require_writable,
     split_target,
@@ -103,15 +105,18 @@ def sweep(
     as_json: AsJson = False,
 ) -> None:
     """Show the added time at each budget. TARGET may also be a plan or graph file."""
-    from autoremat.cli.sweep import curve_of_file, curve_of_workload
-
     path = Path(request.target)
     if path.suffix in (".json", ".gz") and not request.target.startswith("hf:"):
         if request != Request(request.target):
             raise InputError(f"{path} is already costed, so the options for a model do not apply.")
+        from autoremat.cli.graphs import curve_of_file
+
         name, curve = curve_of_file(path, points)
     else:
-        name, curve = curve_of_workload(_load(request), points)
+        workload = _load(request)
+        from autoremat.cli.sweep import curve_of_workload
+
+        name, curve = curve_of_workload(workload, points)
     if as_json:
         print_json(curve._asdict() | {"points": [point._asdict() for point in curve.points]})
     else:
@@ -152,15 +157,19 @@ def export(
     pretrained: Annotated[
         bool, Option("--pretrained", help="Fetch a stock model's trained weights.")
     ] = False,
+    batch_dim: BatchDim = 0,
 ) -> None:
     """Write the planned model as a folder that trains without autoremat, in Python or C++."""
+    if request.compile:
+        raise InputError("An export calls PyTorch's own kernels, so --compile does not apply.")
     checked, workload = read_budget(budget), _load(request, runs=True, pretrained=pretrained)
-    from autoremat import export
+    from autoremat import export, optimize
     from autoremat.cli.hubs import HUBS
 
     model, args, kwargs = workload.model, workload.args, workload.kwargs
     with workload.running("export"), workload.casting():
-        export(model, output, args, format=format.value, budget=checked, example_kwargs=kwargs)
+        optimize(model, checked, **workload.options)
+        export(model, output, args, format.value, example_kwargs=kwargs, batch_dim=batch_dim)
     untrained = split_target(request.target)[0] in HUBS and not pretrained
     notes = ["Its weights are random. For the trained ones, add --pretrained."] * untrained
     print_verdict(f"Exported {type(model).__name__} for {format.value} to {output}.", notes=notes)
@@ -169,9 +178,7 @@ def export(
 @_command
 def solve(
     graph: Annotated[Path, Argument(metavar="GRAPH", help="A costed graph, plain or gzipped.")],
-    budget: Annotated[
-        str, Option("--budget", "-b", metavar="BUDGET", help='A size, a share or "min".')
-    ],
+    budget: Annotated[str, budget_option('A size, a share or "min".')],
     time_limit: Annotated[float, Option(help="About how many seconds to search for.")] = 5.0,
     as_json: AsJson = False,
     depth: Depth = None,
@@ -185,15 +192,13 @@ def solve(
 @_command
 def max_batch_size(
     request: Request,
-    budget: Annotated[
-        str, Option("--budget", "-b", metavar="BUDGET", help='A size such as 8GiB, or "auto".')
-    ],
-    batch_dim: Annotated[int, Option(help="The dimension of the inputs that is the batch.")] = 0,
+    budget: Annotated[str, budget_option('A size such as 8GiB, or "auto".')],
+    batch_dim: BatchDim = 0,
     as_json: AsJson = False,
     output: PlanOut = None,
 ) -> None:
     """Find the largest batch that fits a budget, by planning alone."""
-    checked = read_budget(budget)
+    parse_budget(budget)
     require_writable(output, source=split_target(request.target)[0])
     workload = _load(request)
     from autoremat.batch_size import largest_batch
@@ -202,7 +207,7 @@ def max_batch_size(
     with workload.running("plan"), workload.casting():
         size, found = largest_batch(
             workload.model,
-            checked,
+            budget,
             workload.args,
             workload.kwargs,
             batch_dim,

@@ -14,6 +14,7 @@ import typer
 from autoremat.cli.terminal import printable
 from autoremat.errors import BudgetError
 
+_DYNAMO_TRACEBACK = "from user code:"
 _LIBRARIES = ("site-packages", "dist-packages", str(Path(__file__).parents[1]), "<")
 
 
@@ -51,7 +52,7 @@ def blaming(what: str) -> Iterator[None]:
     except (InputError, BudgetError):
         raise
     except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {error}".strip()
+        cause = f"{type(error).__name__}: {error}".partition(_DYNAMO_TRACEBACK)[0].strip()
         raise InputError(f"{what}: {cause}{_users_line(error)}") from error
 
 

@@ -10,6 +10,7 @@ from autoremat.cli.failure import InputError
 from autoremat.cli.terminal import print_json, print_tree, print_verdict
 from autoremat.errors import BudgetError
 from autoremat.planfile import holds_plan, read_plan
+from autoremat.report.curve import Curve, curve_around, curve_of_graph
 from autoremat.report.summary import added_time_figure, fits, peak_figures, solver_figure
 from autoremat.solve import Solver
 from autoremat.solve.graphfile import read_graph
@@ -56,3 +57,10 @@ def solve_graph(
         ],
     )
     print_tree(path.name, problem, found.schedule, depth)
+
+
+def curve_of_file(path: Path, points: int) -> tuple[str, Curve]:
+    if holds_plan(path):
+        plan = read_plan(path)
+        return plan.model, curve_around(plan, points)
+    return path.name, curve_of_graph(read_graph(path), points)

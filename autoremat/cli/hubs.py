@@ -64,6 +64,8 @@ def _torchvision(
 def _hugging_face(
     name: str, specs: Sequence[Spec], dtype: torch.dtype | None, pretrained: bool
 ) -> Stock:
+    if name.startswith((".", "/", "~")) and not Path(name := str(Path(name).expanduser())).exists():
+        raise InputError(f"There is no folder or config file {name}.")
     transformers = _library("transformers")
     transformers.logging.set_verbosity_error()
     if name in transformers.CONFIG_MAPPING and not Path(name).exists() and not pretrained:

@@ -55,6 +55,9 @@ class Request:
         str | None,
         Option(help="Run the forward pass under autocast to this dtype.", rich_help_panel=_MODEL),
     ] = None
+    compile: Annotated[
+        bool, Option("--compile", help="Fuse operators with Inductor.", rich_help_panel=_MODEL)
+    ] = False
     exact: Annotated[
         bool,
         Option("--exact", help="Leave out what changes rounding.", rich_help_panel=_MODEL),
@@ -77,17 +80,20 @@ class Request:
     @property
     def planning(self) -> dict[str, Any]:
         """The keywords for `optimize` that were given."""
-        given = {"exact": self.exact, "keep": self.keep, "recompute": self.recompute}
-        return {name: value for name, value in given.items() if value}
+        names = "compile", "exact", "keep", "recompute"
+        return {name: value for name in names if (value := getattr(self, name))}
 
 
-_BUDGET = Option(
-    "--budget",
-    "-b",
-    metavar="BUDGET",
-    help='A size (8GiB), a share of the unplanned peak (50%), "min", "auto" or a plan file.',
-)
-BudgetText = Annotated[str, _BUDGET]
+def budget_option(forms: str) -> Any:
+    return Option("--budget", "-b", metavar="BUDGET", help=forms)
+
+
+BudgetText = Annotated[
+    str,
+    budget_option(
+        'A size (8GiB), a share of the unplanned peak (50%), "min", "auto" or a plan file.'
+    ),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead.", rich_help_panel=_OUTPUT)]
 Depth = Annotated[
     int | None,
@@ -103,6 +109,7 @@ GraphOut = Annotated[
     Path | None,
     Option(help="Write the costed graph for `solve`, gzipped if *.gz.", rich_help_panel=_OUTPUT),
 ]
+BatchDim = Annotated[int, Option(help="The dimension of the inputs that counts samples.")]
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 
 

@@ -1,27 +1,37 @@
-"""The curve of a model, or of a file."""
+"""The curve of a model: at each budget, the plan that `optimize` would make."""
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+import functools
+from typing import Any
 
-from autoremat.planfile import holds_plan, read_plan
-from autoremat.report.curve import Curve, budgets_above, curve_around, curve_of_graph, curve_through
-from autoremat.solve.graphfile import read_graph
-
-if TYPE_CHECKING:
-    from autoremat.cli.workload import Workload
+from autoremat.api import optimize
+from autoremat.cli.workload import Workload
+from autoremat.estimate import planning_for
+from autoremat.report.curve import Curve, Point, budgets_above, curve_around
+from autoremat.run.forward import Forward
 
 
 def curve_of_workload(workload: Workload, points: int) -> tuple[str, Curve]:
-    """Each point is the plan that `optimize` would make, whatever it chunks."""
-    floor = workload.plan("min")
-    budgets = budgets_above(floor.budget_bytes, floor.baseline_peak_bytes, points)
-    return floor.model, curve_through([floor, *(workload.plan(f"{size}B") for size in budgets)])
+    with workload.running("plan"), workload.casting():
+        forward: Any = optimize(workload.model, "min", **workload.options).forward
+        examples = workload.args, workload.kwargs
+        return planning_for(workload.stand_in, forward, examples, functools.partial(_sweep, points))
 
 
-def curve_of_file(path: Path, points: int) -> tuple[str, Curve]:
-    if holds_plan(path):
-        plan = read_plan(path)
-        return plan.model, curve_around(plan, points)
-    return path.name, curve_of_graph(read_graph(path), points)
+def _sweep(points: int, forward: Forward, args: Any, kwargs: Any) -> tuple[str, Curve]:
+    """One trace serves every budget. A recorded step has a single graph, which is solved again."""
+    runner = forward.runner
+    floor = runner.plan(args, kwargs)
+    found = []
+    if floor.capture == "recorded":
+        found = [
+            x for x in curve_around(floor, points).points if x.budget_bytes > floor.budget_bytes
+        ]
+    else:
+        for size in budgets_above(floor.budget_bytes, floor.baseline_peak_bytes, points):
+            runner.session.planner.budget_bytes = size
+            found.append(Point.of(runner.plan(args, kwargs)))
+    return floor.model, Curve(
+        floor.baseline_peak_bytes, floor.baseline_seconds, [*found, Point.of(floor)]
+    )

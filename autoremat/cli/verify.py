@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import statistics
 import time
@@ -14,12 +15,13 @@ import torch
 from torch import Tensor
 
 from autoremat._torch import tree_leaves, tree_map_only
-from autoremat.api import BudgetLike, get_plan, optimize
+from autoremat.api import BudgetLike, get_plan, optimize, restore
 from autoremat.budget import format_bytes
 from autoremat.cli.failure import InputError
 from autoremat.cli.terminal import print_table, print_verdict
 from autoremat.cli.workload import Workload
 from autoremat.peak import measure_peak_bytes
+from autoremat.recorded.rollback import rollback
 from autoremat.report.summary import format_seconds, share
 
 _SINGLE_TOLERANCE = 1e-3
@@ -36,6 +38,7 @@ class Comparison:
     predicted_peak_bytes: int
     predicted_baseline_peak_bytes: int
     predicted_extra_seconds: float
+    predicted_baseline_seconds: float
     peak_bytes: int
     baseline_peak_bytes: int
     seconds: float
@@ -60,10 +63,11 @@ class _Run:
 def compare(workload: Workload, budget: BudgetLike, steps: int) -> Comparison:
     model, trainer = workload.model, _Trainer(workload)
     with workload.running("run"):
+        with contextlib.ExitStack() as undo:
+            rollback(undo, restore(model))  # so that eager starts from the same counters and caches
+            optimize(model, budget, **workload.options)
+            planned, plan = trainer.run(steps), get_plan(model)
         eager = trainer.run(steps)
-        optimize(model, budget, **workload.options)
-        planned = trainer.run(steps)
-    plan = get_plan(model)
     halves = (torch.float16, torch.bfloat16)
     half = workload.autocast in halves or any(x.dtype in halves for x in model.parameters())
     return Comparison(
@@ -72,6 +76,7 @@ def compare(workload: Workload, budget: BudgetLike, steps: int) -> Comparison:
         predicted_peak_bytes=plan.peak_bytes,
         predicted_baseline_peak_bytes=plan.baseline_peak_bytes,
         predicted_extra_seconds=plan.extra_seconds,
+        predicted_baseline_seconds=plan.baseline_seconds,
         peak_bytes=planned.peak_bytes,
         baseline_peak_bytes=eager.peak_bytes,
         seconds=planned.seconds,
@@ -101,7 +106,7 @@ def print_comparison(found: Comparison) -> None:
         (
             "Added time, predicted",
             "",
-            f"{share(found.predicted_extra_seconds, found.baseline_seconds):+.1%}",
+            f"{share(found.predicted_extra_seconds, found.predicted_baseline_seconds):+.1%}",
         ),
         *(
             (f"Difference in {kind}, measured", "", f"{x:.2g}")

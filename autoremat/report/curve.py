@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from autoremat.solve import Problem, Solver
@@ -18,6 +17,10 @@ class Point(NamedTuple):
     budget_bytes: int
     peak_bytes: int
     extra_seconds: float
+
+    @classmethod
+    def of(cls, plan: Plan) -> Point:
+        return cls(plan.budget_bytes, plan.peak_bytes, plan.extra_seconds)
 
 
 class Curve(NamedTuple):
@@ -55,9 +58,3 @@ def curve_around(plan: Plan, points: int = DEFAULT_POINTS) -> Curve:
     found = curve_of_graph(plan.problem, points).points
     shifted = [x._replace(extra_seconds=x.extra_seconds + fixed_seconds) for x in found]
     return Curve(plan.baseline_peak_bytes, plan.baseline_seconds, shifted)
-
-
-def curve_through(plans: Iterable[Plan]) -> Curve:
-    ordered = sorted(plans, key=lambda plan: -plan.budget_bytes)
-    points = [Point(x.budget_bytes, x.peak_bytes, x.extra_seconds) for x in ordered]
-    return Curve(ordered[0].baseline_peak_bytes, ordered[0].baseline_seconds, points)

@@ -1,0 +1,167 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import autoremat
+from autoremat.capture.weightless import weights_up_to
+from autoremat.cli.inputs import Spec, parse_spec
+from autoremat.peak import measure_peak_bytes
+
+TINY_LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
+    "vocab_size": 2048,
+}
+
+
+def write_config(config):
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["nets:build", "./nets.py:with_keywords", "nets.py:bare -i 256x32", "nets.py:Net -i x=256,32"],
+)
+def test_factories(shell, target):
+    assert "256x32:float32" in shell.json(f"plan {target} -b 1GB")["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("text", "spec"),
+    [
+        ("8x3x224x224", Spec(None, (8, 3, 224, 224))),
+        ("(8, 3)", Spec(None, (8, 3))),
+        ("[8,3]:bf16", Spec(None, (8, 3), torch.bfloat16)),
+        ("8 X 3 : FP16", Spec(None, (8, 3), torch.float16)),
+        ("(8,):torch.long", Spec(None, (8,), torch.int64)),
+        ("t=()", Spec("t", ())),
+        ("labels=8:int64:1000", Spec("labels", (8,), torch.int64, 1000)),
+    ],
+)
+def test_inputs_as_people_type_them(text, spec):
+    assert parse_spec(text) == spec
+
+
+def test_made_up_data_is_valid():
+    assert parse_spec("attention_mask=2x9").tensor(torch.float16).all()
+    assert parse_spec("input_ids=2x9").tensor(torch.float16).dtype == torch.int64
+    assert parse_spec("2x9").tensor(torch.float16).dtype == torch.float16
+    assert parse_spec("999:long:7").tensor(torch.float16).unique().tolist() == list(range(7))
+
+
+def test_a_hugging_face_model_ends_in_its_loss_and_keeps_its_names(shell):
+    transformers = pytest.importorskip("transformers")
+    write_config(TINY_LLAMA)
+    plan = shell.json("plan hf:model -i 4x128 -b 50% -o plan.json")
+    assert plan["peak_bytes"] < 2 * 4 * 128 * 2048 * 4  # the logits and their gradient
+    assert "model.layers.1.mlp.up_proj" in {op["module"] for op in plan["problem"]["ops"]}
+    assert all(
+        op["module"].startswith(("model", "lm_head")) or not op["module"]
+        for op in plan["problem"]["ops"]
+    )
+    config = transformers.AutoConfig.from_pretrained("model")
+    autoremat.optimize(transformers.LlamaForCausalLM(config), "plan.json")
+
+
+@pytest.mark.parametrize(
+    ("target", "weight_count"),
+    [("torchvision:squeezenet1_1", 1_235_496), ("timm:resnet10t", 5_441_440)],
+)
+def test_vision_models(shell, target, weight_count):
+    pytest.importorskip(target.partition(":")[0])
+    plan = shell.json(f"plan {target} -b 90% --device a100 --dtype bf16")
+    assert plan["notes"][0].startswith("Inputs: 8x3x")
+    assert plan["trainable_bytes"] == pytest.approx(2 * weight_count, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("config", "inputs", "measured_mib"),
+    [
+        ({"model_type": "gpt2"}, "16x1024", 22_156),
+        (
+            {"model_type": "bert", "architectures": ["BertForSequenceClassification"]},
+            "64x512",
+            12_852,
+        ),
+    ],
+)
+def test_estimates_agree_with_peaks_measured_on_an_h100(shell, config, inputs, measured_mib):
+    """The CPU's attention, dropout and autocast would each be off by 15% or more."""
+    pytest.importorskip("transformers")
+    write_config(config)
+    plan = shell.json(f"plan hf:model -i {inputs} -b 1TB --device H100 --autocast bf16")
+    assert (plan["device"], plan["measured"]) == ("H100", False)
+    assert plan["baseline_peak_bytes"] == pytest.approx(measured_mib << 20, rel=0.03)
+
+
+def test_the_cpus_own_kernels_are_back_afterwards():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Dropout()), torch.ones(4, 8)
+    plans = [autoremat.analyze(model, "1MB", x, device=name) for name in ("T4", "CPU")]
+    fused = [any("native_dropout" in op.name for op in x.problem.ops) for x in plans]
+    assert fused == [True, False]
+
+
+def test_a_named_device_needs_no_memory_for_weights(shell):
+    plan = shell.json("plan nets.py:enormous -b 1TB --device H100")
+    assert plan["weight_bytes"] > 64 << 30
+
+
+def test_auto_on_a_named_device_is_that_devices_memory(shell):
+    small, large = (
+        shell.json(f"plan nets.py:on_meta -b auto --device {x}") for x in ("T4", "H200")
+    )
+    assert 12 << 30 < small["budget_bytes"] < 16 * 10**9
+    assert 120 << 30 < large["budget_bytes"] < 141 << 30
+
+
+def test_a_recorded_step_is_planned_alike_without_data(shell):
+    """The trial pass must neither run for real nor keep its fake tensors alive."""
+    model, (x,) = runpy.run_path("nets.py")["untraceable"]()
+    real, plans = autoremat.analyze(model, "min", x), []
+    used_bytes = measure_peak_bytes(
+        lambda: plans.append(autoremat.analyze(model, "min", x, device="CPU"))
+    )
+    assert plans[0].capture == "recorded"
+    assert plans[0].baseline_peak_bytes == pytest.approx(real.baseline_peak_bytes, rel=0.05)
+    assert plans[0].problem.reserved_bytes <= real.problem.reserved_bytes
+    assert used_bytes < x.nbytes
+
+
+def test_layer_drop_is_planned_with_every_layer():
+    class Dropping(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = x if torch.rand([]) < 0.9 else layer(x)
+            return x
+
+    with torch.device("meta"):
+        model, x = Dropping(*(nn.Linear(4, 4) for _ in range(5))), torch.ones(2, 4)
+    plan = autoremat.analyze(model, "1MB", x)
+    assert {op.module for op in plan.problem.ops} >= set("01234")
+
+
+def test_a_model_that_needs_its_data_gets_it_or_says_so(shell):
+    assert shell.json("plan nets.py:choosy -b 70% --device H100")["capture"] == "recorded"
+    with torch.device("meta"):
+        model, inputs = runpy.run_path("nets.py")["choosy"]()
+    with pytest.raises(ValueError, match="depends on its data"):
+        autoremat.analyze(model, "70%", inputs)
+
+
+def test_weights_that_are_left_out_stay_tied():
+    with weights_up_to(0):
+        first, second, shared = nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Parameter(torch.ones(4))
+        first.bias = second.bias = shared
+    assert first.bias is second.bias
+    assert first.bias.is_meta
+    assert not first.running_mean.is_meta
+    assert not nn.Linear(1, 1).weight.is_meta
