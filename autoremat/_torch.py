@@ -371,3 +371,13 @@ def fsdp_facts(group: Any) -> FsdpFacts:
     return FsdpFacts(
         parameters, gathered, reduced, kept if group.reduce_grads else reduced, resident
     )
+
+
+def compiled_module(wrapper: object) -> torch.nn.Module | None:
+    """The module for which `torch.compile` returned `wrapper`, if it did."""
+    return wrapper._modules.get("_orig_mod") if isinstance(wrapper, torch.nn.Module) else None
+
+
+def suggest_memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    """The format that a kernel takes the tensor to have, from its strides."""
+    return torch._prims_common.suggest_memory_format(tensor)

@@ -47,12 +47,26 @@ ALLOCATES_LIKE = {
 }
 
 
+# The real kernels return their first result contiguous, while the fake ones follow their input.
+ALWAYS_CONTIGUOUS = {aten.native_layer_norm_backward.default}
+
+# Their first result is contiguous too, unless the input at this position is channels-last on a CPU.
+GROUP_NORMS = {aten.native_group_norm.default: 0, aten.native_group_norm_backward.default: 1}
+
+# These pass their backward a buffer whose size the fake kernels do not know.
+FUSED_RNNS = {aten.mkldnn_rnn_layer.default, aten._cudnn_rnn.default, aten.miopen_rnn.default}
+
+
 @functools.cache
 def _declared_writes(func: OpOverload) -> tuple[tuple[int, str], ...]:
     if func.overloadpacket in _RELAYOUTS:
         return ()
     arguments = enumerate(schema(func).arguments)
     return tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
+
+
+def may_write(func: OpOverload) -> bool:
+    return func in _BATCH_NORMS or bool(_declared_writes(func))
 
 
 def written(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -1,9 +1,10 @@
 """Runs a step that does not trace: its own Python, under a recorder that can replay any part.
 
-`tape` writes down the forward pass, and `saved` stands in for what autograd saves. `survey` finds
+`tape` writes down the forward pass, and `handles` stand in for what autograd saves. `survey` finds
 what the backward pass will need, `lower` makes the solver's problem, and `program` turns a schedule
 into the orders that `replay` carries out. `known` remembers steps, and `guide` follows one of them
-through the next forward pass.
+through the next forward pass. `checkpoints` and `sharding` fit the model's own checkpoints and FSDP
+into the same plan.
 """
 
 from autoremat.recorded.runner import Recorded

@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from autoremat._torch import tensor_count
 from autoremat.recorded import storages
-from autoremat.recorded.entries import Slot
+from autoremat.recorded.entries import Slot, Span
 from autoremat.recorded.inputs import tensors_in
+from autoremat.recorded.passes import Pass, slot_of
+from autoremat.recorded.playback import Reach
+from autoremat.recorded.sharding import Unit
 from autoremat.recorded.tape import Tape
-
-
-class Reach(enum.IntEnum):
-    """Which tensors are expected to get gradients from the caller."""
-
-    LOSSES = 0
-    """The scalars, provided that one is returned."""
-    RETURNED = 1
-    EVERYTHING = 2
-    """Also what the step left in attributes, lists and caches."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +33,9 @@ class Ending:
     trains: tuple[bool, ...]
     node_count: int
     root_count: int
+    checkpoints: tuple[Span, ...]
+    """Those of the model's own that the plan takes over."""
+    units: tuple[Unit, ...]
 
 
 class Remains:
@@ -55,7 +48,7 @@ class Remains:
             if not slot.external and tensor_count(storage) > 0
         }
         escaped = [tape.slots[index] for index in self.storages]
-        self.casts = frozenset(slot.index for slot in escaped if _is_cached_cast(tape, slot))
+        self.casts = frozenset(slot.index for slot in escaped if tape.is_cached_cast(slot))
         self.returned = tensors_in(output)
         self.tensors = _tensors([slot for slot in escaped if slot.index not in self.casts])
         indices = {id(storage): index for index, storage in self.storages.items()}
@@ -65,37 +58,29 @@ class Remains:
         left = [tensors[0] for tensors in self.tensors.values()]
         self.roots = _roots(self.returned, left, reach)
 
-    def ending(
-        self, tape: Tape, saved: Sequence[Slot | None], unpacked: set[int], node_count: int
-    ) -> Ending:
+    def ending(self, tape: Tape, run: Pass, node_count: int) -> Ending:
         fixed = {slot.index for slot in tape.fixed if not slot.external}
         escaped = self.storages.keys() - self.casts
         loose = frozenset(escaped - self.tensors.keys() - fixed)
         return Ending(
-            saved=tuple(slot and slot.latest.index for slot in saved),
+            saved=tuple(
+                slot_of(h).index if h and h.tensor is None else None for h in run.handles()
+            ),
             results=frozenset(escaped - loose),
             loose=loose,
-            until_return=frozenset(fixed | self.casts | unpacked),
+            until_return=frozenset(fixed | self.casts | run.unpacked),
             casts=self.casts,
             trains=tuple(slot.trains for slot in tape.slots if slot.external),
             node_count=node_count,
             root_count=len(self.roots),
+            checkpoints=tuple(run.checkpoints),
+            units=tuple(run.units),
         )
 
 
 def _tensors(slots: list[Slot]) -> dict[int, list[Tensor]]:
     found = {slot.index: slot.tensor and slot.tensor() for slot in slots}
     return {index: [tensor] for index, tensor in found.items() if tensor is not None}
-
-
-def _is_cached_cast(tape: Tape, slot: Slot) -> bool:
-    entry = tape.entries[slot.maker]
-    return (
-        entry.call.func is torch.ops.aten._to_copy.default
-        and any(source.external and source.trains for source in entry.reads)
-        and torch.is_autocast_enabled(slot.layout.device.type)
-        and torch.is_autocast_cache_enabled()
-    )
 
 
 def _roots(returned: list[Tensor], left: list[Tensor], reach: Reach) -> list[Tensor]:

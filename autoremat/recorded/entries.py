@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,11 +61,28 @@ class Entry:
     """The generator of a random call, and a copy of it from before the call."""
 
 
-@dataclass(frozen=True)
-class Unseen:
-    """Stands for an operator where code that the dispatcher cannot see has touched a storage."""
+class Mark(NamedTuple):
+    """A moment of the forward pass, as how many entries and handles came before it."""
 
-    __name__ = "unseen code"
+    entry: int
+    handle: int
 
 
-UNSEEN = Unseen()
+class Span(NamedTuple):
+    entries: range
+    handles: range
+
+    @classmethod
+    def between(cls, start: Mark, stop: Mark) -> Span:
+        return cls(range(start.entry, stop.entry), range(start.handle, stop.handle))
+
+
+class Event:
+    """Stands for an operator in an entry that gives a storage a version which no replay makes."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+
+UNSEEN = Event("unseen code")
+PINNED = Event("end of a sharded module")

@@ -11,12 +11,13 @@ from autoremat._torch import next_sequence_number, view_base
 from autoremat.cost.rescale import rescaling_slack_bytes
 from autoremat.planner import require_plannable
 from autoremat.recorded import notes as noting
+from autoremat.recorded.catch_up import catch_up_bytes, missing_slots
 from autoremat.recorded.ending import Ending, Remains
 from autoremat.recorded.inputs import Inputs
 from autoremat.recorded.known import Known
 from autoremat.recorded.lower import Lowering
 from autoremat.recorded.passes import Pass
-from autoremat.recorded.program import route
+from autoremat.recorded.sharding import add_reductions
 from autoremat.recorded.sources import Sources
 from autoremat.recorded.steps import Fit, Step, sizes_of
 from autoremat.recorded.survey import Survey
@@ -43,14 +44,22 @@ class Fitting:
     def find(self, known: Known, notes: Sequence[str], untaped_bytes: int) -> Fit:
         """`untaped_bytes` were held before the tape started. Raises `BudgetError`."""
         tokens = [entry.token for entry in self._tape.entries]
-        step = known.step(self._inputs.kind, tokens, self._ending)
-        if step is not None and (fit := known.fit(step, self._sizes)):
+        step = None if untaped_bytes else known.step(self._inputs.kind, tokens, self._ending)
+        if step is not None and (fit := known.fit(step, self._sizes)) and self._reaches(fit):
             return fit
         if step is not None and step.covers(self._sizes) and (fit := self._refit(step)):
             return fit
         with self._session.planning():
             step = self._survey(notes)
             return self._solve(step, untaped_bytes)
+
+    def _reaches(self, fit: Fit) -> bool:
+        """Whether this pass can catch up with a known fit inside the budget."""
+        step, plan, tape = fit.step, fit.plan, self._tape
+        if not missing_slots(step, fit.program.keep, tape):
+            return True
+        peak_bytes = catch_up_bytes(step, plan.problem, plan.schedule, tape, self._remains)
+        return self._planner.needed_bytes(peak_bytes) <= plan.budget_bytes
 
     def _survey(self, notes: Sequence[str]) -> Step:
         run, tape, ending = self._run, self._tape, self._ending
@@ -61,6 +70,7 @@ class Fitting:
             survey.run(self._remains.roots)
         finally:
             run.surveyor = None
+        add_reductions(ending.units, survey.works, survey.results, survey.leaves)
         costs = self._session.costs(_main_device(tape))
         lowering = Lowering(tape, ending, survey, Sources.of(tape, handles, ending), costs)
         weights = Weights.of(
@@ -81,7 +91,7 @@ class Fitting:
         planner.settle(step.baseline_peak_bytes, step.costs.device, step.weights.trainable_bytes)
         slack_bytes = step.incoming_bytes(problem)
         for attempt in range(_MOST_SOLVES):
-            found = planner.solve(problem, slack_bytes)
+            found = self._fastest(step, problem, slack_bytes)
             solution = _as_run(step, problem, found)
             peak_bytes = max(solution.peak_bytes, self._catch_up_bytes(step, problem, solution))
             if found.status == "over budget" or planner.budget_bytes is None:
@@ -101,10 +111,13 @@ class Fitting:
         if not step.laddered:
             with self._session.planning():
                 planner.ladder(step.problem)
+            if step.ending.checkpoints:
+                planner.learn(step.problem, step.own_schedule)
             step.laddered = True
         problem = step.at(self._sizes)
         slack_bytes = step.incoming_bytes(problem) + rescaling_slack_bytes(problem)
-        if (found := planner.refit(problem, slack_bytes)) is None:
+        own_bytes = simulate(problem, step.own_schedule).peak_bytes
+        if (found := planner.refit(problem, self._ceiling(step, own_bytes, slack_bytes))) is None:
             return None
         solution = _as_run(step, problem, found)
         peak_bytes = max(solution.peak_bytes, self._catch_up_bytes(step, problem, solution))
@@ -112,7 +125,7 @@ class Fitting:
             slack_bytes = max(slack_bytes, peak_bytes - solution.peak_bytes)
         elif self._excess_bytes(step, problem, solution, peak_bytes) > 0:
             return None
-        baseline_bytes = simulate(problem, unplanned(problem)).peak_bytes - problem.reserved_bytes
+        baseline_bytes = own_bytes - problem.reserved_bytes + step.standing_bytes
         return self._conclude(step, problem, solution, slack_bytes, baseline_bytes)
 
     def _excess_bytes(
@@ -123,26 +136,24 @@ class Fitting:
         return max(peak_bytes, solution.peak_bytes + step.incoming_bytes(problem)) - room_bytes
 
     def _catch_up_bytes(self, step: Step, problem: Problem, solution: Solution) -> int:
-        """The peak of this forward pass, and of making what it should have kept but did not."""
-        tape, allocated = self._tape, step.costs.allocated_bytes
-        wanted = step.program(solution.schedule).keep | set(step.sources.pins)
-        kept = {slot.index for slot in tape.kept} & wanted
-        have = (
-            kept | self._remains.storages.keys() | {s.index for s in tape.fixed if not s.external}
+        return catch_up_bytes(step, problem, solution.schedule, self._tape, self._remains)
+
+    def _ceiling(self, step: Step, baseline_bytes: int, slack_bytes: int) -> int:
+        """The slack that also keeps the plan below what the model's own checkpoints would need."""
+        planner = self._planner
+        if planner.budget_bytes is None or not step.ending.checkpoints:
+            return slack_bytes
+        return max(slack_bytes, planner.budget_bytes - planner.needed_bytes(baseline_bytes))
+
+    def _fastest(self, step: Step, problem: Problem, slack_bytes: int) -> Solution:
+        ceiling = self._ceiling(step, step.baseline_peak_bytes, slack_bytes)
+        found, room_bytes = (
+            self._planner.solve(problem, ceiling),
+            self._planner.room_bytes(slack_bytes),
         )
-        held = problem.reserved_bytes + sum(allocated(self._sizes[index]) for index in have)
-        peak = max(held, tape.peak_bytes)
-        ops = list(step.entry_of)
-        for order in route(
-            tape.entries, [tape.slots[i] for i in wanted], lambda s: s.index in have
-        ):
-            entry = tape.entries[order.entry]
-            made = sum(allocated(slot.nbytes) for slot in entry.makes if not slot.external)
-            reused = sum(old.nbytes for old, _ in entry.call.writes if old.index in order.drops)  # type: ignore[attr-defined]
-            peak = max(peak, held + made - reused + problem.ops[ops[order.entry]].workspace_bytes)
-            held += sum(allocated(self._sizes[index]) for index in order.keeps)
-            held -= sum(allocated(self._sizes[index]) for index in order.drops)
-        return peak
+        if found.status == "over budget" and room_bytes and found.peak_bytes <= room_bytes:
+            return replace(found, status="feasible")
+        return found
 
     def _conclude(
         self,

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 Node = Any
 
+_RANDOM_STATE_BYTES = torch.get_rng_state().nbytes
 _GUESSED_TEMPORARIES = 3  # each as large as the largest tensor that the node is known to meet
 
 
@@ -49,12 +50,16 @@ class Foreign:
         self._frames: dict[Node, _Frame] = {}
         self._twins: dict[Node, Node] = {}
         self._copies: dict[Node, list[Value]] = {}
+        self.state_bytes = 0
+        """The random states that the checkpoints among these nodes hold."""
         self._positions = {entry: position for position, entry in enumerate(tape.entries)}
 
     def inspect(self, nodes: Iterable[Node]) -> None:
         """Find out who packed what each node saved."""
         frames: dict[Any, _Frame] = defaultdict(_Frame)
+        reentrant = 0
         for node in nodes:
+            reentrant += "Checkpoint" in node.name()
             for saved in _torch.packed_tensors(_torch.wrapped_node(node)):
                 if saved.unpack_hook is None:
                     continue
@@ -63,6 +68,7 @@ class Foreign:
                     self._unclaimed.pop(saved.data.index, None)
                 elif node not in self._frames:
                     self._join(node, frames[saved.unpack_hook])
+        self.state_bytes = (len(frames) + reentrant) * _RANDOM_STATE_BYTES
 
     def formula(self, node: Node, work: Work) -> Node | None:
         """A node that is safe to call for this one's backward, if there is any."""

@@ -74,7 +74,7 @@ class Guide:
         """Drop the latest values, which are the cheapest to make again, until the call fits."""
         need_bytes = fit.needs_bytes[len(self._tokens) - 1]
         if self._resized:
-            operands = (s.nbytes / max(1, _size(fit, s)) for s in entry.reads)
+            operands = [s.nbytes / (_size(fit, s) or 1) for s in entry.reads]
             bound = max([self._growth, *operands]) ** 2  # as for an outer product
             if tape.live_bytes + need_bytes * bound <= room_bytes:
                 return

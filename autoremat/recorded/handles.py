@@ -12,7 +12,7 @@ from autoremat.recorded.storages import Witness
 
 
 class Handle:
-    """Holds either a `tensor` or a `ref` to a slot of the tape."""
+    """Holds a `ref` to a slot of the tape, or the `tensor` itself, or for an external both."""
 
     __slots__ = (
         "__weakref__", "index", "pins", "position", "ref", "sequence_number", "tensor", "witness",
@@ -24,10 +24,15 @@ class Handle:
         """How many entries came before it."""
         self.sequence_number = next_sequence_number() - 1
         self.ref = ref
-        self.tensor = saved.detach() if ref is None else None
-        self.witness = Witness(saved)
+        holds = ref is None or ref.value.external
+        self.witness = Witness(saved, holds)
+        self.tensor = self.witness.alias if holds else None
         self.pins: Any = None
         """Keeps alive the values that it is made from and that cannot be made again."""
+
+    def clear(self) -> None:
+        self.tensor = self.pins = None
+        del self.witness
 
     def require_unchanged(self) -> None:
         """Autograd leaves this check out for tensors that went through hooks."""

@@ -54,9 +54,6 @@ class Known:
         recent = [item for item in self._runs.items() if item[0] != inputs][-_MOST_FITS:]
         self._runs = dict([*recent, (inputs, (fit, count))])
 
-    def distrust(self, inputs: Inputs) -> None:
-        self._runs = {key: run for key, run in self._runs.items() if key != inputs}
-
 
 def _distance(inputs: Inputs, other: Inputs) -> tuple[float, bool]:
     return abs(math.log(inputs.growth(other) or 1.0)), inputs != other

@@ -9,7 +9,7 @@ from autoremat.recorded.program import Program, Stage
 
 
 def listing(program: Program, tokens: Sequence[Token], modules: Sequence[str]) -> str:
-    """One function for each recomputation. `v3` is the storage in slot 3; constants are left out."""
+    """A function for each recomputation. `v3` is the storage in slot 3, constants left out."""
     stages = [stage for stage in program.stages if stage.orders]
     return "\n".join(line for i, s in enumerate(stages) for line in _lines(i, s, tokens, modules))
 

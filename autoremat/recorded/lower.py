@@ -9,6 +9,7 @@ from autoremat._torch import OpOverload
 from autoremat.capture.ir import Call, Value
 from autoremat.cost.costs import Cost, Costs
 from autoremat.cost.kernel import Kernel
+from autoremat.recorded import sharding
 from autoremat.recorded.ending import Ending
 from autoremat.recorded.entries import Entry, Slot
 from autoremat.recorded.sources import Sources
@@ -28,6 +29,9 @@ class Lowering:
     ) -> None:
         self.tape, self.ending, self.survey, self.sources = tape, ending, survey, sources
         self.costs = costs
+        self.standing_bytes = sharding.reserved_bytes(ending.units) + survey.foreign.state_bytes
+        """Held throughout the step by other libraries."""
+        self._opening = sharding.opening_bytes(ending.units)
         self.values: list[Value] = [slot for slot in tape.slots if not slot.external]
         self.values += [value for work in survey.works for value in work.makes]
         self.entry_of: dict[int, int] = {}
@@ -59,11 +63,12 @@ class Lowering:
 
         results = self._slots(ending.results | ending.loose if eager else ending.results)
         gradients = [self._ids[value] for value in self.survey.results if value in self._ids]
+        copied_bytes = self._bytes(slots[index] for index in self.reserved_slots)
         return Problem(
             tensor_bytes=tuple(self.costs.allocated_bytes(value.nbytes) for value in self.values),
             ops=tuple(ops),
             results=tuple(dict.fromkeys((*results, *gradients))),
-            reserved_bytes=0 if eager else self._bytes(slots[i] for i in self.reserved_slots),
+            reserved_bytes=self.standing_bytes + (0 if eager else copied_bytes),
         )
 
     @property
@@ -95,6 +100,7 @@ class Lowering:
 
     def _entry(self, index: int, entry: Entry) -> Op:
         call, cost = entry.call, self._cost(entry.call)
+        buffer_bytes, last = self._opening
         overwritten = [old for old, _ in call.writes if not old.external]
         return Op(
             name=call.func.__name__,
@@ -103,7 +109,7 @@ class Lowering:
             inputs=self._tensors([*entry.reads, *overwritten]),
             outputs=self._tensors(entry.makes),
             seconds=cost.seconds,
-            workspace_bytes=cost.workspace_bytes,
+            workspace_bytes=cost.workspace_bytes + (buffer_bytes if index <= last else 0),
             flops=cost.flops,
             recomputable=index not in self.sources.barred,
             overwrites=self._tensors(overwritten[:1]),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,10 +16,11 @@ from autoremat._torch import (
     next_sequence_number,
     no_dispatch_modes,
     saved_tensor_hooks,
+    view_base,
 )
 from autoremat.capture.ir import Ref
-from autoremat.recorded import storages
-from autoremat.recorded.entries import Slot
+from autoremat.recorded import checkpoints, sharding, storages
+from autoremat.recorded.entries import Mark, Slot, Span
 from autoremat.recorded.handles import Handle
 from autoremat.recorded.playback import Playback
 from autoremat.recorded.replay import Replayer
@@ -30,11 +31,13 @@ from autoremat.run.session import CLEARED, Stats
 class Pass:
     """Owned by the autograd graph alone, and in no cycle, so that it dies with the graph.
 
-    Given `rehearsed`, the number of elements in each tensor that a step known to fit has saved, it
-    only watches. The tape starts if this pass saves anything else.
+    Given `untaped`, it only watches, and the tape starts if that refuses a saved tensor's index and
+    number of elements.
     """
 
-    def __init__(self, tape: Tape, stats: Stats, rehearsed: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, tape: Tape, stats: Stats, untaped: Callable[[int, int], bool] | None = None
+    ) -> None:
         self.tape: Tape | None = tape
         """Dropped when the forward pass has been planned."""
         self.numels: list[int] = []
@@ -46,18 +49,31 @@ class Pass:
         self.playback: Playback | None = None
         self.surveyor: Any = None
         """Answers for the handles while the backward pass is surveyed."""
+        self.checkpoints: list[Span] = []
+        self.units: list[sharding.Unit] = []
         self.clears_casts = False
-        self._stats, self._rehearsed = stats, rehearsed
+        self._stats, self._untaped = stats, untaped
         self._handles: list[weakref.ref[Handle]] = []
         self._modes = contextlib.ExitStack()
         self._lock = threading.RLock()
         self._cleared = False
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, model: object) -> Iterator[None]:
         """Surrounds the user's forward."""
-        with saved_tensor_hooks(self._pack, self._unpack), self._modes:
-            if self._rehearsed is None:
+        tape = self.tape
+        assert tape is not None
+
+        def mark() -> Mark:
+            return Mark(len(tape.entries), len(self._handles))
+
+        with (
+            saved_tensor_hooks(self._pack, self._unpack),
+            checkpoints.taken_over(self.checkpoints, mark),
+            sharding.followed(model, tape, self.units, mark),
+            self._modes,
+        ):
+            if self._untaped is None:
                 self._start()
             yield
 
@@ -79,7 +95,7 @@ class Pass:
         with self._lock:
             self._cleared, self.playback = True, None
             for handle in filter(None, self.handles()):
-                handle.tensor = handle.pins = None
+                handle.clear()
 
     def _start(self) -> None:
         assert self.tape is not None
@@ -89,8 +105,9 @@ class Pass:
     def _pack(self, tensor: Tensor) -> Handle:
         index, tape = len(self._handles), self.tape
         assert tape is not None
-        self.numels.append(tensor.numel())
-        if self.started_at is None and not self._as_rehearsed(index):
+        numel = 0 if isinstance(view_base(tensor), torch.nn.Parameter) else tensor.numel()
+        self.numels.append(numel)
+        if self.started_at is None and self._untaped and not self._untaped(index, numel):
             self._start()
         if self.started_at is None or not _can_be_rebuilt(tensor, tape):
             handle = Handle(index, len(tape.entries), tensor, None)
@@ -98,14 +115,8 @@ class Pass:
             with no_dispatch_modes() if not tape.fake else contextlib.nullcontext():
                 ref = tape.save(tensor)
                 handle = Handle(index, len(tape.entries), tensor, ref)
-                if ref.value.external:
-                    handle.tensor = tensor.detach()
         self._handles.append(weakref.ref(handle))
         return handle
-
-    def _as_rehearsed(self, index: int) -> bool:
-        assert self._rehearsed is not None
-        return index < len(self._rehearsed) and self._rehearsed[index] == self.numels[index]
 
     def _unpack(self, handle: Handle) -> Tensor:
         if self.surveyor is not None:

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterable
 
 from torch import UntypedStorage
 
 from autoremat._torch import graph_task_id
 from autoremat.recorded import storages
-from autoremat.recorded.ending import Reach
 from autoremat.recorded.entries import Slot
 from autoremat.recorded.program import Program, ancestry
 from autoremat.recorded.replay import Replayer
 
 _NO_BACKWARD = -1
+
+
+class Reach(enum.IntEnum):
+    """Which tensors are expected to get gradients from the caller."""
+
+    LOSSES = 0
+    """The scalars, provided that one is returned."""
+    RETURNED = 1
+    EVERYTHING = 2
+    """Also what the step left in attributes, lists and caches."""
 
 
 class Playback:
@@ -83,7 +93,7 @@ class Playback:
         makers = ancestry(replayer.entries, wanted, replayer.has)
         sources = [slot for index in makers for slot in replayer.entries[index].reads]
         self._drop_all_but(wanted + sources)
-        replayer.hold(wanted)
+        replayer.hold(replayer.within_reach(wanted))
         self._drop_all_but(wanted)
 
     def _drop_all_but(self, slots: list[Slot]) -> None:

@@ -51,7 +51,7 @@ class Program:
 
 
 def work_back(entry: int, reads: Iterable[int], makes: Iterable[int], needed: set[int]) -> Order:
-    """The order for an entry after which `needed` is used. That becomes what is needed before it."""
+    """The order for an entry after which `needed` is used. That becomes what is used before it."""
     keeps = tuple(slot for slot in makes if slot in needed)
     needed.difference_update(keeps)
     drops = tuple(slot for slot in reads if slot not in needed)

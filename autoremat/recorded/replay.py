@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from autoremat._torch import no_autocast, no_function_modes
+from autoremat._torch import no_autocast, no_function_modes, no_vmap
 from autoremat.capture.ir import Call, Layout, Ref, leaves, map_operands
 from autoremat.recorded import storages
 from autoremat.recorded.entries import Entry, Slot
-from autoremat.recorded.program import Order, route
+from autoremat.recorded.program import Order, ancestry, route
 from autoremat.recorded.storages import Witness
 from autoremat.recorded.tape import DRAWING
 from autoremat.run.session import Stats
@@ -60,13 +60,22 @@ class Replayer:
                 self.held[slot.index] = storage
         self.carry_out(route(self.entries, targets, self.has))
 
+    def within_reach(self, targets: Collection[Slot]) -> list[Slot]:
+        """The targets that can be had without a weight that FSDP has freed for now."""
+        lost = {i for i, held in self.externals.items() if held.nbytes() < self.slots[i].nbytes}
+        for index in sorted(ancestry(self.entries, targets, self.has)) if lost else ():
+            entry = self.entries[index]
+            if any(slot.index in lost for slot in entry.reads):
+                lost.update(slot.index for slot in entry.makes if not self.has(slot))
+        return [slot for slot in targets if slot.index not in lost]
+
     def carry_out(self, orders: Sequence[Order]) -> None:
         if not orders:
             return
         self._stats.regions_recomputed += 1
         self._stats.ops_recomputed += len(orders)
-        # Nothing here requires a gradient. The mode is on for the kernels that keep less without it.
-        with no_autocast(), no_function_modes(), torch.enable_grad():
+        # Nothing here requires a gradient. The mode is on for kernels that keep less without it.
+        with no_autocast(), no_function_modes(), no_vmap(), torch.enable_grad():
             for order in orders:
                 try:
                     self._run(order)

@@ -8,6 +8,7 @@ import random
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,14 +73,14 @@ def _named_by(function: types.FunctionType) -> Iterator[Any]:
 
 def _restorer(thing: Any) -> Callable[[], object] | None:
     if isinstance(thing, random.Random) and not isinstance(thing, random.SystemRandom):
-        return lambda state=thing.getstate(): thing.setstate(state)  # type: ignore[misc]
+        return partial(thing.setstate, thing.getstate())
     if isinstance(thing, np.random.RandomState):
-        return lambda state=thing.get_state(): thing.set_state(state)  # type: ignore[misc]
+        return partial(thing.set_state, thing.get_state())
     if isinstance(thing, np.random.Generator):
         bits = thing.bit_generator
-        return lambda state=bits.state: setattr(bits, "state", state)  # type: ignore[misc]
+        return partial(setattr, bits, "state", bits.state)
     if isinstance(thing, _CONTAINERS):
-        return lambda items=_items(thing): _refill(thing, items)  # type: ignore[misc]
+        return partial(_refill, thing, _items(thing))
     return None
 
 

@@ -36,6 +36,7 @@ class Sources:
         saved = {handle.ref.value for handle in handles if handle and handle.ref}
         calls = {entries[index].again: index for index in sorted(replayed)}
         parameters = {slot for slot in slots if slot.parameter}
+        saved |= parameters if ending.units else set()  # FSDP has freed them, so none is copied
         protection = protect(filter(None, calls), saved | set(tape.copies), parameters)
 
         barred.update(calls[call] for call in protection.pinned)
@@ -56,7 +57,7 @@ class Sources:
         self._hand_pins_over(handles, replayer)
 
     def _hand_pins_over(self, handles: Sequence[Handle | None], replayer: Replayer) -> None:
-        """Each pin goes to the first handle that needs it and all later ones, and dies with them."""
+        """Each pin goes to the first handle that needs it and all later, and dies with them."""
         if not self.pins:
             return
         firsts: dict[int, list[int]] = {}

@@ -9,14 +9,16 @@ from functools import cached_property
 
 from autoremat.cost.rescale import rescale
 from autoremat.plan import Plan
+from autoremat.recorded.checkpoints import own_recomputations
 from autoremat.recorded.entries import Slot
 from autoremat.recorded.inputs import Inputs
 from autoremat.recorded.listing import listing
 from autoremat.recorded.lower import Lowering
 from autoremat.recorded.program import Order, Program, Stage, work_back
+from autoremat.recorded.sharding import groups_around
 from autoremat.run.session import Weights
 from autoremat.solve.problem import Problem, Schedule
-from autoremat.solve.simulate import simulate, unplanned
+from autoremat.solve.simulate import simulate
 
 _MOST_GROWTH = 4  # beyond this, kernels and their workspace are likely to be others
 
@@ -34,6 +36,8 @@ class Step:
         self.labels = [(call.module, call.source) for call in tape.calls]
         self.freed_at = {s.index: at for s, at in tape.freed_at.items() if isinstance(s, Slot)}
         self.sizes = sizes_of(tape.slots)
+        self.itemsizes = [None if s.parameter else s.layout.dtype.itemsize for s in tape.slots]
+        """None for a weight."""
         self.eager, self.problem = lowering.problem(eager=True), lowering.problem()
         self.entry_of = lowering.entry_of
         self.laddered = False
@@ -45,12 +49,23 @@ class Step:
             if work.handles
         }
         self._likes = _likes(lowering)
+        self.standing_bytes = lowering.standing_bytes
+        self._needs, self._offers = self._windows()
         self._programs: dict[Schedule, Program] = {}
         self._listings: dict[Schedule, str] = {}
 
     @cached_property
     def baseline_peak_bytes(self) -> int:
-        return simulate(self.eager, unplanned(self.eager)).peak_bytes
+        return simulate(self.eager, self.own_schedule).peak_bytes
+
+    @cached_property
+    def own_schedule(self) -> Schedule:
+        """What the model does without a plan, which includes its own checkpoints."""
+        ops = {e: op for op, e in self.entry_of.items() if e not in self.sources.barred}
+        openings = {index: handles for index, (handles, _) in self._openings.items()}
+        again = own_recomputations(self.ending.checkpoints, openings, ops)
+        indices = range(len(self.problem.ops))
+        return tuple(op for index in indices for op in (*again.get(index, ()), index))
 
     def covers(self, sizes: Sequence[int]) -> bool:
         """Whether costs can be scaled from the surveyed sizes to these."""
@@ -72,7 +87,8 @@ class Step:
         allocated = self.costs.allocated_bytes
         return replace(
             rescale(self.problem, list(map(allocated, tensor_bytes))),
-            reserved_bytes=sum(allocated(sizes[index]) for index in self._reserved_slots),
+            reserved_bytes=self.standing_bytes
+            + sum(allocated(sizes[index]) for index in self._reserved_slots),
         )
 
     def incoming_bytes(self, problem: Problem) -> int:
@@ -81,7 +97,10 @@ class Step:
         return sum(problem.tensor_bytes[tensor] for op in seeds for tensor in op.outputs)
 
     def feasible(self, schedule: Schedule) -> Schedule:
-        """The schedule with each recomputation put off until autograd next opens a handle."""
+        """The schedule with each recomputation put off until autograd next opens a handle.
+
+        Under FSDP that must also be a moment at which the weights that it may read are whole.
+        """
         turn = sum(op.forward for op in self.problem.ops)
         moved, waiting = list(schedule[:turn]), []
         for index in schedule[turn:]:
@@ -89,8 +108,9 @@ class Step:
                 waiting.append(index)
                 continue
             if index in self._openings:
-                moved += waiting
-                waiting.clear()
+                whole = self._offers[index]
+                moved += [op for op in waiting if self._needs[op] <= whole]
+                waiting = [op for op in waiting if not self._needs[op] <= whole]
             moved.append(index)
         return tuple(moved)
 
@@ -104,6 +124,15 @@ class Step:
             modules = [module for module, _ in self.labels]
             self._listings[schedule] = listing(self.program(schedule), self.tokens, modules)
         return self._listings[schedule]
+
+    def _windows(self) -> tuple[dict[int, frozenset[int]], dict[int, frozenset[int]]]:
+        """The sharded groups that are whole at each forward op, and at each opening of handles."""
+        entries = groups_around(self.ending.units, "entries", len(self.tokens))
+        handles = groups_around(self.ending.units, "handles", len(self.ending.saved))
+        return (
+            {op: entries[entry] for op, entry in self.entry_of.items()},
+            {op: handles[min(opened)] for op, (opened, _) in self._openings.items()},
+        )
 
     def _compile(self, schedule: Schedule) -> Program:
         ops = self.problem.ops
@@ -139,7 +168,7 @@ class Fit:
     plan: Plan
     program: Program
     numels: list[int]
-    """Those of the tensors that autograd saved."""
+    """Those of the tensors that autograd saved, with zero for a weight."""
 
     @cached_property
     def keep(self) -> frozenset[int]:
@@ -152,7 +181,8 @@ class Fit:
         problem = self.plan.problem
         ops = [problem.ops[index] for index in self.step.entry_of]
         return [
-            op.workspace_bytes
+            self.step.standing_bytes
+            + op.workspace_bytes
             + sum(problem.tensor_bytes[t] for t in op.outputs[len(op.overwrites) :])
             for op in ops
         ]

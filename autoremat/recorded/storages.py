@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, UntypedStorage
 
-from autoremat._torch import FakeTensor, version
+from autoremat._torch import FakeTensor, is_zero_tensor, version
 from autoremat.capture.ir import Layout
 
 _NOTHING = torch.empty(0, device="cpu")
@@ -19,7 +19,9 @@ def is_dense(tensor: Tensor, fake: bool) -> bool:
     return (
         ordinary
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        and not (
+            tensor.is_nested or tensor.is_quantized or tensor.is_meta or is_zero_tensor(tensor)
+        )
     )
 
 
@@ -60,17 +62,21 @@ def fake_like(layout: Layout) -> Tensor:
 
 
 class Witness:
-    """Tells whether a tensor has been written in place since, and does not hold its memory."""
+    """Tells whether a tensor has been written in place since. Only `holds` keeps its memory."""
 
-    __slots__ = ("_alias", "_version")
+    __slots__ = ("_version", "alias")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, holds: bool = False) -> None:
         fake = isinstance(tensor, FakeTensor)  # its alias would keep its storage in the plan
-        self._alias = _NOTHING if fake else tensor.detach()
+        self.alias = _NOTHING if fake else tensor.detach()
         self._version = None if fake or tensor.is_inference() else version(tensor)
-        if self._version is not None and type(self._alias) is Tensor and is_dense(tensor, False):
-            self._alias.data = _NOTHING  # the version counter stays shared
+        if (
+            not (holds or self._version is None)
+            and type(self.alias) is Tensor
+            and is_dense(tensor, False)
+        ):
+            self.alias.data = _NOTHING  # the version counter stays shared
 
     @property
     def changed(self) -> bool:
-        return self._version is not None and version(self._alias) != self._version
+        return self._version is not None and version(self.alias) != self._version

@@ -11,6 +11,7 @@ import heapq
 import itertools
 import logging
 import math
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from autoremat import _torch
 from autoremat.capture.ir import Call, Layout, Value, leaves
 from autoremat.capture.recorder import Recorder
 from autoremat.recorded.entries import Entry
+from autoremat.recorded.faking import faking
 from autoremat.recorded.foreign import Foreign
 from autoremat.recorded.handles import Handle
 from autoremat.recorded.storages import fake_like
@@ -38,6 +40,12 @@ Gradients = list[Tensor | None]
 _REALLY_IN_PLACE = {aten.scatter_add, aten.scatter, aten.index_add, aten.index_put, aten.put}
 _ZEROS = {aten.zeros, aten.new_zeros, aten.zeros_like}
 
+# PyTorch's own Functions behind modules' backward hooks, FSDP and DDP hand their gradients on.
+_IDENTITIES = {
+    f"{name}Backward"
+    for name in ("BackwardHookFunction", "RegisterPostBackwardFunction", "_DDPSink")
+}
+
 
 class Survey:
     """Holds `works` in order, and the `results` that outlive them."""
@@ -47,11 +55,13 @@ class Survey:
         self.results: list[Value] = []
         self.guessed: dict[str, None] = {}
         """The names of the nodes that were estimated."""
-        self._nodes = nodes
+        self.leaves: dict[Value, int] = {}
+        """For each result that goes to a `.grad`, the identity of its leaf."""
+        self._nodes, self._number = nodes, sys.maxsize
         self._entries: dict[int, list[Entry]] = defaultdict(list)
         for entry in tape.entries:
             self._entries[entry.sequence_number].append(entry)
-        self._foreign = Foreign(tape, handles, self._entries)
+        self.foreign = Foreign(tape, handles, self._entries)
         self._recorder = Recorder()
         self._origin: dict[Value, Value] = {}
         """The first version of each storage that was written in place."""
@@ -63,9 +73,8 @@ class Survey:
         """Survey a backward pass in which each of `roots` gets a gradient."""
         starts = [(root.grad_fn, root.output_nr) for root in roots]
         waiting = self._dependencies([node for node, _ in starts])
-        fake = _torch.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        with _torch.no_autocast(), _torch.no_function_modes(), torch.no_grad(), fake:
-            self._foreign.inspect(filter(self._is_ours, waiting))
+        with _torch.no_autocast(), _torch.no_function_modes(), torch.no_grad(), faking():
+            self.foreign.inspect(filter(self._is_ours, waiting))
             for node, position in starts:
                 self._seed(node, position)
             ready = [self._queued(node) for node, count in waiting.items() if count == 0]
@@ -113,10 +122,11 @@ class Survey:
         if not self._is_ours(node):
             self._leave(node, gradients)
             return []
-        entries = self._entries.get(_torch.sequence_number(node))
+        self._number = _torch.sequence_number(node)
+        entries = self._entries.get(self._number)
         module = entries[0].call.module if entries else self._work.module
         edges = node.next_functions
-        self.works += self._foreign.recomputation(node, module)
+        self.works += self.foreign.recomputation(node, module)
         with self._working(node.name(), module, gradients) as made:
             found = self._gradients(node, gradients)
             made += [_conformed(*pair) for pair in zip(found, edges, strict=True)]
@@ -126,9 +136,11 @@ class Survey:
         return [child for child, _ in edges if child is not None]
 
     def _gradients(self, node: Node, gradients: Gradients) -> Gradients:
+        if node.name() in _IDENTITIES:
+            return gradients
         work = self._work
         with _torch.without_mode(self._recorder):
-            formula = self._foreign.formula(node, work)
+            formula = self.foreign.formula(node, work)
         if formula is not None:
             try:
                 return list(leaves(formula(*gradients)))
@@ -137,7 +149,7 @@ class Survey:
         self.guessed[node.name()] = None
         found = [edge[0] and _expected(*edge) for edge in node.next_functions]
         sizes = [x.untyped_storage().nbytes() for x in (*gradients, *found) if x is not None]
-        self.results += self._foreign.estimate(node, work, max(sizes, default=0))
+        self.results += self.foreign.estimate(node, work, max(sizes, default=0))
         return found
 
     def _deliver(self, module: str, edges: Sequence[tuple[Node, int]], made: Gradients) -> None:
@@ -167,6 +179,7 @@ class Survey:
                     made.append(gradient.clone(memory_format=torch.contiguous_format))
                 gradient = made[0]
             self.results.append(self._value(gradient))
+            self.leaves[self.results[-1]] = id(leaf)
 
     def _can_take(self, leaf: Tensor, gradient: Tensor) -> bool:
         if leaf.layout is not torch.strided or leaf.is_nested:
@@ -187,7 +200,7 @@ class Survey:
     def _working(self, name: str, module: str, gradients: Gradients) -> Iterator[Gradients]:
         """Record one `Work`. The caller puts the tensors that it leaves behind into the list."""
         recorder, made = self._recorder, []  # type: ignore[var-annotated]
-        work = self._work = Work(name, module, self._values(gradients))
+        work = self._work = Work(name, module, self._values(gradients), node=self._number)
         first = len(recorder.calls)
         with recorder:
             yield made

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
@@ -14,13 +15,14 @@ from autoremat._torch import (
     FakeTensor,
     OpOverload,
     next_sequence_number,
+    tensor_count,
     view_base,
 )
 from autoremat.capture import operators
 from autoremat.capture.ir import Call, Layout, Ref, Value, leaves
 from autoremat.capture.recorder import Recorder
 from autoremat.recorded import storages, tripwire
-from autoremat.recorded.entries import UNSEEN, Entry, Slot
+from autoremat.recorded.entries import PINNED, UNSEEN, Entry, Event, Slot
 from autoremat.recorded.traits import Traits, traits_of
 
 DRAWING = threading.RLock()
@@ -31,6 +33,7 @@ _CONSTANTS = {
     torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator,
 }  # fmt: skip
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
+_TO_COPY = torch.ops.aten._to_copy.default
 _UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
@@ -46,9 +49,10 @@ class Keeper(Protocol):
 class Tape(Recorder):
     """Holds externals, what cannot be made again, and what its `keeper` asks for."""
 
-    def __init__(self, keeper: Keeper, fake: bool = False) -> None:
+    def __init__(self, keeper: Keeper, trial: bool = False, fake: bool = False) -> None:
         super().__init__()
-        self.keeper, self.fake = keeper, fake
+        self.keeper, self.trial, self.fake = keeper, trial, fake
+        self._pauses = 0
         self.entries: list[Entry] = []
         self.slots: list[Slot] = []
         self.kept: dict[Slot, UntypedStorage] = {}
@@ -66,6 +70,8 @@ class Tape(Recorder):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, traits = kwargs or {}, traits_of(func)
+        if self._pauses:
+            return func(*args, **kwargs)
         if traits.silent:
             return self._view(func, traits, args, kwargs)
         if types and any(kind is not FakeTensor for kind in types):
@@ -113,6 +119,32 @@ class Tape(Recorder):
         if not slot.exposed:
             tripwire.arm(storages.as_bytes(storage))
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """What is made meanwhile counts as external."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+
+    def pin_since(self, position: int) -> None:
+        """Keep the values in use that were made from this entry on, and never make them again."""
+        for slot, storage in list(self.live()):
+            loose = slot.maker >= position and not (slot.exposed or slot in self.fixed)
+            if loose and tensor_count(storage) > 0 and not self.is_cached_cast(slot):
+                self._mark(PINNED, slot, storage)
+
+    def is_cached_cast(self, slot: Slot) -> bool:
+        """Whether autocast holds this value until its context ends."""
+        entry = self.entries[slot.maker]
+        return (
+            entry.call.func is _TO_COPY
+            and any(source.external and source.trains for source in entry.reads)
+            and torch.is_autocast_enabled(slot.layout.device.type)
+            and torch.is_autocast_cache_enabled()
+        )
+
     def end(self) -> None:
         """Look once more for unseen code, and leave every storage as PyTorch made it."""
         if self.fake:
@@ -137,8 +169,12 @@ class Tape(Recorder):
         self, call: Call, traits: Traits, operands: _Operands, args: Any, kwargs: Any
     ) -> Any:
         func = call.func
-        written = operands.tensors if traits.collective else operators.written(func, args, kwargs)
-        targets = operands.targets(written) if written else {}
+        targets = {}
+        if traits.writes:
+            written = (
+                operands.tensors if traits.collective else operators.written(func, args, kwargs)
+            )
+            targets = operands.targets(written)
         if traits.like and not operands.opaque:
             call, operands.reads = _from_layout(call), {}
         again = None if traits.effects or traits.sized_by_data or operands.opaque else call
@@ -164,7 +200,8 @@ class Tape(Recorder):
             result = func(*args, **kwargs)
         if targets:
             call.writes = tuple(self._overwrite(entry, *target) for target in targets.items())
-        call.outputs = tuple([self._made(entry, leaf) for leaf in leaves(result)])
+        results = (result,) if type(result) is Tensor else leaves(result)
+        call.outputs = tuple([self._made(entry, leaf) for leaf in results])
         if again is not None and again is not call:
             again.outputs, again.module, again.source = call.outputs, call.module, call.source
         if traits.collective:
@@ -264,7 +301,10 @@ class Tape(Recorder):
         self.kept.pop(old, None)
         if old in self._checksums and not self._checksums[old].equal(tripwire.checksum(storage)):
             del self.fixed[old]
-        entry = self._begin(Call(UNSEEN, (), {}, ()), [old], None)
+        return self._mark(UNSEEN, old, storage)
+
+    def _mark(self, event: Event, old: Slot, storage: UntypedStorage) -> Slot:
+        entry = self._begin(Call(event, (), {}, ()), [old], None)
         entry.call.writes = (self._overwrite(entry, old, storage),)
         self._append(entry)
         return entry.makes[0]

@@ -25,6 +25,7 @@ class Traits:
     """Leaves nothing on the tape: a view, or a question about a tensor's metadata."""
     decomposed: bool
     """Declared as a view, but it may copy, so the operators behind it are recorded."""
+    writes: bool
     like: bool
     collective: bool
     effects: bool
@@ -44,6 +45,7 @@ def traits_of(func: OpOverload) -> Traits:
     return Traits(
         silent=view or func.namespace in ("prim", "profiler") or func is aten.record_stream.default,
         decomposed=view and is_composite(func),
+        writes=collective or operators.may_write(func),
         like=func in _LIKE,
         collective=collective,
         sized_by_data=sized_by_data,

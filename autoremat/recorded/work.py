@@ -21,3 +21,5 @@ class Work:
     guessed_bytes: int = 0
     """Temporaries that no call accounts for."""
     trusted: bool = True
+    node: int = 0
+    """The sequence number of the latest autograd node."""

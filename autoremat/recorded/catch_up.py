@@ -1,0 +1,69 @@
+"""A pass that was guided wrongly, or not at all, must make what it should have kept."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Set
+
+from autoremat.recorded.ending import Remains
+from autoremat.recorded.entries import Slot
+from autoremat.recorded.program import Order, route
+from autoremat.recorded.steps import Step
+from autoremat.recorded.tape import Tape
+from autoremat.solve.problem import Problem, Schedule
+from autoremat.solve.simulate import simulate
+
+
+def catch_up_bytes(
+    step: Step, problem: Problem, schedule: Schedule, tape: Tape, remains: Remains
+) -> int:
+    """The peak of this forward pass, and of catching up."""
+    peak = tape.peak_bytes + problem.reserved_bytes
+    if step.ending.units:
+        return max(peak, simulate(problem, belated(step, schedule, tape, remains)).peak_bytes)
+
+    def size(slots: Iterable[int]) -> int:
+        return sum(step.costs.allocated_bytes(tape.slots[index].nbytes) for index in slots)
+
+    have, orders = _shortfall(step, schedule, tape, remains)
+    held, ops = problem.reserved_bytes + size(have), list(step.entry_of)
+    peak = max(peak, held)
+    for order in orders:
+        entry = tape.entries[order.entry]
+        made = size(slot.index for slot in entry.makes if not slot.external)
+        reused = sum(old.nbytes for old, _ in entry.call.writes if old.index in order.drops)  # type: ignore[attr-defined]
+        peak = max(peak, held + made - reused + problem.ops[ops[order.entry]].workspace_bytes)
+        held += size(order.keeps) - size(order.drops)
+    return peak
+
+
+def belated(step: Step, schedule: Schedule, tape: Tape, remains: Remains) -> Schedule:
+    """The schedule for catching up during the backward pass, when FSDP has the weights again."""
+    ops, turn = list(step.entry_of), sum(op.forward for op in step.problem.ops)
+    missed = [ops[order.entry] for order in _shortfall(step, schedule, tape, remains)[1]]
+    return step.feasible((*schedule[:turn], *missed, *schedule[turn:])) if missed else schedule
+
+
+def worth_keeping(step: Step, wanted: Set[int], tape: Tape) -> list[Slot]:
+    """The kept slots up to the first missing one. Later ones would add to the peak of making it."""
+    kept = [slot for slot in tape.kept if slot.index in wanted]
+    missing = missing_slots(step, wanted, tape)
+    if not missing or step.ending.units:
+        return kept
+    first = min(slot.maker for slot in missing)
+    return [slot for slot in kept if slot.maker < first]
+
+
+def missing_slots(step: Step, wanted: Set[int], tape: Tape) -> list[Slot]:
+    slots = (tape.slots[index] for index in wanted - step.ending.results)
+    return [slot for slot in slots if slot not in tape.kept and slot not in tape.fixed]
+
+
+def _shortfall(
+    step: Step, schedule: Schedule, tape: Tape, remains: Remains
+) -> tuple[set[int], list[Order]]:
+    """The slots at hand when the forward pass ends, and the orders that make the rest."""
+    wanted = step.program(schedule).keep | set(step.sources.pins)
+    have = {slot.index for slot in worth_keeping(step, wanted, tape)}
+    have |= remains.storages.keys() | {slot.index for slot in tape.fixed if not slot.external}
+    targets = [tape.slots[index] for index in wanted]
+    return have, route(tape.entries, targets, lambda slot: slot.index in have)

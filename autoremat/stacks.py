@@ -1,0 +1,41 @@
+"""Where a training step begins in the modules of other libraries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from autoremat._torch import compiled_module
+
+
+def unwrapped(model: Any) -> Any:
+    """The module inside `torch.compile`, and inside DDP, which only prepares the reduction."""
+    if is_compiled(model):
+        return unwrapped(compiled_module(model))
+    if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+        raise TypeError(
+            "nn.DataParallel runs copies of the model in other threads, which no plan can follow. "
+            "Use DistributedDataParallel."
+        )
+    distributed = isinstance(model, nn.parallel.DistributedDataParallel)
+    return unwrapped(model.module) if distributed else model
+
+
+def is_compiled(model: Any) -> bool:
+    return compiled_module(model) is not None
+
+
+def step_methods(model: nn.Module) -> tuple[str, ...]:
+    """Lightning calls `training_step`, which need not call `forward`."""
+    is_lightning = any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
+    return ("forward", "training_step") if is_lightning else ("forward",)
+
+
+def require_automatic_optimization(model: nn.Module) -> None:
+    if "training_step" in step_methods(model) and not model.automatic_optimization:
+        raise ValueError(
+            "This LightningModule optimizes manually, so its training_step holds whole steps and "
+            "cannot be planned as one. Optimize the networks that it calls instead, as in "
+            "autoremat.optimize(module.generator, budget)."
+        )

@@ -1,0 +1,258 @@
+"""Steps that run under the recorder keep to the budget, whatever changes between them."""
+
+import copy
+import gc
+import random
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import autoremat
+from autoremat.peak import measure_peak_bytes
+
+pytestmark = pytest.mark.usefixtures("recorded")
+
+WIDTH = 32
+calls = {"wave": 0, "failing": False}
+
+
+@torch.library.custom_op("recorded_tests::wave", mutates_args=())
+def wave(x: torch.Tensor) -> torch.Tensor:
+    """Opaque, with no shape rule, like an operator from a C++ extension."""
+    calls["wave"] += 1
+    if calls["failing"]:
+        raise FloatingPointError("the kernel failed")
+    return x.sin()
+
+
+wave.register_autograd(
+    lambda ctx, grad: grad * ctx.saved_tensors[0].cos(),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+class Wave(nn.Module):
+    def forward(self, x):
+        return wave(x)
+
+
+class Net(nn.Module):
+    def __init__(self, activation=nn.GELU, run=lambda block, x: block(x), depth=8):
+        super().__init__()
+        self.run = run
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), activation(), nn.Linear(4 * WIDTH, WIDTH))
+            for _ in range(depth)
+        )
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + self.run(block, x)
+        return x.square().mean()
+
+
+def peak(model, x):
+    model.zero_grad()
+    return measure_peak_bytes(lambda: model(x).backward())
+
+
+def pair(model, budget):
+    return model, autoremat.optimize(copy.deepcopy(model), budget)
+
+
+def assert_same_gradients(eager, planned):
+    for ours, theirs in zip(planned.parameters(), eager.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("budget", ["75%", "50%", "min"])
+def test_first_and_later_steps_are_as_predicted(budget):
+    (eager, planned), x = pair(Net(), budget), torch.randn(2048, WIDTH)
+    eager_bytes = peak(eager, x)
+    for _ in range(3):
+        measured, plan = peak(planned, x), autoremat.get_plan(planned)
+        assert measured <= plan.budget_bytes <= 0.76 * eager_bytes
+        assert_same_gradients(eager, planned)
+    assert plan.peak_bytes == pytest.approx(measured, rel=0.02)
+    assert plan.baseline_peak_bytes == pytest.approx(eager_bytes, rel=0.02)
+    assert "the test says so" in plan.summary()
+
+
+def test_twenty_lengths_hold_the_budget_without_solving_for_each(monkeypatch):
+    eager, planned = pair(Net(), "50%")
+    for count, rows in enumerate([2048, *random.Random(0).sample(range(512, 3000), 19)]):
+        if count == 2:
+            monkeypatch.setattr("autoremat.recorded.fitting.Survey", None)
+            monkeypatch.setattr("autoremat.solve.Solver.solve", None)
+        x = torch.randn(rows, WIDTH)
+        assert peak(planned, x) <= autoremat.get_plan(planned).budget_bytes
+        eager.zero_grad()
+        eager(x).backward()
+        assert_same_gradients(eager, planned)
+
+
+def test_a_later_input_that_is_too_large_names_the_first_call():
+    model = autoremat.optimize(Net(), "50%")
+    model(torch.randn(512, WIDTH)).backward()
+    with pytest.raises(autoremat.BudgetError, match="fixed at the first call"):
+        model(torch.randn(8192, WIDTH))
+    assert peak(model, torch.randn(512, WIDTH)) <= autoremat.get_plan(model).budget_bytes
+
+
+@pytest.mark.parametrize("budget", ["45%", "min"])
+def test_skipped_layers_hold_the_budget(budget):
+    """A pass that began like one known step and ended like another held what both keep."""
+    skipped = set()
+    model = Net(run=lambda block, x: 0 if block in skipped else block(x))
+    autoremat.optimize(model, budget)
+    for index in (None, 6, None, 1, 6, 1, None):
+        skipped = {model.blocks[index]} if index else set()
+        assert peak(model, torch.randn(2048, WIDTH)) <= autoremat.get_plan(model).budget_bytes
+
+
+def test_a_loose_budget_stops_recording_and_is_no_larger(monkeypatch):
+    eager, planned = pair(Net(), "1GiB")
+    for rows in (2048, 2048, 1000, 3000):
+        x = torch.randn(rows, WIDTH)
+        measured = peak(planned, x)
+        if autoremat.get_stats(planned).steps > 1:
+            assert measured <= peak(eager, x)
+        assert autoremat.get_plan(planned).peak_bytes == pytest.approx(measured, rel=0.05)
+        monkeypatch.setattr("autoremat.recorded.tape.Tape.__torch_dispatch__", None)
+
+
+def test_a_step_that_outgrows_a_loose_budget_is_planned_from_there():
+    rounds = 1
+
+    def repeat(block, x):
+        for _ in range(rounds):
+            x = block(x)
+        return x
+
+    model, x = Net(run=repeat, depth=2), torch.randn(2048, WIDTH)
+    budget = 4 * peak(model, x)
+    autoremat.optimize(model, budget)
+    for rounds in (1, 1, 1, 12, 12, 12):  # noqa: B007 (`repeat` reads it)
+        assert peak(model, x) <= budget
+
+
+def test_500_steps_grow_nothing():
+    model = autoremat.optimize(Net(depth=2), "min")
+
+    def footprint(steps):
+        for _ in range(steps):
+            model.zero_grad()
+            model(torch.randn(random.randrange(200, 400), WIDTH)).backward()
+        gc.collect()
+        tensors = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+        return tensors, len(gc.get_objects()), psutil.Process().memory_info().rss
+
+    random.seed(0)
+    before, after = footprint(100), footprint(500)
+    assert after[0] == before[0]
+    assert after[1] - before[1] < 500
+    assert after[2] - before[2] < 4 << 20
+
+
+def test_an_opaque_operator_is_recomputed():
+    (eager, planned), x = pair(Net(Wave), "50%"), torch.randn(2048, WIDTH)
+    eager_bytes = peak(eager, x)
+    peak(planned, x)
+    calls["wave"] = 0
+    assert peak(planned, x) <= 0.51 * eager_bytes
+    assert calls["wave"] > len(planned.blocks)
+    assert_same_gradients(eager, planned)
+
+
+def test_an_error_in_a_recomputation_names_the_place(monkeypatch):
+    (eager, planned), x = pair(Net(Wave), "min"), torch.randn(2048, WIDTH)
+    loss = planned(x)
+    with monkeypatch.context() as patch, pytest.raises(FloatingPointError) as caught:
+        patch.setitem(calls, "failing", True)
+        loss.backward()
+    line = Wave.forward.__code__.co_firstlineno + 1
+    assert caught.match(rf"in `blocks\.\d\.1`, from .*test_recorded\.py:{line}")
+    peak(eager, x), peak(planned, x)
+    assert_same_gradients(eager, planned)
+
+
+def test_memory_that_numpy_writes_is_kept_and_reported():
+    class Clip(nn.Module):
+        def forward(self, x):
+            y = x * 1
+            y.detach().numpy()[:, 0] = 0
+            return y.tanh()
+
+    (eager, planned), x = pair(Net(Clip), "min"), torch.randn(1024, WIDTH)
+    peak(eager, x)
+    assert peak(planned, x) <= autoremat.get_plan(planned).budget_bytes
+    assert_same_gradients(eager, planned)
+    assert "In `blocks.0.1`" in " ".join(autoremat.get_plan(planned).notes)
+
+
+def test_a_large_unsaved_weight_edited_before_backward_is_an_error():
+    model = nn.Sequential(nn.Embedding(4096, WIDTH), Net())
+    loss = autoremat.optimize(model, "min")(torch.randint(4096, (4096,)))
+    with torch.no_grad():
+        model[0].weight.zero_()
+    with pytest.raises(RuntimeError, match="change it only after the backward pass"):
+        loss.backward()
+
+
+def own_checkpoint(block, x):
+    return checkpoint(block, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize(("budget", "share"), [("1GiB", 1.0), ("min", 0.85)])
+def test_own_checkpoints_are_the_baseline_and_are_beaten(budget, share):
+    (eager, planned), x = pair(Net(run=own_checkpoint), budget), torch.randn(2048, WIDTH)
+    eager_bytes = peak(eager, x)
+    assert max(peak(planned, x), peak(planned, x)) <= share * eager_bytes + (16 << 10)
+    assert autoremat.get_plan(planned).baseline_peak_bytes == pytest.approx(eager_bytes, rel=0.02)
+    assert_same_gradients(eager, planned)
+
+
+def test_own_checkpoints_around_running_statistics_stay_as_they_are():
+    eager, planned = pair(Net(lambda: nn.BatchNorm1d(4 * WIDTH), own_checkpoint), "min")
+    x = torch.randn(2048, WIDTH)
+    peak(eager, x)
+    assert peak(planned, x) <= autoremat.get_plan(planned).budget_bytes
+    torch.testing.assert_close(planned.state_dict(), eager.state_dict())
+
+
+def test_returned_logits_get_a_note():
+    class Classifier(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return logits.logsumexp(-1).mean(), logits
+
+    plan = autoremat.analyze(Classifier(WIDTH, 4096), "min", torch.randn(64, WIDTH))
+    assert "model(**batch).loss" in " ".join(plan.notes)
+
+
+def test_planning_ahead_changes_nothing():
+    model = Net(lambda: nn.Sequential(nn.BatchNorm1d(4 * WIDTH), nn.Dropout()))
+    x, state = torch.randn(1024, WIDTH), copy.deepcopy(model.state_dict())
+    stream = torch.get_rng_state()
+    autoremat.optimize(model, "50%", x)
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), (state, stream))
+    assert peak(model, x) <= autoremat.get_plan(model).budget_bytes
+
+
+def test_cleared_checkpoints_free_memory_and_fail_clearly():
+    model = autoremat.optimize(Net(), "50%")
+    loss = model(torch.randn(1024, WIDTH))
+    assert autoremat.get_stats(model).held_bytes > 0
+    autoremat.clear_checkpoints(model)
+    assert autoremat.get_stats(model).held_bytes == 0
+    with pytest.raises(RuntimeError, match="clear_checkpoints"):
+        loss.backward()
+
+
+def test_a_func_transform_warns_that_the_budget_does_not_hold():
+    model = autoremat.optimize(Net(depth=1), "min")
+    with pytest.warns(UserWarning, match="budget does not hold"):
+        torch.func.grad(model)(torch.randn(8, WIDTH))
