@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from itertools import accumulate
 
 from autoremat.solve.graph import Graph
 
 MIN_BLOCK_OPS = 3
-MAX_BLOCK_OPS = 72
+MAX_BLOCK_OPS = 40
 MAX_BLOCKS = 1024
 """Beyond about this many, blocks grow instead."""
 
@@ -19,7 +19,8 @@ def cut_forward(graph: Graph) -> list[int]:
     """The first op of each block, then the number of forward ops.
 
     The thinnest cuts are made first, and of those the ones at tensors that backward reads anyway.
-    Untidy cuts, such as those inside a residual branch, are made only to split a long block.
+    Untidy cuts, such as those inside a residual branch, are made only to split a long block,
+    and then preferably so that no tensor passes over a block, which would hide it from the options.
     """
     crossing = _crossing(graph)
 
@@ -29,25 +30,33 @@ def cut_forward(graph: Graph) -> list[int]:
     def thickness(cut: int) -> tuple[int, int]:
         return size(crossing[cut]), size(t for t in crossing[cut] if not graph.backward_readers[t])
 
-    def is_tidy(before: int, cut: int, after: int) -> bool:
+    def is_clear(before: int, cut: int, after: int, unread: bool) -> bool:
+        """Whether next to nothing passes over a whole block or, if `unread`, is read early."""
         neighbours = crossing[before] | crossing[after]
-        untidy = [t for t in crossing[cut] if t in neighbours or graph.forward_readers[t][0] < cut]
-        return 16 * size(untidy) <= min(size(crossing[cut]), size(neighbours) or math.inf)
+        stray = crossing[cut] & neighbours
+        if unread:
+            stray |= {t for t in crossing[cut] if graph.forward_readers[t][0] < cut}
+        return 16 * size(stray) <= min(size(crossing[cut]), size(neighbours) or math.inf)
+
+    min_ops = max(MIN_BLOCK_OPS, graph.turn // MAX_BLOCKS)
+
+    def tidy(before: int, cut: int, after: int) -> bool:
+        return min(cut - before, after - cut) >= min_ops and is_clear(before, cut, after, True)
+
+    def splits(before: int, cut: int, after: int) -> bool:
+        shorter = min(cut - before, after - cut)
+        return after - before > MAX_BLOCK_OPS and shorter >= max(min_ops, MAX_BLOCK_OPS // 8)
+
+    def splits_clearly(before: int, cut: int, after: int) -> bool:
+        return splits(before, cut, after) and is_clear(before, cut, after, False)
 
     thinnest_first = sorted(range(1, graph.turn), key=thickness)
-    min_ops = max(MIN_BLOCK_OPS, graph.turn // MAX_BLOCKS)
     cuts = [0, graph.turn]
-    for tidy in (True, False):
+    for allowed in (tidy, splits_clearly, splits):
         for cut in thinnest_first:
             at = bisect_left(cuts, cut)
-            before, after = cuts[at - 1], cuts[at]
-            shorter = min(cut - before, after - cut)
-            if tidy:
-                allowed = shorter >= min_ops and is_tidy(before, cut, after)
-            else:
-                allowed = shorter >= MAX_BLOCK_OPS // 8 and after - before > MAX_BLOCK_OPS
-            if allowed:
-                insort(cuts, cut)
+            if allowed(cuts[at - 1], cut, cuts[at]):
+                cuts.insert(at, cut)
     return cuts
 
 

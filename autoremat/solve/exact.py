@@ -22,7 +22,7 @@ def pareto_front(graph: Graph, grain_bytes: int) -> list[tuple[int, ...]]:
     """
     fronts: dict[frozenset[int], list[Trade]] = {frozenset(): [(0, 0.0, ())]}
     for index in reversed(range(graph.turn)):
-        grown = defaultdict(list)
+        grown: dict[frozenset[int], list[Trade]] = defaultdict(list)
         for wanted, front in fronts.items():
             for still_wanted, (size, seconds, ops) in _decisions(graph, index, wanted):
                 grown[still_wanted] += [(b + size, s + seconds, o + ops) for b, s, o in front]
