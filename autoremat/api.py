@@ -17,7 +17,7 @@ from autoremat.options import Options
 from autoremat.plan import Plan
 from autoremat.run.forward import Forward
 from autoremat.run.session import Stats, Weights, require_same_model
-from autoremat.stacks import require_automatic_optimization, step_methods, unwrapped
+from autoremat.stacks import is_compiled, require_automatic_optimization, step_methods, unwrapped
 
 Model = TypeVar("Model")
 BudgetLike = int | float | str | Plan | os.PathLike[str]
@@ -31,6 +31,7 @@ def optimize(
     *,
     compile: bool = False,
     exact: bool = False,
+    offload: bool = False,
     keep: Patterns = None,
     recompute: Patterns = None,
 ) -> Model:
@@ -48,6 +49,7 @@ def optimize(
         example_kwargs: Keyword arguments to plan for now.
         compile: Fuse the memory-bound operators with Inductor, which changes rounding.
         exact: Leave out chunking, which changes rounding.
+        offload: On CUDA, also let saved tensors wait in pinned host memory.
         keep: Modules that are never recomputed or chunked, as names or `fnmatch` patterns such as
             `"blocks.*.attention"`. A name covers the module's children.
         recompute: Modules whose activations are recomputed, however loose the budget.
@@ -55,7 +57,9 @@ def optimize(
     Raises:
         BudgetError: No plan fits. Raised here if there are examples, else by the training call.
     """
-    forward = _forward(model, budget, Manual(keep, recompute), compile=compile, exact=exact)
+    forward = _forward(
+        model, budget, Manual(keep, recompute), compile=compile, exact=exact, offload=offload
+    )
     if example_inputs is not None or example_kwargs is not None:
         _plan(forward, example_inputs, example_kwargs)
     if not isinstance(model, nn.Module):
@@ -76,6 +80,7 @@ def analyze(
     *,
     compile: bool = False,
     exact: bool = False,
+    offload: bool = False,
     keep: Patterns = None,
     recompute: Patterns = None,
     device: str | None = None,
@@ -85,7 +90,9 @@ def analyze(
     With `device`, a name such as `"H100"`, costs are estimated for that device and not measured.
     They are also estimated for a module on the meta device, which needs no memory for its weights.
     """
-    forward = _forward(model, budget, Manual(keep, recompute), compile=compile, exact=exact)
+    forward = _forward(
+        model, budget, Manual(keep, recompute), compile=compile, exact=exact, offload=offload
+    )
     return planning_for(device, forward, (example_inputs, example_kwargs), _plan)
 
 
@@ -136,6 +143,7 @@ def budget_and_plan(budget: BudgetLike) -> tuple[Budget, Plan | None]:
 
 def _forward(model: object, budget: BudgetLike, manual: Manual, **techniques: bool) -> Forward:
     """A new forward for `model`, beneath any that an earlier `optimize` made."""
+    techniques["compile"] |= is_compiled(model) and not techniques["exact"]
     model = model.model if isinstance(model, Forward) else unwrapped(model)
     if isinstance(model, type) or not callable(model):
         given = (

@@ -6,13 +6,13 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import torch
 
 from autoremat import solve
 from autoremat.budget import Budget, format_bytes
 from autoremat.cache import Cache, digest, source_digest
 from autoremat.errors import BudgetError
+from autoremat.free_memory import free_bytes
 from autoremat.manual import Manual, allows, constrain
 from autoremat.plan import Plan
 from autoremat.solve.problem import Problem, Schedule, Solution
@@ -70,7 +70,7 @@ class Planner:
             return self.budget_bytes
         if self.budget.kind == "share":
             return int(self.budget.amount * baseline_peak_bytes)
-        return auto_bytes(_free_bytes(device), trainable_bytes)
+        return auto_bytes(free_bytes(device), trainable_bytes)
 
     def needed_bytes(self, peak_bytes: int, slack_bytes: int = 0) -> int:
         """The smallest budget that admits this predicted peak."""
@@ -168,13 +168,6 @@ def structure(problem: Problem) -> int:
     return hash(tuple((op.name, op.inputs, op.outputs, op.recomputable) for op in problem.ops))
 
 
-def auto_bytes(free_bytes: int, trainable_bytes: int) -> int:
+def auto_bytes(available_bytes: int, trainable_bytes: int) -> int:
     """The budget "auto" on a device with this much free."""
-    return max(0, int(free_bytes * _AUTO_SHARE) - _OPTIMIZER_COPIES * trainable_bytes)
-
-
-def _free_bytes(device: torch.device) -> int:
-    if device.type == "cpu":
-        return psutil.virtual_memory().available
-    cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached_bytes
+    return max(0, int(available_bytes * _AUTO_SHARE) - _OPTIMIZER_COPIES * trainable_bytes)

@@ -20,7 +20,7 @@ class Net(nn.Module):
         super().__init__()
         block = lambda: nn.Sequential(
             nn.Linear(32, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Dropout()
-        )  # noqa: E731
+        )
         self.blocks = nn.Sequential(*(block() for _ in range(depth)))
 
     def forward(self, x):

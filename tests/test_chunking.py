@@ -140,7 +140,7 @@ def test_an_mlp_never_holds_its_hidden_layer():
 
 
 def test_masks_and_indices_come_back_bit_for_bit(monkeypatch):
-    def compacted_only(joint, evaluate, exact):
+    def compacted_only(joint, evaluate, options):
         yield compact(narrow_noise(tidy(joint.step, evaluate)), evaluate)
 
     def stage():

@@ -116,6 +116,12 @@ def leaves(operand: Any) -> Iterator[Any]:
         yield operand
 
 
+def free_symbols(sizes: Any) -> set[sympy.Symbol]:
+    if isinstance(sizes, tuple | list):
+        return set().union(*map(free_symbols, sizes))
+    return sizes.free_symbols if isinstance(sizes, sympy.Basic) else set()
+
+
 @dataclass(eq=False)
 class Call:
     """One operator call, with a `Ref` for each tensor argument."""

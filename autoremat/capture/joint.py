@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 
 from autoremat import _dynamo, _torch
 from autoremat.capture.ir import Call, Ref, Value, leaves, plain
+from autoremat.capture.operators import ALWAYS_CONTIGUOUS, FUSED_RNNS, GROUP_NORMS
 from autoremat.capture.recorder import Recorder
 from autoremat.capture.step import EXPECT, INCOMING, Step
 from autoremat.capture.tokens import by_token
@@ -39,19 +40,24 @@ class Joint:
 
     step: Step
     freed_at: dict[Value, int]
-    to_chunk: Step
+    rearranged: Step
     """The same step, or one that differs from it by rounding and splits more finely."""
 
 
-def trace_joint(module: fx.GraphModule, inputs: Sequence[Any]) -> Joint:
-    """For a Dynamo backend to call. Raises `Untraceable`."""
+def trace_joint(module: fx.GraphModule, inputs: Sequence[Any], loss_only: bool = False) -> Joint:
+    """For a Dynamo backend to call. Raises `Untraceable`.
+
+    With `loss_only`, a scalar output is taken to be the only one from which gradients will flow.
+    """
     require_plannable(len(module.graph.nodes))
-    step, freed_at = _trace(module, inputs)
+    step, freed_at = _trace(module, inputs, loss_only)
     rearranged = by_token(module)
-    return Joint(step, freed_at, _trace(rearranged, inputs)[0] if rearranged else step)
+    return Joint(step, freed_at, _trace(rearranged, inputs, loss_only)[0] if rearranged else step)
 
 
-def _trace(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[Step, dict[Value, int]]:
+def _trace(
+    module: fx.GraphModule, inputs: Sequence[Any], loss_only: bool
+) -> tuple[Step, dict[Value, int]]:
     placeholders = module.graph.find_nodes(op="placeholder")
     examples = [node.meta["example_value"] for node in placeholders]
     recorder = _Recorder()
@@ -62,7 +68,10 @@ def _trace(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[Step, dict[Va
             outputs = _forward(module, fakes, recorder)
             refs = tuple(recorder.ref(x) if isinstance(x, Tensor) else plain(x) for x in outputs)
             turn = len(recorder.calls)
-            gradients = _backward(outputs, fakes, recorder)
+            differentiable = _differentiable(outputs, recorder)
+            scalars = {i: x for i, x in differentiable.items() if x.dim() == 0}
+            roots = scalars if loss_only and len(scalars) == 1 else differentiable
+            gradients = _backward(roots, fakes, recorder)
             freed_at = dict(recorder.freed_at)
     pairs = zip(handles, inputs, strict=True)
     step = Step(
@@ -71,6 +80,7 @@ def _trace(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[Step, dict[Va
         calls=tuple(recorder.calls),
         outputs=refs,
         gradients=gradients,
+        bystanders=tuple(index for index in differentiable if index not in roots),
         constants=recorder.constants,
         parameters=frozenset(value for value, real in pairs if isinstance(real, nn.Parameter)),
         saved=frozenset(value for call in recorder.calls[turn:] for value in call.reads),
@@ -108,6 +118,16 @@ class _Recorder(Recorder):
         _require_supported(func, result)
         return result
 
+    def _result(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if func in ALWAYS_CONTIGUOUS and result[0] is not None:
+            return result[0].new_empty(result[0].shape), *result[1:]
+        if func in GROUP_NORMS and result[0] is not None:
+            x = args[GROUP_NORMS[func]]
+            layout = _torch.suggest_memory_format(x) if x.is_cpu else torch.contiguous_format
+            return torch.empty_like(result[0], memory_format=layout), *result[1:]
+        return result
+
     def _output(self, result: Any) -> Value | None:
         if isinstance(result, Tensor) and result.layout != torch.strided:
             raise Untraceable("it makes a sparse tensor")
@@ -136,6 +156,8 @@ def _require_supported(func: Any, result: Any) -> None:
         return
     if func.namespace in ("c10d", "_c10d_functional", "profiler"):
         raise Untraceable(f"it calls {func}, which has side effects")
+    if func in FUSED_RNNS:
+        raise Untraceable(f"the size of the workspace of {func} is known only when it runs")
     if func is aten._local_scalar_dense.default or func is aten.view.dtype:
         raise Untraceable("it reads a tensor's data as a number or as another type")
     if isinstance(result, tuple) and any(isinstance(part, list) for part in result):
@@ -216,16 +238,20 @@ class _Interpreter(fx.Interpreter):
         return result
 
 
-def _backward(outputs: Sequence[Any], fakes: list[Any], recorder: _Recorder) -> dict[int, Ref]:
-    roots = {i: x for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad}
+def _differentiable(outputs: Sequence[Any], recorder: _Recorder) -> dict[int, Tensor]:
+    found = {i: x for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad}
+    if any(recorder.ref(output).value.external for output in found.values()):
+        raise Untraceable("it returns a differentiable input, or a view of one")
+    return found
+
+
+def _backward(roots: dict[int, Tensor], fakes: list[Any], recorder: _Recorder) -> dict[int, Ref]:
     wanted = {i: x for i, x in enumerate(fakes) if isinstance(x, Tensor) and x.requires_grad}
     if not roots:
         return {}
     recorder.forward = False
     incoming = []
     for index, root in roots.items():
-        if recorder.ref(root).value.external:
-            raise Untraceable("it returns a differentiable input, or a view of one")
         incoming.append(torch.empty_like(root))
         recorder.calls[-1] = replace(recorder.calls[-1], func=INCOMING, args=(index,), kwargs={})
     with _torch.no_autocast(), torch.autograd.set_multithreading_enabled(False):
@@ -241,7 +267,10 @@ def _module_path(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack")
     if not stack:
         return ""
-    path, _ = next(reversed(stack.values()))
+    outermost, *inner = (path for path, _ in stack.values())
+    # A library's global module, such as Hugging Face's rotary embedding, is part of its caller.
+    own = (path for path in reversed(inner) if ("G['" in path) == ("G['" in outermost))
+    path = next(own, outermost)
     path = _PATH_CELL.sub("", _PATH_ROOT.sub("", path))
     parts = ("".join(groups) for groups in _PATH_PART.findall(path))
     return ".".join(part for part in parts if part not in _PLUMBING)

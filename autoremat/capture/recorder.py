@@ -34,12 +34,15 @@ class Recorder(TorchDispatchMode):
         if operators.is_view(func) or func.namespace == "prim":
             return func(*args, **kwargs)
         operands, options = map_operands(self._operand, (args, kwargs))
-        result = func(*args, **kwargs)
+        result = self._result(func, args, kwargs)
         writes = tuple(self._advance(operators.written(func, args, kwargs)))
         outputs = tuple(map(self._output, leaves(result)))
         labels = self.forward, self.module, self.source
         self.calls.append(Call(func, operands, options, outputs, writes, *labels))
         return result
+
+    def _result(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
 
     def ref(self, tensor: Tensor) -> Ref:
         """The tensor as an operand. A storage not seen before is external."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,6 +41,8 @@ class Step:
     outputs: tuple[Any, ...] = ()
     gradients: Mapping[int, Ref] = field(default_factory=dict)
     """By index into `inputs`."""
+    bystanders: tuple[int, ...] = ()
+    """The differentiable outputs from which no gradient is expected, such as logits beside a loss."""
     constants: Mapping[Value, Tensor] = field(default_factory=dict)
     parameters: frozenset[Value] = frozenset()
     saved: frozenset[Value] = frozenset()
@@ -82,11 +85,28 @@ class Loop:
     name = "chunked loop"
 
 
+class Fused(abc.ABC):
+    """The `func` of a call that runs `body` as one compiled kernel. Equal bodies share one."""
+
+    def __init__(self, name: str, key: str, body: Step) -> None:
+        self.__name__, self.body, self._key = name, body, key
+
+    def __repr__(self) -> str:
+        return f"{self.__name__}_{self._key}"
+
+    @abc.abstractmethod
+    def compiled(self, args: Sequence[Any]) -> Callable[..., Sequence[Tensor]]:
+        """The function for these arguments, of which only the leading sizes matter."""
+
+    def __call__(self, *args: Any) -> Sequence[Tensor]:
+        return self.compiled(args)(*args)
+
+
 START, ROWS = sympy.symbols("start rows", integer=True, nonnegative=True)
 
 
 def evaluator(sizes: Mapping[sympy.Symbol, int]) -> Evaluate:
-    """Evaluates each distinct expression once."""
+    """Evaluates each distinct expression once. Symbols that are not in `sizes` remain."""
     if not sizes:
         return int
     known: dict[Any, Any] = {}
@@ -98,7 +118,7 @@ def evaluator(sizes: Mapping[sympy.Symbol, int]) -> Evaluate:
         if size not in known:
             number = size.xreplace(numbers)
             kind = int if number.is_Integer else bool if number.is_Boolean else float
-            known[size] = kind(number)
+            known[size] = number if number.free_symbols else kind(number)
         return known[size]
 
     return evaluate

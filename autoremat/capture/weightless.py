@@ -50,7 +50,7 @@ def with_fake_weights(model: nn.Module, examples: Any, forward: Any) -> tuple[An
     return copy.deepcopy((model, forward), memo), tree_map_only(Tensor, fake, examples)
 
 
-def faking(model: object, examples: Any) -> tuple[AbstractContextManager[None] | None, Any]:
+def dry_run(model: object, examples: Any) -> tuple[AbstractContextManager[None] | None, Any]:
     """If any weight or example is fake: a context to run the model in, and all-fake examples."""
     weights = model.parameters() if isinstance(model, nn.Module) else ()
     for tensor in (*tree_leaves(examples), *weights):
@@ -101,5 +101,5 @@ def weights_up_to(limit_bytes: float) -> Iterator[None]:
             placed[parameter] = hollow if total_bytes > limit_bytes else None
         return placed[parameter]
 
-    with register_module_parameter_registration_hook(place):
+    with register_module_parameter_registration_hook(place):  # type: ignore[arg-type]
         yield

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from autoremat.capture.ir import Call, Evaluate, Value
 from autoremat.capture.operators import replayed
 
-_SMALL_BYTES = 64 << 10
+SMALL_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def protect(
             pinned.update(its_readers)
         elif value in saved:
             continue
-        elif nbytes <= _SMALL_BYTES:
+        elif nbytes <= SMALL_BYTES:
             copied.add(value)
         elif value not in parameters:  # copying every large weight would cost more than it saves
             made_bytes = sum(evaluate(v.nbytes) for call in its_readers for v in call.makes)

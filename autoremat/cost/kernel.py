@@ -9,7 +9,6 @@ import sympy
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from autoremat._torch import OpOverload
 from autoremat.capture.ir import Call, Evaluate, Layout, Ref, leaves, map_operands
 
 aten = torch.ops.aten
@@ -27,7 +26,8 @@ _COUNTED_AS = {
 class Kernel:
     """An operator with a concrete `Layout` for each tensor. Repeated blocks have equal kernels."""
 
-    func: OpOverload
+    func: Any
+    """An operator, or a `Fused` kernel."""
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     outputs: tuple[Layout | None, ...]
@@ -58,7 +58,7 @@ class Kernel:
     @property
     def flops(self) -> int:
         """By PyTorch's formulas for products, convolutions and attention; else one per element."""
-        packet = self.func.overloadpacket
+        packet = getattr(self.func, "overloadpacket", None)
         formula = flop_registry.get(_COUNTED_AS.get(packet, packet))
         if not hasattr(formula, "__wrapped__"):  # the others want real tensors, not shapes
             return max((layout.numel for layout in self.layouts), default=0)

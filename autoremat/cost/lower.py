@@ -10,14 +10,15 @@ import sympy
 
 from autoremat._torch import OpOverload
 from autoremat.capture.ir import Call, Value
-from autoremat.capture.step import INCOMING, ROWS, START, Loop, Step, evaluator
+from autoremat.capture.step import INCOMING, ROWS, START, Fused, Loop, Step, evaluator
 from autoremat.cost.costs import Cost, Costs
 from autoremat.cost.externals import protect
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.rescale import rescale
 from autoremat.rewrite.inplace import overwritable
 from autoremat.solve.problem import Op, Problem
-from autoremat.solve.simulate import simulate, unplanned
+from autoremat.solve.simulate import unplanned_peak_bytes
+from autoremat.timeline import Timeline, timeline
 
 Sizes = Mapping[sympy.Symbol, int]
 
@@ -36,21 +37,35 @@ class Lowering:
         self.kernels = {
             call: Kernel.of(call, evaluate)
             for call in step.calls
-            if isinstance(call.func, OpOverload)
+            if isinstance(call.func, OpOverload | Fused)
         }
         self.bodies = {
             call: Lowering(call.func.body, _first_chunk(call.func, sizes), costs)
             for call in step.calls
             if isinstance(call.func, Loop)
         }
+        self._compiled = False
         self.problem = self._problem()
 
     def measure(self, limit_bytes: float) -> None:
         """Replace estimates with measurements, for the kernels that fit in `limit_bytes`."""
         for body in self.bodies.values():
             body.measure(limit_bytes)
-        self.costs.measure(self.kernels.values(), limit_bytes)
+        ready = (
+            k for k in self.kernels.values() if self._compiled or not isinstance(k.func, Fused)
+        )
+        self.costs.measure(ready, limit_bytes)
         self.problem = self._problem()
+
+    def compile(self) -> bool:
+        """Compile the fused kernels, for `measure` to include. False if there is nothing to do."""
+        if self._compiled or not self.costs.measures:
+            return False
+        self._compiled = True
+        fused = {k: None for k in self.kernels.values() if isinstance(k.func, Fused)}
+        for kernel in fused:
+            kernel.func.compiled(kernel.args)
+        return any([bool(fused), *(body.compile() for body in self.bodies.values())])
 
     def layouts_hold(self) -> bool:
         """Whether each measured kernel gave the strides that the trace, and so each view, assumes."""
@@ -91,8 +106,8 @@ class Lowering:
         incoming = (call.makes[0] for call in self.step.calls if call.func is INCOMING)
         return sum(evaluator(sizes)(value.nbytes) for value in incoming)
 
-    def eager_peak_bytes(self, freed_at: Mapping[Value, int], sizes: Sizes) -> int:
-        """The peak when storages live as long as eager keeps them, which `freed_at` tells."""
+    def eager_timeline(self, freed_at: Mapping[Value, int], sizes: Sizes) -> Timeline:
+        """Memory when storages live as long as eager keeps them, which `freed_at` tells."""
         evaluate, calls = evaluator(sizes), self.step.calls
         ops = (self.problem if sizes == self.sizes else self.at(sizes)).ops
         change = [0] * (len(calls) + 1)
@@ -101,7 +116,7 @@ class Lowering:
         for value, position in freed_at.items():
             change[position] -= 0 if value.external else evaluate(value.nbytes)
         levels = zip(accumulate(change), ops, strict=False)
-        return max((held + op.workspace_bytes for held, op in levels), default=0)
+        return timeline(ops, [held + op.workspace_bytes for held, op in levels])
 
     def _problem(self) -> Problem:
         ids = {value: index for index, value in enumerate(self.values)}
@@ -152,10 +167,6 @@ class Lowering:
     def _allocated(self, values: list[Value], sizes: Sizes) -> Iterator[int]:
         evaluate = evaluator(sizes)
         return (self.costs.allocated_bytes(evaluate(value.nbytes)) for value in values)
-
-
-def unplanned_peak_bytes(problem: Problem) -> int:
-    return simulate(problem, unplanned(problem)).peak_bytes
 
 
 def _first_chunk(loop: Loop, sizes: Sizes) -> Sizes:

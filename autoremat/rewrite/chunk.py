@@ -127,8 +127,9 @@ class _Chunker:
         if chunks < 2:
             return None
         for rows in self._row_counts(wide):
+            count = _dividing(chunks, rows)
             with contextlib.suppress(NotRowWise):
-                return self._one_pass(chain, rows, chunks) or self._two_passes(chain, rows, chunks)
+                return self._one_pass(chain, rows, count) or self._two_passes(chain, rows, count)
         return None
 
     def _wide_values(self, calls: list[Call]) -> list[Value]:
@@ -228,6 +229,12 @@ class _Chunker:
             ],
         )
         return calls if inside.isdisjoint(ahead) else None
+
+
+def _dividing(chunks: int, rows: Size) -> int:
+    """A few more chunks, if that makes them equal. They then share their kernels."""
+    counts = range(chunks, 2 * chunks) if isinstance(rows, int) else ()
+    return next((count for count in counts if rows % count == 0), chunks)
 
 
 def _activations(step: Step, forward: bool = False) -> list[Value]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import sympy
 import torch
@@ -14,7 +14,7 @@ from torch import fx
 
 from autoremat._torch import schema
 from autoremat.capture.ir import Call, Layout, Ref, Value, map_operands
-from autoremat.capture.step import Loop
+from autoremat.capture.step import Fused, Loop
 from autoremat.errors import Untraceable
 from autoremat.rewrite.inplace import overwriting
 from autoremat.rewrite.primitives import for_chunks
@@ -49,6 +49,14 @@ class Emitter:
         self._sizes: dict[sympy.Basic, fx.Node] = {}
         self._labels: dict[str, str] = {}
 
+    @classmethod
+    def taking(cls, inputs: Sequence[Any], names: Sequence[str]) -> Self:
+        """For a graph whose arguments are these values and symbols."""
+        placeholders: dict[Any, fx.Node] = {}
+        emitter = cls(placeholders.__getitem__)
+        placeholders.update(zip(inputs, map(emitter.graph.placeholder, names), strict=True))
+        return emitter
+
     def module(self, result: Any, name: str) -> fx.GraphModule:
         self.graph.output(result)
         return fx.GraphModule(self.bodies, self.graph, name)
@@ -78,7 +86,7 @@ class Emitter:
         for old, new in call.writes:
             self.tensors[new] = self.tensor(old)
         self.tensors.update(spared)
-        several = len(call.outputs) > 1 or _returns_list(func)
+        several = len(call.outputs) > 1 or isinstance(func, Fused) or _returns_list(func)
         for position, value in enumerate(call.outputs):
             if value is not None:
                 leaf = self.node(operator.getitem, result, position) if several else result
@@ -88,10 +96,7 @@ class Emitter:
         self._labels = {"module": call.module, "source": call.source}
         loop: Loop = call.func
         for position, value in enumerate(call.makes):
-            shape, strides, _, dtype, device = value.layout
-            dims = map_operands(self.operand, (shape, strides))
-            tensor = self.node(aten.empty_strided.default, *dims, dtype=dtype, device=device)
-            self.tensors[value] = tensor
+            tensor = self.tensors[value] = self.empty(value.layout)
             if position in loop.sums:
                 self.node(aten.zero_.default, tensor)
         name = f"chunk_{len(self.bodies)}"
@@ -99,6 +104,12 @@ class Emitter:
         operands = map_operands(self.operand, (*call.args, *map(Ref.whole, call.makes)))
         rows = self.operand(loop.rows)
         self.node(for_chunks, self.graph.get_attr(name), rows, loop.chunks, *operands)
+
+    def empty(self, layout: Layout) -> fx.Node:
+        dims = map_operands(self.operand, (layout.shape, layout.strides))
+        return self.node(
+            aten.empty_strided.default, *dims, dtype=layout.dtype, device=layout.device
+        )
 
     def tensor(self, value: Value) -> fx.Node:
         if value not in self.tensors:

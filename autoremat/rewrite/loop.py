@@ -14,7 +14,16 @@ from typing import Any
 import sympy
 import torch
 
-from autoremat.capture.ir import Call, Evaluate, Layout, Ref, Size, Value, map_operands
+from autoremat.capture.ir import (
+    Call,
+    Evaluate,
+    Layout,
+    Ref,
+    Size,
+    Value,
+    free_symbols,
+    map_operands,
+)
 from autoremat.capture.step import ROWS, START, Loop, Step
 from autoremat.rewrite.build import Builder, new_value
 from autoremat.rewrite.dimensions import SIZE_ARGUMENT, Labels, rule
@@ -76,7 +85,7 @@ class _Body:
         sizes = [getattr(x, "layout", x) for call in self.calls for x in (*call.refs, *call.args)]
         sizes += [*(value.layout for value in self.mirrors.values())]
         sizes += [value.layout for value in self.chunks.values()]
-        return sorted(_free_symbols(sizes) - {START, ROWS}, key=str)
+        return sorted(free_symbols(sizes) - {START, ROWS}, key=str)
 
     def add(self, call: Call, is_replay: bool) -> None:
         labelled = rule(call)
@@ -235,9 +244,3 @@ class _Body:
             else:
                 build.write(aten.add_.Tensor, total, chunk)
         self.overhead.update(self.calls[count:])
-
-
-def _free_symbols(sizes: Any) -> set[sympy.Symbol]:
-    if isinstance(sizes, tuple | list):
-        return set().union(*map(_free_symbols, sizes))
-    return sizes.free_symbols if isinstance(sizes, sympy.Basic) else set()

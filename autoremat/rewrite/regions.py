@@ -21,6 +21,8 @@ from autoremat.capture import operators
 from autoremat.capture.ir import Call, Value, map_operands
 from autoremat.capture.step import INCOMING, Loop
 from autoremat.cost.lower import Lowering
+from autoremat.offload.splice import Splicer
+from autoremat.offload.transfers import Transfer
 from autoremat.rewrite.emit import Emitter
 from autoremat.rewrite.primitives import get_random_state, set_random_state, zero_if_unused
 from autoremat.rewrite.unused import joining, origins
@@ -65,13 +67,13 @@ class Program:
         return "\n\n\n".join(parts) + "\n"
 
 
-def rewrite(lowering: Lowering, schedule: Schedule) -> Program:
-    return _Rewriter(lowering, schedule).program()
+def rewrite(lowering: Lowering, schedule: Schedule, transfers: Sequence[Transfer] = ()) -> Program:
+    return _Rewriter(lowering, schedule, Splicer(transfers, lowering.values)).program()
 
 
 class _Rewriter:
-    def __init__(self, lowering: Lowering, schedule: Schedule) -> None:
-        self.lowering, self.step = lowering, lowering.step
+    def __init__(self, lowering: Lowering, schedule: Schedule, splicer: Splicer) -> None:
+        self.lowering, self.step, self.splicer = lowering, lowering.step, splicer
         self.calls = [self.step.calls[index] for index in schedule]
         self.turn = sum(call.forward for call in self.step.calls)
         self.runs = Counter(self.calls)
@@ -175,11 +177,13 @@ class _Rewriter:
         emitter = Emitter(fetch)
         kept = emitter.graph.placeholder("kept")
         for at in span:
+            self.splicer.before(at, emitter, kept)
             self._run(emitter, kept, at)
+            self.splicer.after(at, emitter, kept)
         results = [self.step.gradients[i] for i in delivers] if delivers else self.step.outputs
         returned = map_operands(emitter.operand, results)
         for value, tensor in list(emitter.tensors.items()):
-            if self.live.get(value, -1) >= span.stop:
+            if self.live.get(value, -1) >= span.stop and value not in self.splicer.away:
                 emitter.node(operator.setitem, kept, self.keys[value], tensor)
         recomputed_ops = sum(map(self._is_replay, span))
         return Region(emitter.module(returned, name), tuple(reads), delivers, recomputed_ops)

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from autoremat.capture.ir import Evaluate
 from autoremat.capture.joint import Joint
 from autoremat.capture.step import Loop, Step
+from autoremat.fuse import fuse
+from autoremat.manual import Manual
+from autoremat.options import Options
 from autoremat.rewrite.chunk import Grain, chunk, grains
 from autoremat.rewrite.compact import compact, narrow_noise
 from autoremat.rewrite.tidy import tidy, without_dead_calls
@@ -14,16 +17,19 @@ from autoremat.rewrite.tidy import tidy, without_dead_calls
 _MOST_GRAINS = 3
 
 
-def variants(joint: Joint, evaluate: Evaluate, exact: bool) -> Iterator[Step]:
-    """Eager's own kernels first, then forms with ever smaller working sets and more overhead."""
-    plain = tidy(joint.step, evaluate)
+def variants(joint: Joint, evaluate: Evaluate, options: Options) -> Iterator[Step]:
+    """The plainest first, then forms with ever smaller working sets and more overhead."""
+    if options.compile:
+        plain = _narrowed(tidy(joint.rearranged, evaluate))
+        forms = _forms(plain, joint.rearranged, evaluate, options.exact)
+        return (fuse(step, evaluate, options.manual or Manual()) for step in forms)
+    return _forms(tidy(joint.step, evaluate), joint.rearranged, evaluate, options.exact)
+
+
+def _forms(plain: Step, rearranged: Step, evaluate: Evaluate, exact: bool) -> Iterator[Step]:
     yield plain
-    narrowed = _narrowed(plain)
-    to_chunk = (
-        narrowed if joint.to_chunk is joint.step else _narrowed(tidy(joint.to_chunk, evaluate))
-    )
-    chunked = iter(()) if exact else _chunked(to_chunk, evaluate)
-    coarsest = next(chunked, narrowed)
+    chunked = iter(()) if exact else _chunked(_narrowed(tidy(rearranged, evaluate)), evaluate)
+    coarsest = next(chunked, None) or _narrowed(plain)
     if coarsest.calls != plain.calls:
         yield coarsest
     if compacted := compact(coarsest, evaluate):

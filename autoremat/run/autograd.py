@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ from autoremat.run.session import CLEARED, Session
 
 @dataclass(frozen=True)
 class Runnable:
-    """A program with at most one differentiable output, and how to guard and repeat its inputs."""
+    """A program for the gradient of at most one output, and how to guard and repeat its inputs."""
 
     program: Program
     eager: Callable[..., Sequence[Any]]
@@ -37,6 +37,10 @@ class Runnable:
     written: tuple[int, ...]
     """Inputs that the forward pass updates, and whose values decide nothing else."""
     random_devices: tuple[torch.device, ...]
+    bystanders: tuple[int, ...]
+    """The other differentiable outputs."""
+    detour: Callable[[Callable[..., Any], int], Callable[..., Any]]
+    """Plans a function in what the budget leaves beside so many bytes, for when one is used."""
 
 
 class Pass:
@@ -54,7 +58,11 @@ class Pass:
         """The outputs that the backward pass reads, with their versions."""
         self.spent = False
         self.differentiable: dict[int, Tensor | None] | None = None
-        """The gradients for `create_graph=True`."""
+        """The gradients, where ordinary autograd had to find them, as for `create_graph=True`."""
+        self.unreached: list[int] = []
+        """The inputs that only bystanders could give a gradient."""
+        self.outside_bytes = 0
+        """Held whatever the backward pass does."""
 
     def forward(self) -> list[Any]:
         outputs = list(self._run(self.program.forward, self.inputs))
@@ -72,24 +80,39 @@ class Pass:
         token = outputs[index].new_empty(0)
         for region in reversed(self.program.backward):
             token = _RegionNode.apply(self, region, token, *(self.live[i] for i in region.delivers))
-        outputs[index] = _OutputNode.apply(self, [outputs[index]], token)
+        tied = {i: outputs[i] for i in (index, *self.runnable.bystanders)}
+        if self.runnable.bystanders:
+            self._notice_bystanders(outputs)
+        results = _OutputNode.apply(self, tied, token, *(self.live[i] for i in self.unreached))
+        for position, result in zip(tied, results, strict=True):
+            outputs[position] = result
         return outputs
 
+    def _notice_bystanders(self, outputs: list[Any]) -> None:
+        reached = {index for region in self.program.backward for index in region.delivers}
+        self.unreached = [
+            index
+            for index, x in enumerate(self.live)
+            if isinstance(x, Tensor) and x.requires_grad and index not in reached
+        ]
+        copies = (self.inputs[index] for index in self.runnable.copied)
+        self.outside_bytes = _storage_bytes([*outputs, *copies])
+
     def held_bytes(self) -> int:
-        storages = {x.untyped_storage() for x in self.kept.values() if isinstance(x, Tensor)}
-        return sum(storage.nbytes() for storage in storages)
+        return _storage_bytes(self.kept.values())
 
     def clear(self) -> None:
         self.kept, self.live, self.inputs, self.watched = {}, [], [], []
 
-    def begin_backward(self, gradient: Tensor, layout: Layout) -> None:
+    def begin_backward(self, given: dict[int, Tensor], layout: Layout) -> None:
         if not self.live:
             raise RuntimeError(CLEARED)
         _torch.after_backward(self._end_backward)
         spent, self.spent = self.spent, True
-        if torch.is_grad_enabled():
+        gradient, planned = next(iter(given.values())), given.keys() == self.program.incoming.keys()
+        if torch.is_grad_enabled() or _torch.is_batched(gradient) or not planned:
             self.kept = {}
-            self.differentiable = self._differentiable_gradients(gradient)
+            self.differentiable = self._differentiable_gradients(given, planned)
             return
         if spent:  # a retained graph keeps only its inputs, and so keeps to the budget too
             self.kept = {}
@@ -154,40 +177,53 @@ class Pass:
             for device, state in zip(devices, current, strict=True):
                 set_random_state(device, state)
 
-    def _differentiable_gradients(self, gradient: Tensor) -> dict[int, Tensor | None]:
+    def _differentiable_gradients(
+        self, given: dict[int, Tensor], planned: bool
+    ) -> dict[int, Tensor | None]:
+        def used_outputs(*inputs: Any) -> list[Tensor]:
+            outputs = self.runnable.eager(*inputs)
+            return [outputs[position] for position in given]
+
+        held_bytes = self.outside_bytes + _storage_bytes(given.values())
+        run = used_outputs if planned else self.runnable.detour(used_outputs, held_bytes)
         wanted = [index for region in self.program.backward for index in region.delivers]
-        with self._as_at_first() as inputs:
+        wanted += self.unreached
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), _torch.no_vmap(), self._as_at_first() as inputs:
             for index in wanted:  # aliases, so that no hook fires and no input leads to another
                 live = self.live[index]
                 edited = self._changed(index)
                 inputs[index] = (
                     inputs[index] + (live - live.detach()) if edited else live.view_as(live)
                 )
-            (position,) = self.program.incoming
-            output = self.runnable.eager(*inputs[: len(inputs) - len(self.program.constants)])[
-                position
-            ]
+            outputs = run(*inputs[: len(inputs) - len(self.program.constants)])
+        leaves, gradients = [inputs[index] for index in wanted], list(given.values())
         found = torch.autograd.grad(
-            output, [inputs[i] for i in wanted], gradient, create_graph=True, allow_unused=True
+            outputs, leaves, gradients, None, create_graph, allow_unused=True
         )
         return dict(zip(wanted, found, strict=True))
 
 
 class _OutputNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, state: Pass, boxed_output: list[Tensor], token: Tensor) -> Tensor:
-        ctx.state, ctx.layout = state, Layout.of(boxed_output[0])
+    def forward(
+        ctx: Any, state: Pass, outputs: dict[int, Tensor], token: Tensor, *_unreached: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.state, ctx.positions = state, list(outputs)
+        ctx.layout = Layout.of(outputs[ctx.positions[0]])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(token)
-        return boxed_output[0].detach()
+        return tuple(output.detach() for output in outputs.values())
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, Tensor | None]:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         (token,) = ctx.saved_tensors  # raises autograd's own error if the graph has been freed
-        if gradient is None:
-            return None, None, None
-        ctx.state.begin_backward(gradient, ctx.layout)
-        return None, None, token.detach()
+        state: Pass = ctx.state
+        given = {at: x for at, x in zip(ctx.positions, gradients, strict=True) if x is not None}
+        if given:
+            state.begin_backward(given, ctx.layout)
+        unreached = map((state.differentiable or {}).get, state.unreached)
+        return None, None, token.detach() if given else None, *unreached
 
 
 class _RegionNode(torch.autograd.Function):
@@ -202,6 +238,11 @@ class _RegionNode(torch.autograd.Function):
         if token is None:
             return (None,) * (3 + len(ctx.region.delivers))
         return None, None, token, *ctx.state.gradients(ctx.region)
+
+
+def _storage_bytes(values: Iterable[Any]) -> int:
+    storages = {x.untyped_storage() for x in values if isinstance(x, Tensor)}
+    return sum(storage.nbytes() for storage in storages)
 
 
 def _versioned(value: Any) -> bool:

@@ -7,16 +7,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from autoremat.capture.joint import Joint
-from autoremat.capture.step import evaluator
+from autoremat.capture.step import Loop, Step, evaluator
 from autoremat.cost.costs import Costs
 from autoremat.cost.lower import Lowering, Sizes, unplanned_peak_bytes
 from autoremat.cost.rescale import rescaling_slack_bytes
 from autoremat.errors import Untraceable
+from autoremat.offload.host import link_to_host
+from autoremat.offload.transfers import Transfer, peak_with, plan_transfers
+from autoremat.options import Options
 from autoremat.planner import Planner
 from autoremat.rewrite.variants import variants
 from autoremat.solve import Problem, Schedule, Solution, lower_bound_bytes
+from autoremat.timeline import Timeline, highest_bytes
 
 _GOOD_ENOUGH = 0.01  # of the step's time: no other variant is tried for less
+_CREDITS = (1, 0.7, 0.5, 0.25, 0)  # shares of what offload could hide, to count on in turn
 _WORTH_SHRINKING = 0.98  # a costlier variant must lower the smallest peak at least to this
 
 
@@ -26,6 +31,8 @@ class Choice:
     problem: Problem
     solution: Solution
     slack_bytes: int
+    transfers: tuple[Transfer, ...] = ()
+    """The solution's peak is that with these."""
 
     @property
     def fits(self) -> bool:
@@ -40,38 +47,47 @@ class Chooser:
     """The variants of one step, costed at one set of sizes."""
 
     def __init__(
-        self, joint: Joint, sizes: Sizes, costs: Costs, planner: Planner, exact: bool
+        self, joint: Joint, sizes: Sizes, costs: Costs, planner: Planner, options: Options
     ) -> None:
         self.eager = Lowering(joint.step, sizes, costs)
         self.sizes, self.costs, self.planner = sizes, costs, planner
         self._freed_at = joint.freed_at
-        self._steps = variants(joint, evaluator(sizes), exact)
+        self._steps = variants(joint, evaluator(sizes), options)
         self._lowerings: list[Lowering] = []
-        self._chosen: Lowering | None = None
+        self._link = link_to_host(costs.device) if options.offload and costs.measures else None
+        self._chosen: Choice | None = None
         self._solve_seconds = 0.0
 
+    def baseline(self, sizes: Sizes) -> Timeline:
+        return self.eager.eager_timeline(self._freed_at, sizes)
+
     def baseline_peak_bytes(self, sizes: Sizes) -> int:
-        return self.eager.eager_peak_bytes(self._freed_at, sizes)
+        return highest_bytes(self.baseline(sizes))
 
     def choose(self, trainable_bytes: int) -> Choice:
         """The fastest choice that fits, or else the smallest."""
         planner, device = self.planner, self.costs.device
+        planner.check_names(self.eager.problem)
         foreseen = planner.foresee(self.baseline_peak_bytes(self.sizes), device, trainable_bytes)
         if foreseen is not None:
             self.eager.measure(foreseen)
         planner.settle(self.baseline_peak_bytes(self.sizes), device, trainable_bytes)
-        choice = self._saved() or (foreseen is not None and self._fastest()) or self._smallest()
+        choice = self._best()
         self.eager.measure(planner.budget_bytes or choice.solution.peak_bytes)
-        self._chosen = choice.lowering
+        self._chosen = choice
         return replace(choice, solution=replace(choice.solution, solve_seconds=self._solve_seconds))
 
     def refit(self, sizes: Sizes) -> Choice | None:
         """A choice for other sizes from the schedules found so far, if one of them fits."""
-        lowering = self._chosen
-        if lowering is None:
+        if (chosen := self._chosen) is None:
             return None
+        lowering = chosen.lowering
         problem = lowering.at(sizes)
         slack_bytes = lowering.incoming_bytes(sizes) + rescaling_slack_bytes(problem)
+        if chosen.transfers and (
+            moved := self._with_transfers(replace(chosen, problem=problem, slack_bytes=slack_bytes))
+        ):
+            return moved
         solution = self.planner.refit(problem, slack_bytes)
         return solution and Choice(lowering, problem, solution, slack_bytes)
 
@@ -80,9 +96,23 @@ class Chooser:
         assert self._chosen is not None
         return self.planner.ladder(self._chosen.problem)
 
+    def _best(self) -> Choice:
+        """Fused kernels are slow to compile, so they compete on estimates until they are chosen."""
+        while True:
+            fixed = self.planner.budget_bytes is not None
+            choice = self._saved() or (fixed and self._fastest()) or self._smallest()
+            if not choice.lowering.compile():
+                return choice
+            if self._measure(choice.lowering, math.inf):
+                choice = self._solve(choice.lowering)
+                if choice.fits:
+                    return choice
+
     def _variants(self) -> Iterator[Lowering]:
         yield from self._lowerings
         for step in self._steps:
+            if any(map(self.planner.manual.keeps, _chunked_modules(step))):
+                continue  # loops run their ops a second time in backward
             self._lowerings.append(Lowering(step, self.sizes, self.costs))
             yield self._lowerings[-1]
 
@@ -98,7 +128,8 @@ class Chooser:
         assert room_bytes is not None
         best: Choice | None = None
         for lowering in self._promising_first(room_bytes):
-            if lower_bound_bytes(lowering.problem) > room_bytes or not self._measure(lowering):
+            bound_bytes = lower_bound_bytes(lowering.problem) - self._capacity_bytes(lowering)
+            if bound_bytes > room_bytes or not self._measure(lowering):
                 continue
             if best and lowering.seconds >= best.seconds:
                 continue
@@ -154,7 +185,36 @@ class Chooser:
         return lowering.layouts_hold()
 
     def _solve(self, lowering: Lowering) -> Choice:
+        """With offload, ask for a looser plan first, and see whether transfers make it fit."""
+        credit_bytes = self._capacity_bytes(lowering)
+        for share in _CREDITS if credit_bytes else ():
+            if choice := self._with_transfers(
+                self._recomputing(lowering, int(share * credit_bytes))
+            ):
+                return choice
+        return self._recomputing(lowering)
+
+    def _recomputing(self, lowering: Lowering, credit_bytes: int = 0) -> Choice:
         slack_bytes = lowering.incoming_bytes(self.sizes)
-        solution = self.planner.solve(lowering.problem, slack_bytes)
+        solution = self.planner.solve(lowering.problem, slack_bytes - credit_bytes)
         self._solve_seconds += solution.solve_seconds
         return Choice(lowering, lowering.problem, solution, slack_bytes)
+
+    def _capacity_bytes(self, lowering: Lowering) -> int:
+        return self._link.capacity_bytes(lowering.problem) if self._link else 0
+
+    def _with_transfers(self, choice: Choice) -> Choice | None:
+        assert self._link is not None
+        problem, schedule = choice.problem, choice.solution.schedule
+        room_bytes = self.planner.room_bytes(choice.slack_bytes)
+        transfers = plan_transfers(problem, schedule, self._link, room_bytes)
+        peak_bytes = peak_with(problem, schedule, transfers)
+        if room_bytes is not None and peak_bytes > room_bytes:
+            return None
+        solution = replace(choice.solution, peak_bytes=peak_bytes, status="feasible")
+        return replace(choice, solution=solution, transfers=transfers)
+
+
+def _chunked_modules(step: Step) -> set[str]:
+    loops = (call.func for call in step.calls if isinstance(call.func, Loop))
+    return {call.module for loop in loops for call in loop.body.calls}

@@ -5,43 +5,40 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
+import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from autoremat import _torch
-from autoremat.budget import Budget
-from autoremat.cost.devices import Roofline
 from autoremat.errors import Untraceable
+from autoremat.options import Options
 from autoremat.plan import Plan
 from autoremat.recorded import Recorded
+from autoremat.recorded.sharding import is_sharded
 from autoremat.run.session import Session
 from autoremat.run.traced import Traced
 
 log = logging.getLogger(__name__)
 
+_COMPILE_INSTEAD = "Call autoremat.optimize(model, budget, compile=True) in place of torch.compile."
+
 _inside_a_step = ContextVar("inside_a_step", default=False)
-
-
-@dataclass(frozen=True)
-class Options:
-    budget: Budget
-    exact: bool = False
-    saved: Plan | None = None
-    stand_in: Roofline | None = None
 
 
 class Runner:
     """Runs a step as rewritten regions if it traces whole, and records it as it runs if not."""
 
     def __init__(self, model: Any, forward: Callable[..., Any], options: Options) -> None:
-        self.session = Session(model, options.budget, options.stand_in, options.saved)
-        self.traced = Traced(self.session, forward, options.exact)
+        self.session = Session(
+            model, options.budget, options.stand_in, options.saved, options.manual
+        )
+        self.traced = Traced(self.session, forward, options)
         self.recorded = Recorded(self.session, forward)
+        self._compile = options.compile
 
     def run(self, args: Any, kwargs: Any) -> Any:
         output = self._either(self.traced, self.recorded, args, kwargs)
@@ -55,29 +52,46 @@ class Runner:
     def _either(self, traced: Any, recorded: Any, args: Any, kwargs: Any) -> Any:
         entered = _inside_a_step.set(True)
         try:
-            if _torch.transforms_active():
-                return recorded(args, kwargs, (_why("it runs inside a transform or a mode"),))
+            if obstacle := _obstacle(self.session):
+                return recorded(args, kwargs, self._notes(obstacle))
             try:
                 return traced(args, kwargs)
             except Untraceable as refusal:
                 log.debug("the step does not trace whole", exc_info=True)
                 reason = str(refusal)
-            result = recorded(args, kwargs, (_why(reason),))  # raises what the model raises
+            result = recorded(args, kwargs, self._notes(reason))  # raises what the model raises
             self.traced.give_up(reason)
             return result
         finally:
             _inside_a_step.reset(entered)
 
+    def _notes(self, reason: str) -> tuple[str]:
+        note = f"Recorded as it runs, because it does not trace whole: {reason}."
+        if self._compile:
+            warnings.warn(f"autoremat keeps the budget but compiles nothing. {note}", stacklevel=1)
+        return (note,)
 
-def _why(reason: str) -> str:
-    return f"Recorded as it runs, because it does not trace whole: {reason}."
+
+def _obstacle(session: Session) -> str | None:
+    """What a trace would miss, and Dynamo's guards would not notice."""
+    if _torch.transforms_active():
+        return "it runs inside a transform or a mode"
+    if _torch.has_global_module_hooks():
+        return "there are global module hooks"
+    model = session.model
+    is_new = session.stats.steps == 0 and isinstance(model, nn.Module)
+    if is_new and any(map(nn.parameter.is_lazy, model.parameters())):  # type: ignore[attr-defined]
+        return "it has lazy modules to initialize"
+    return "its weights are sharded" if is_sharded(model) else None
 
 
 class Forward:
     """Copies and pickles as its model and options alone; a copy plans again at its first step."""
 
-    def __init__(self, model: Any, options: Options, replaced: Any = None) -> None:
-        self.model, self.options = model, options
+    def __init__(
+        self, model: Any, options: Options, replaced: Any = None, method: str = "forward"
+    ) -> None:
+        self.model, self.options, self.method = model, options, method
         self.replaced = replaced
         """A `forward` that the module had as an attribute of its own."""
 
@@ -85,7 +99,7 @@ class Forward:
     def __wrapped__(self) -> Callable[..., Any]:
         if not isinstance(self.model, nn.Module):
             return self.model
-        return self.replaced or type(self.model).forward.__get__(self.model)
+        return self.replaced or getattr(type(self.model), self.method).__get__(self.model)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -97,13 +111,13 @@ class Forward:
         return getattr(self.__wrapped__, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"model": self.model, "options": self.options, "replaced": self.replaced}
+        return {name: getattr(self, name) for name in ("model", "options", "replaced", "method")}
 
     @functools.cached_property
     def runner(self) -> Runner:
         return Runner(self.model, self.__wrapped__, self.options)
 
-    @torch.compiler.disable  # a trace of this call would bypass the plan
+    @torch.compiler.disable(reason=_COMPILE_INSTEAD)  # a trace would bypass the plan
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or _inside_a_step.get():  # the outer plan covers this model
             return self.__wrapped__(*args, **kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,23 +12,29 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from autoremat.budget import Budget, format_bytes
 from autoremat.capture import operators
 from autoremat.capture.dynamo import Miss, Tracer
 from autoremat.capture.joint import trace_joint
 from autoremat.capture.step import EXPECT, INCOMING, Step, needed_for
 from autoremat.cost.lower import Lowering
 from autoremat.errors import Untraceable
+from autoremat.offload.transfers import Transfer
+from autoremat.options import Options
 from autoremat.plan import Plan
+from autoremat.recorded import Recorded
 from autoremat.rewrite.regions import rewrite, straight_line
 from autoremat.rewrite.tidy import has_effect
 from autoremat.run.autograd import Pass, Runnable
 from autoremat.run.choose import Choice, Chooser
 from autoremat.run.session import Session, Weights
 from autoremat.solve import Schedule
+from autoremat.timeline import Timeline, highest_bytes
 
 _MOST_TRACES = 8  # a step that keeps changing is cheaper to record than to trace again
 _FAILURE_COST = 3  # in traces
 _REMEMBERED_SIZES = 64
+_SEVERAL_OUTPUTS = "it has several differentiable outputs"
 
 
 class _OtherBranch(Exception):
@@ -38,8 +44,8 @@ class _OtherBranch(Exception):
 class Traced:
     """One model's graphs. A call that none of them can serve raises `Untraceable`."""
 
-    def __init__(self, session: Session, forward: Callable[..., Any], exact: bool) -> None:
-        self._session, self._forward, self._exact = session, forward, exact
+    def __init__(self, session: Session, forward: Callable[..., Any], options: Options) -> None:
+        self._session, self._forward, self._options = session, forward, options
         self._tracers: dict[tuple[bool, ...], list[Tracer[Graph]]] = {}
         self._traces_left = _MOST_TRACES
         self._refusal = "it keeps changing from call to call"
@@ -75,7 +81,7 @@ class Traced:
         raise Untraceable("it branches on data that it changes")
 
     def _build(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Graph:
-        graph = Graph(module, inputs, self._session, self._exact)
+        graph = Graph(module, inputs, self._session, self._options)
         self._traces_left -= 1
         return graph
 
@@ -90,10 +96,10 @@ class Graph:
     """One graph from Dynamo, with a plan and a program for each set of sizes seen lately."""
 
     def __init__(
-        self, module: fx.GraphModule, inputs: Sequence[Any], session: Session, exact: bool
+        self, module: fx.GraphModule, inputs: Sequence[Any], session: Session, options: Options
     ) -> None:
-        self._session, self._exact = session, exact
-        self._joint = trace_joint(module, inputs)
+        self._session, self._options = session, options
+        self._joint = trace_joint(module, inputs, loss_only=options.compile)
         self.step = step = self._joint.step
         _require_repeatable(step)
         self._device = step.device
@@ -101,16 +107,23 @@ class Graph:
         self._conditions, self._outcomes = _conditions(step)
         self._symbols = {i: x for i, x in enumerate(step.inputs) if isinstance(x, sympy.Symbol)}
         self._weights = Weights.of(session.model, [x for x in inputs if isinstance(x, Tensor)])
+        self._detour = _Detour(session)
         self._chooser: Chooser | None = None
         self._plans: OrderedDict[tuple[int, ...], tuple[Plan, Runnable]] = OrderedDict()
-        self._runnables: dict[tuple[Lowering, Schedule], tuple[Runnable, str]] = {}
+        self._runnables: dict[Hashable, tuple[Runnable, str]] = {}
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        if self._detour.taken:
+            raise Untraceable(_SEVERAL_OUTPUTS)
         _, runnable = self._prepared(inputs)
         return Pass(runnable, inputs, self._session).forward()
 
     def plan(self, inputs: Sequence[Any]) -> Plan:
-        return self._prepared(inputs)[0]
+        plan, chooser = self._prepared(inputs)[0], self._chooser
+        if chooser is None or self._session.planner.budget_bytes in (None, plan.budget_bytes):
+            return plan
+        choice = chooser.choose(self._weights.trainable_bytes)  # a sweep has changed the budget
+        return self._conclude(choice, chooser.baseline(chooser.sizes))[0]
 
     def _prepared(self, inputs: Sequence[Any]) -> tuple[Plan, Runnable]:
         if self._outcomes:
@@ -134,20 +147,20 @@ class Graph:
         chooser = self._chooser
         if not choice or not chooser:
             chooser = Chooser(
-                self._joint, sizes, session.costs(self._device), session.planner, self._exact
+                self._joint, sizes, session.costs(self._device), session.planner, self._options
             )
             choice = chooser.choose(self._weights.trainable_bytes)
             if choice.fits:
                 self._chooser = chooser
                 for schedule in chooser.ladder() if sizes else ():
                     self._runnable(choice.lowering, schedule)
-        return self._conclude(choice, chooser.baseline_peak_bytes(sizes))
+        return self._conclude(choice, chooser.baseline(sizes))
 
-    def _conclude(self, choice: Choice, baseline_peak_bytes: int) -> tuple[Plan, Runnable]:
+    def _conclude(self, choice: Choice, baseline: Timeline) -> tuple[Plan, Runnable]:
         lowering, solution = choice.lowering, choice.solution
         if not choice.fits:
             raise self._session.planner.refuse(choice.problem, solution, choice.slack_bytes)
-        runnable, code = self._runnable(lowering, solution.schedule)
+        runnable, code = self._runnable(lowering, solution.schedule, choice.transfers)
         seconds = sum(op.seconds for op in choice.problem.ops)
         chunking_seconds = seconds * lowering.chunking_share
         plan = self._session.conclude(
@@ -159,18 +172,22 @@ class Graph:
             ),
             costs=lowering.costs,
             capture="traced",
-            baseline_peak_bytes=baseline_peak_bytes,
+            baseline_peak_bytes=highest_bytes(baseline),
+            baseline_timeline=baseline,
             baseline_seconds=seconds - chunking_seconds,
             weights=self._weights,
             slack_bytes=choice.slack_bytes,
-            notes=lowering.step.notes,
+            notes=(*lowering.step.notes, *_offload_notes(choice)),
             code=code,
         )
         return plan, runnable
 
-    def _runnable(self, lowering: Lowering, schedule: Schedule) -> tuple[Runnable, str]:
-        if (lowering, schedule) not in self._runnables:
-            step, program = lowering.step, rewrite(lowering, schedule)
+    def _runnable(
+        self, lowering: Lowering, schedule: Schedule, transfers: tuple[Transfer, ...] = ()
+    ) -> tuple[Runnable, str]:
+        key = lowering, schedule, transfers
+        if key not in self._runnables:
+            step, program = lowering.step, rewrite(lowering, schedule, transfers)
             written = {before for call in step.calls for before, _ in call.writes}
             random = (call for call in step.calls if operators.is_random(call))
             runnable = Runnable(
@@ -181,15 +198,36 @@ class Graph:
                 ),
                 written=tuple(i for i, x in enumerate(step.inputs) if x in written),
                 random_devices=tuple({call.makes[0].layout.device for call in random}),
+                bystanders=step.bystanders,
+                detour=self._detour,
             )
-            self._runnables[lowering, schedule] = runnable, program.code
-        return self._runnables[lowering, schedule]
+            self._runnables[key] = runnable, program.code
+        return self._runnables[key]
+
+
+def _offload_notes(choice: Choice) -> list[str]:
+    sizes = [choice.problem.tensor_bytes[transfer.tensor] for transfer in choice.transfers]
+    note = f"{len(sizes)} saved tensors, {format_bytes(sum(sizes))}, wait in pinned host memory."
+    return [note] if sizes else []
+
+
+class _Detour:
+    """Serves the backward pass that shows the loss not to be the only output in use."""
+
+    def __init__(self, session: Session) -> None:
+        self._planner, self.taken = session.planner, False
+
+    def __call__(self, function: Callable[..., Any], held_bytes: int) -> Callable[..., Any]:
+        self.taken, limit = True, self._planner.budget_bytes
+        budget = Budget("min") if limit is None else Budget("bytes", limit - held_bytes)
+        recorded = Recorded(Session(function, budget), function)
+        return lambda *inputs: recorded(inputs, {})
 
 
 def _require_repeatable(step: Step) -> None:
     """Regions serve one differentiable output, whose forward pass can be run a second time."""
     if sum(call.func is INCOMING for call in step.calls) > 1:
-        raise Untraceable("it has several differentiable outputs")
+        raise Untraceable(_SEVERAL_OUTPUTS)
     updated = {
         value for call in step.calls for pair in call.writes for value in pair if value.external
     }

@@ -1,0 +1,20 @@
+"""Fuse: for `compile=True`, joins memory-bound calls into kernels that Inductor compiles.
+
+Fusion comes before the solver, which sees each fused kernel as one op with its measured time and
+workspace. So a compiled plan is held to its budget just as an eager one is, Inductor cannot undo
+it, and a kernel is compiled once however many blocks and schedules use it. Products, convolutions,
+attention and random draws keep eager's kernels, and so dropout keeps eager's masks.
+"""
+
+from __future__ import annotations
+
+from autoremat.capture.ir import Evaluate
+from autoremat.capture.step import Step
+from autoremat.fuse.batch_norm import with_statistics_apart
+from autoremat.fuse.groups import grouped
+from autoremat.fuse.rederive import rederived
+from autoremat.manual import Manual
+
+
+def fuse(step: Step, evaluate: Evaluate, manual: Manual) -> Step:
+    return grouped(rederived(with_statistics_apart(step), evaluate, manual), evaluate, manual)

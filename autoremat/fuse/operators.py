@@ -1,0 +1,50 @@
+"""Which calls gain from being fused."""
+
+from __future__ import annotations
+
+import torch
+
+from autoremat._torch import OpOverload
+from autoremat.capture.ir import Call
+from autoremat.rewrite.tidy import has_effect
+
+aten = torch.ops.aten
+
+
+def _named(*names: str) -> set[object]:
+    return {getattr(aten, name) for line in names for name in line.split()}
+
+
+# Elementwise too, though PyTorch does not tag them so.
+_ELEMENTWISE = _named(
+    "_to_copy clone copy_ empty_strided fill_ zero_ masked_fill_ native_dropout_backward",
+    "gelu gelu_backward hardsigmoid_backward hardswish hardswish_ hardswish_backward",
+    "hardtanh_backward leaky_relu_backward _native_batch_norm_legit_no_training",
+)
+_OTHERS = _named(
+    "cat stack constant_pad_nd slice_backward select_backward",
+    "sum mean amax var_mean logsumexp linalg_vector_norm",
+    "_softmax _safe_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data",
+    "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
+    "native_layer_norm native_layer_norm_backward native_batch_norm_backward",
+)
+
+
+def is_elementwise(call: Call) -> bool:
+    return _is_pure(call) and (
+        torch.Tag.pointwise in call.func.tags or call.func.overloadpacket in _ELEMENTWISE
+    )
+
+
+def is_fusible(call: Call) -> bool:
+    return is_elementwise(call) or (_is_pure(call) and call.func.overloadpacket in _OTHERS)
+
+
+def _is_pure(call: Call) -> bool:
+    """A fused kernel makes new storages, which would turn a write to a slice into a whole copy."""
+    if not isinstance(call.func, OpOverload) or call.func.namespace != "aten" or has_effect(call):
+        return False
+    return all(
+        call.refs[0].value is before and call.refs[0].layout.numel == before.layout.numel
+        for before, _ in call.writes
+    )
