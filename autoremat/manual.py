@@ -42,6 +42,10 @@ class Manual:
     def recomputes(self, module: str) -> bool:
         return self._covers(self.recompute, module)
 
+    def treats_alike(self, module: str, other: str) -> bool:
+        """Whether the two modules' ops may become one, which is recomputed whole or not at all."""
+        return all(covers(module) == covers(other) for covers in (self.keeps, self.recomputes))
+
     def check(self, modules: Iterable[str]) -> None:
         """Raises `ValueError` if a pattern matches nothing, or a module is kept and recomputed."""
         names = list(dict.fromkeys(name for module in modules for name in _lineage(module)))

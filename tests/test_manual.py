@@ -226,3 +226,19 @@ def test_a_name_covers_its_children_and_no_lookalike():
     assert manual == Manual(keep=["blocks.1"])
     assert manual.keeps("blocks.1.mlp.0")
     assert not any(map(manual.keeps, ["blocks.10", "blocks", "net.blocks.1", ""]))
+
+
+def test_fused_kernels_do_not_repeat_a_kept_module(x):
+    """Fused with the sigmoid, the GELU would be recomputed along with it."""
+
+    class Chain(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).square().mean()
+
+    def layers():
+        return [nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Sigmoid(), nn.Linear(WIDTH, WIDTH)]
+
+    model = Chain(*layers(), *layers())
+    plan = autoremat.analyze(model, LOOSE, x, compile=True, keep="[15]", recompute="[26]")
+    assert held_for_backward(plan) >= {"1", "5"}
+    assert recomputed(plan) == {"2", "6"}
