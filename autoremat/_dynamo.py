@@ -129,8 +129,10 @@ def _following_data(handler: Any) -> Any:
     def jump(translator: Any, instruction: Any) -> None:
         condition = translator.stack[-1].realize()
         keeps_operand = instruction.opname.endswith("OR_POP")
-        if condition.is_tensor() and _is_integer_data(node := condition.as_proxy().node):
+        node = condition.as_proxy().node if condition.is_tensor() else None
+        if node is not None and (sizes := _sizes_of_integer_data(node)) is not None:
             output = translator.output
+            output.current_tracer.real_value_cache.update(sizes)
             outcome = operator.truth(get_real_value(node, output.current_tracer))
             output.create_proxy("call_function", expect, (condition.as_proxy(), outcome), {})
             depth = len(translator.stack)
@@ -144,21 +146,27 @@ def _following_data(handler: Any) -> Any:
     return jump
 
 
-def _is_integer_data(condition: fx.Node) -> bool:
-    """Whether a node comes from masks, ids and sizes alone, by steps that can safely run now."""
-    pending, seen = [condition], {condition}
+def _sizes_of_integer_data(condition: fx.Node) -> dict[fx.Node, int] | None:
+    """If a node comes from masks, ids and sizes alone, by steps that can safely run now, the sizes.
+
+    Those are known without computing the tensors from which they were read.
+    """
+    pending, seen, sizes = [condition], {condition}, {}
     while pending:
         node = pending.pop()
         example = node.meta.get("example_value")
+        if isinstance(example, torch.SymInt) and example.node.hint is not None:
+            sizes[node] = int(example.node.hint)
+            continue
         if "rand" in node.name:
-            return False
+            return None
         if isinstance(example, torch.Tensor):
             changed = node.op != "placeholder" and version(example) > 0
             if changed or example.is_floating_point():
-                return False
+                return None
         pending += set(node.all_input_nodes) - seen
         seen.update(node.all_input_nodes)
-    return True
+    return sizes
 
 
 @contextlib.contextmanager
@@ -184,6 +192,12 @@ def model_error(error: BaseException) -> BaseException | None:
 def mark_varying(tensor: torch.Tensor, dim: int) -> None:
     """Trace this size as a symbol, unless the model turns out to need a number."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def assuming_nothing() -> Any:
+    """A context in which reading a symbolic size as a number does not fix it for the whole trace."""
+    shapes: Any = fake_mode().shape_env
+    return shapes.suppress_guards()
 
 
 def size_guard(sizes: Sequence[torch.SymInt]) -> Callable[[int], bool]:

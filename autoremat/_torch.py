@@ -381,3 +381,8 @@ def compiled_module(wrapper: object) -> torch.nn.Module | None:
 def suggest_memory_format(tensor: torch.Tensor) -> torch.memory_format:
     """The format that a kernel takes the tensor to have, from its strides."""
     return torch._prims_common.suggest_memory_format(tensor)
+
+
+def python_meta_kernels() -> Any:
+    """A context in which fake tensors use the kernels that can take symbolic sizes."""
+    return torch._C._EnablePythonDispatcher()

@@ -42,8 +42,9 @@ def optimize(
     Args:
         model: An `nn.Module`, or a function such as one that calls a model and returns its loss.
         budget: A byte count, a size (`"8GiB"`), a share of the unplanned peak (`"50%"`, `0.5`),
-            `"min"`, `"auto"`, or a saved `Plan` or its path. It bounds what the forward and backward
-            passes hold above what was held at the call, so weights and optimizer state are outside.
+            `"min"`, `"auto"`, or a saved `Plan` or its path. It bounds what the forward and
+            backward passes hold above what was held at the call, so weights and optimizer state
+            are outside.
         example_inputs: Positional arguments to plan for now. Without examples, the first training
             call plans.
         example_kwargs: Keyword arguments to plan for now.

@@ -15,12 +15,13 @@ import autoremat
 from autoremat import planner, solve
 
 
+def block():
+    return nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Dropout())
+
+
 class Net(nn.Module):
     def __init__(self, depth=6):
         super().__init__()
-        block = lambda: nn.Sequential(
-            nn.Linear(32, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Dropout()
-        )
         self.blocks = nn.Sequential(*(block() for _ in range(depth)))
 
     def forward(self, x):
@@ -134,7 +135,7 @@ def test_changing_batch_sizes_are_traced_twice(x, monkeypatch):
 
 @pytest.mark.parametrize("thing", [None, 3, "model", nn.Linear, {"weight": 1}])
 def test_something_that_is_not_a_model(thing):
-    with pytest.raises(TypeError, match="must be an nn.Module or a function"):
+    with pytest.raises(TypeError, match=r"must be an nn\.Module or a function"):
         autoremat.optimize(thing, "50%")
 
 

@@ -7,6 +7,8 @@ import torch
 from against_eager import check
 from benchmarks.workloads import WORKLOADS, load
 
+import autoremat
+
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -26,3 +28,29 @@ def test_a_workload_matches_eager_inside_its_budget(name, budget, rounding, devi
     assert plan.capture == "traced"
     assert plan.baseline_peak_bytes == pytest.approx(eager, rel=0.02)
     assert ours <= {"75%": 0.75, "50%": 0.5, "min": 0.35}[budget] * eager
+
+
+def test_padded_batches_of_changing_length_stay_traced():
+    """Hugging Face branches on a slice of the mask, whose bound is a size of the embeddings."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=512,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        use_cache=False,
+    )
+    net = LlamaForCausalLM(config)
+
+    def loss(ids, mask):
+        return net(input_ids=ids, attention_mask=mask, labels=ids).loss
+
+    planned = autoremat.optimize(loss, "min")
+    for length, padding in ((48, 5), (40, 9), (33, 0), (50, 2)):
+        ids, mask = torch.randint(512, (2, length)), torch.ones(2, length, dtype=torch.long)
+        mask[0, length - padding :] = 0
+        ours, eager = (torch.autograd.grad(f(ids, mask), net.parameters()) for f in (planned, loss))
+        torch.testing.assert_close(ours, eager)
+        assert autoremat.get_plan(planned).capture == "traced"

@@ -7,6 +7,7 @@ eager's too.
 from __future__ import annotations
 
 import bisect
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +18,12 @@ from torch import Tensor, fx, nn
 
 from autoremat import _dynamo, _torch
 from autoremat.capture.ir import Call, Ref, Value, leaves, plain
-from autoremat.capture.operators import ALWAYS_CONTIGUOUS, FUSED_RNNS, GROUP_NORMS
+from autoremat.capture.operators import (
+    ALWAYS_CONTIGUOUS,
+    FUSED_RNNS,
+    GROUP_NORMS,
+    UPSAMPLING_BACKWARDS,
+)
 from autoremat.capture.recorder import Recorder
 from autoremat.capture.step import EXPECT, INCOMING, Step
 from autoremat.capture.tokens import by_token
@@ -25,6 +31,7 @@ from autoremat.errors import Untraceable
 from autoremat.planner import require_plannable
 
 aten = torch.ops.aten
+_DEVICE = torch.ops.prim.device.default
 
 _PATH_ROOT = re.compile(r"L\['(self|function)'\]|L\['args'\]\[\d+\]|G\['__import_\w+'\]")
 _PATH_CELL = re.compile(r"\.__closure__\[\d+\]\.cell_contents")
@@ -109,6 +116,8 @@ class _Recorder(Recorder):
         self.labels: list[tuple[str, str]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE:  # two in three of all calls, so they skip the fake mode
+            return args[0].fake_device
         if func is aten.lift_fresh.default:  # torch.tensor(...), whose result may be written to
             return self._copy_of_constant(args[0])
         if not self.forward and (number := _torch.running_sequence_number()) is not None:
@@ -119,7 +128,15 @@ class _Recorder(Recorder):
         return result
 
     def _result(self, func: Any, args: Any, kwargs: Any) -> Any:
-        result = func(*args, **kwargs)
+        varying = any(
+            type(n) is torch.SymInt for x in args if isinstance(x, Tensor) for n in x.shape
+        )
+        if varying and func in UPSAMPLING_BACKWARDS:
+            follows = UPSAMPLING_BACKWARDS[func]
+            layout = _torch.suggest_memory_format(args[0]) if follows else torch.contiguous_format
+            return torch.empty_like(args[0].new_empty(args[2]), memory_format=layout)
+        with _torch.python_meta_kernels() if varying else contextlib.nullcontext():
+            result = func(*args, **kwargs)
         if func in ALWAYS_CONTIGUOUS and result[0] is not None:
             return result[0].new_empty(result[0].shape), *result[1:]
         if func in GROUP_NORMS and result[0] is not None:

@@ -42,7 +42,7 @@ class Step:
     gradients: Mapping[int, Ref] = field(default_factory=dict)
     """By index into `inputs`."""
     bystanders: tuple[int, ...] = ()
-    """The differentiable outputs from which no gradient is expected, such as logits beside a loss."""
+    """Differentiable outputs from which no gradient is expected, such as logits beside a loss."""
     constants: Mapping[Value, Tensor] = field(default_factory=dict)
     parameters: frozenset[Value] = frozenset()
     saved: frozenset[Value] = frozenset()

@@ -44,7 +44,7 @@ class Lowering:
             for call in step.calls
             if isinstance(call.func, Loop)
         }
-        self._compiled = False
+        self._compiled, self._measurements = False, len(costs.measurements)
         self.problem = self._problem()
 
     def measure(self, limit_bytes: float) -> None:
@@ -55,7 +55,8 @@ class Lowering:
             k for k in self.kernels.values() if self._compiled or not isinstance(k.func, Fused)
         )
         self.costs.measure(ready, limit_bytes)
-        self.problem = self._problem()
+        if self._measurements != len(self.costs.measurements):
+            self._measurements, self.problem = len(self.costs.measurements), self._problem()
 
     def compile(self) -> bool:
         """Compile the fused kernels, for `measure` to include. False if there is nothing to do."""
@@ -68,7 +69,7 @@ class Lowering:
         return any([bool(fused), *(body.compile() for body in self.bodies.values())])
 
     def layouts_hold(self) -> bool:
-        """Whether each measured kernel gave the strides that the trace, and so each view, assumes."""
+        """Whether each measured kernel gave the strides that the trace's views assume."""
         for kernel in set(self.kernels.values()):
             if found := self.costs.measurements.get(kernel):
                 for layout, strides in zip(kernel.outputs, found.strides, strict=False):

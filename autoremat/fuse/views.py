@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import sympy
 import torch
 from torch import fx
@@ -31,7 +33,7 @@ class ViewingEmitter(Emitter):
             d for d in _outermost_first(layout) if layout.shape[d] != 1 and layout.strides[d] != 0
         ]
         pitches = [root.numel, *(layout.strides[dim] for dim in dims), 1]
-        grid = [_quotient(outer, inner) for outer, inner in zip(pitches, pitches[1:], strict=False)]
+        grid = [_quotient(outer, inner) for outer, inner in pairwise(pitches)]
         node = self._sized(aten.permute.default, tensor, _outermost_first(root))
         node = self._sized(aten.view.default, node, grid)
         offset = layout.offset

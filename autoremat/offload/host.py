@@ -34,7 +34,7 @@ class Parcel:
         return tensor.set_(target.untyped_storage(), *self._layout)
 
     def wait(self) -> None:
-        """Holds later kernels back until the copy has ended. Its device memory may then be reused."""
+        """Holds later kernels back until the copy has ended, so that they may reuse its memory."""
         if copying := vars(self).pop("_copying", None):
             stream, event, _ = copying
             stream.wait_event(event)

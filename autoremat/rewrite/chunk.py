@@ -14,7 +14,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -69,9 +68,8 @@ def chunk(step: Step, grain: Grain, evaluate: Evaluate) -> Step | None:
     while rewrites:
         graph = _dependencies(step, rewrites)
         with contextlib.suppress(nx.NetworkXUnfeasible):
-            calls = list(
-                nx.lexicographical_topological_sort(graph, lambda c: graph.nodes[c]["rank"])
-            )
+            ranks = nx.get_node_attributes(graph, "rank")
+            calls = list(nx.lexicographical_topological_sort(graph, ranks.__getitem__))
             notes = (*step.notes, _note(calls, evaluate))
             return without_dead_calls(replace(step, calls=tuple(calls), notes=notes))
         # A call outside a chain both needs it and feeds it.
@@ -296,10 +294,13 @@ def _dependencies(step: Step, rewrites: list[Rewrite]) -> nx.DiGraph[Call]:
 
 def _note(calls: list[Call], evaluate: Evaluate) -> str:
     loops = [call for call in calls if isinstance(call.func, Loop) and call.forward]
-    places = []
-    for loop in loops:
-        paths = [inner.module.split(".") for inner in loop.func.body.calls]
-        common = ".".join(os.path.commonprefix(paths)) or loop.module or "the loss"
-        places.append(f"`{common}` in {min(loop.func.chunks, evaluate(loop.func.rows))}")
+    places = [f"`{_place(x)}` in {min(x.func.chunks, evaluate(x.func.rows))}" for x in loops]
     shown = ", ".join(places if len(places) <= 3 else [places[0], "...", *places[-2:]])
-    return f"{len(loops)} chain(s) run in chunks, which changes rounding (exact=True forbids it): {shown}."
+    return f"Run in chunks, which changes rounding (exact=True forbids it): {shown}."
+
+
+def _place(loop: Call) -> str:
+    """The innermost module around all of a loop's calls."""
+    levels = zip(*(call.module.split(".") for call in loop.func.body.calls), strict=False)
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
+    return ".".join(names[0] for names in shared) or loop.module or "the loss"

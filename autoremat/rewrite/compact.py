@@ -52,7 +52,7 @@ def _fills_floats_on_cpu(call: Call) -> bool:
 
 
 def compact(step: Step, evaluate: Evaluate) -> Step | None:
-    """Masks as bits, a ReLU's mask for its output, and short pooling indices; None if it has none."""
+    """Masks as bits, a ReLU's mask for its output, and short pooling indices, if any."""
     readers: dict[Value, list[Call]] = defaultdict(list)
     for call in step.calls:
         for value in call.reads:

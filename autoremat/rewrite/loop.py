@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import sympy
@@ -191,10 +192,7 @@ class _Body:
         """ROWS rows of `layout`, all along the last of `dims`, so that its rank stays."""
         shape, strides, last = list(layout.shape), list(layout.strides), dims[-1]
         at = layout.at(self.evaluate)
-        if any(
-            at.strides[a] != at.shape[b] * at.strides[b]
-            for a, b in zip(dims, dims[1:], strict=False)
-        ):
+        if any(at.strides[a] != at.shape[b] * at.strides[b] for a, b in pairwise(dims)):
             raise NotRowWise
         per_row = self._per_row(math.prod(shape[dim] for dim in dims))
         shape[last] = ROWS * per_row

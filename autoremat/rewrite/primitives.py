@@ -30,6 +30,6 @@ def for_chunks(body: Callable[..., None], rows: int, chunks: int, *operands: Any
 
 
 def zero_if_unused(gradient: torch.Tensor, kept: dict[str, Any], outputs: tuple[int, ...]) -> None:
-    """Zero what flows from `outputs` alone, if the backward pass has a gradient for none of them."""
+    """Zero what flows from `outputs` alone, if none of them was given a gradient."""
     if kept["given"].isdisjoint(outputs):
         gradient.zero_()

@@ -154,11 +154,10 @@ class Pass:
 
     def _require_unchanged(self, region: Region) -> None:
         for index in region.reads:
-            if self.inputs[index] is self.live[index] and self._changed(index):
-                if index not in self.runnable.written:
-                    raise RuntimeError(
-                        _modified(f"a tensor of shape {list(self.live[index].shape)}")
-                    )
+            live = self.live[index]
+            exposed = self.inputs[index] is live and index not in self.runnable.written
+            if exposed and self._changed(index):
+                raise RuntimeError(_modified(f"a tensor of shape {list(live.shape)}"))
 
     @contextlib.contextmanager
     def _as_at_first(self) -> Iterator[list[Any]]:

@@ -143,7 +143,7 @@ class Chooser:
         return best
 
     def _promising_first(self, room_bytes: int) -> Iterator[Lowering]:
-        """Eager's kernels go first if they fit as they are, and are skipped if the next are as fast."""
+        """The plain step goes first if it fits as it is, and is skipped if the next is as fast."""
         lowerings = self._variants()
         plain = next(lowerings)
         if unplanned_peak_bytes(plain.problem) <= room_bytes:

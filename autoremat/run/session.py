@@ -163,6 +163,9 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # count them as old, or each generation would search them
+            gc.freeze()
+            gc.unfreeze()
         if enabled:
             gc.enable()
 
