@@ -8,6 +8,7 @@ that guess, so that the answer is exactly what `optimize` accepts, and one more 
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,10 +19,14 @@ from autoremat._torch import tree_leaves, tree_map_only
 from autoremat.api import analyze
 from autoremat.budget import parse_budget
 from autoremat.capture.weightless import has_no_weights
+from autoremat.cost.devices import roofline_named
 from autoremat.errors import BudgetError
+from autoremat.free_memory import free_bytes
 from autoremat.plan import Plan
+from autoremat.planner import auto_bytes
 
 _MOST_SECANT_STEPS = 8
+_NEAR = 0.1  # a shorter secant would follow the roughness and not the line
 _ROUGHNESS = 0.01  # how far the floor strays from its line, as chunks and rounding change
 _MOST_OVERSHOOT = 4  # in budgets: the kernels of each size that is tried are timed for real
 
@@ -70,11 +75,13 @@ def largest_batch(
     if wanted.kind == "min":
         raise ValueError('Every batch fits the budget "min". Give a size, such as "8GiB".')
     examples = example_inputs, example_kwargs
-    first_size = _batch_size(examples, batch_dim)
+    first = _first_batched(examples, batch_dim)
+    first_size = first.shape[batch_dim]
     hollow = isinstance(model, nn.Module) and (bool(device) or has_no_weights(model, examples))
 
     @functools.cache
     def attempt(size: int, limit: str) -> Plan | BudgetError:
+        gc.collect()  # the last trace is full of cycles, and may hold a large batch
         inputs = _resized(examples, batch_dim, size, hollow)
         try:
             return analyze(model, limit, *inputs, device=device, **options)
@@ -85,7 +92,7 @@ def largest_batch(
         return _accepted(attempt(size, "min"))
 
     if wanted.kind == "auto":
-        budget_bytes = _accepted(attempt(first_size, "auto")).budget_bytes
+        budget_bytes = _auto_bytes(floor(first_size), first, device)
     else:
         unit_bytes = floor(first_size).baseline_peak_bytes if wanted.kind == "share" else 1
         budget_bytes = int(wanted.amount * unit_bytes)
@@ -93,6 +100,14 @@ def largest_batch(
     guess = _secant_guess(floor, budget_bytes, first_size)
     size = _last_accepted(lambda size: isinstance(attempt(size, limit), Plan), guess)
     return size, _accepted(attempt(max(size, 1), limit))
+
+
+def _auto_bytes(plan: Plan, example: Tensor, device: str | None) -> int:
+    if device and (memory_bytes := roofline_named(device).memory_bytes):
+        available_bytes = memory_bytes - plan.weight_bytes
+    else:
+        available_bytes = free_bytes(torch.device("cpu") if example.is_meta else example.device)
+    return max(1, auto_bytes(available_bytes, plan.trainable_bytes))
 
 
 def _accepted(outcome: Plan | BudgetError) -> Plan:
@@ -103,28 +118,23 @@ def _accepted(outcome: Plan | BudgetError) -> Plan:
 
 def _secant_guess(floor: Callable[[int], Plan], budget_bytes: int, size: int) -> int:
     """About where the floor crosses the budget. The first line runs through the origin."""
-    anchor_size = anchor_bytes = 0
+    last_size = last_bytes = 0
     for _ in range(_MOST_SECANT_STEPS):
         plan = floor(size)
-        if anchor_size and floor(anchor_size).problem.tensor_bytes == plan.problem.tensor_bytes:
+        if last_size and floor(last_size).problem.tensor_bytes == plan.problem.tensor_bytes:
             raise ValueError("This step's memory does not depend on the size of the batch.")
         spare_bytes = budget_bytes - plan.budget_bytes
-        slope = (plan.budget_bytes - anchor_bytes) / (size - anchor_size)
+        slope = (plan.budget_bytes - last_bytes) / (size - last_size)
         reach = size * _MOST_OVERSHOOT * budget_bytes / plan.budget_bytes
         if slope > 0:
             guess = max(1, int(min(size + spare_bytes / slope, reach)))
         else:  # weight gradients hold the peak at both sizes
             guess = int(reach) if spare_bytes >= 0 else 1
-        close = abs(guess - size) <= max(1, _ROUGHNESS * size)
-        if close and anchor_size:
-            return guess
-        if close:  # one point gives no slope
-            guess = 2 * size
-        if guess == anchor_size:
-            return guess
-        if abs(guess - size) > 10 * _ROUGHNESS * size or not anchor_size:  # nearer ones mislead
-            anchor_size, anchor_bytes = size, plan.budget_bytes
-        size = guess
+        if abs(guess - size) <= max(1, _NEAR * size):
+            if last_size:
+                return guess
+            guess = size // 2 or 2  # one point gives no slope
+        last_size, last_bytes, size = size, plan.budget_bytes, guess
     return size
 
 
@@ -141,16 +151,16 @@ def _last_accepted(accepts: Callable[[int], bool], guess: int) -> int:
     return low
 
 
-def _batch_size(examples: Any, dim: int) -> int:
+def _first_batched(examples: Any, dim: int) -> Tensor:
     for leaf in tree_leaves(examples):
         if isinstance(leaf, Tensor) and -leaf.ndim <= dim < leaf.ndim and leaf.shape[dim]:
-            return leaf.shape[dim]
+            return leaf
     raise ValueError(f"No example input is a tensor with samples along dimension {dim}.")
 
 
 def _resized(examples: Any, dim: int, size: int, hollow: bool) -> Any:
     """The examples with `size` samples. If `hollow`, only ids and masks get any data."""
-    given_size = _batch_size(examples, dim)
+    given_size = _first_batched(examples, dim).shape[dim]
 
     def resize(tensor: Tensor) -> Tensor:
         if not -tensor.ndim <= dim < tensor.ndim or tensor.shape[dim] != given_size:

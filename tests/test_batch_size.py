@@ -70,6 +70,14 @@ def test_a_named_device_needs_no_memory_for_the_batch(tried):
     assert all(each.is_meta and len(each) == len(x) for each, _ in tried)
 
 
+def test_auto_is_the_devices_memory_even_if_the_example_is_too_large():
+    model, x = nn.Linear(2**10, 2**10), torch.empty(100, 2**16, 2**10, device="meta")
+    size = autoremat.max_batch_size(model, "auto", x, device="T4")
+    assert autoremat.analyze(model, "auto", x[:size], device="T4").peak_bytes < 14 << 30
+    with pytest.raises(autoremat.BudgetError):
+        autoremat.analyze(model, "auto", x[: size + 1], device="T4")
+
+
 def test_when_not_even_one_sample_fits():
     with pytest.raises(autoremat.BudgetError) as refusal:
         autoremat.max_batch_size(Classifier(), "20kB", batch(4))

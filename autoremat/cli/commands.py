@@ -44,6 +44,23 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"autoremat {version('autoremat')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def _command(function: Callable[..., None]) -> None:
     """Register a command, with `--debug`, and with an option for each field of its `request`."""
     own = dict(inspect.signature(function).parameters)
@@ -127,7 +144,7 @@ def sweep(
 def verify(
     request: Request,
     budget: BudgetText,
-    steps: Annotated[int, Option(min=1, help="Steps to time, each way.")] = 3,
+    steps: Annotated[int, Option(min=1, help="Steps to time, each way.")] = 5,
     as_json: AsJson = False,
 ) -> None:
     """Run real steps with and without the plan, and compare peak, time and gradients."""
@@ -160,8 +177,8 @@ def export(
     batch_dim: BatchDim = 0,
 ) -> None:
     """Write the planned model as a folder that trains without autoremat, in Python or C++."""
-    if request.compile:
-        raise InputError("An export calls PyTorch's own kernels, so --compile does not apply.")
+    if request.compile or request.offload:
+        raise InputError("An export calls PyTorch's own kernels, without --compile or --offload.")
     checked, workload = read_budget(budget), _load(request, runs=True, pretrained=pretrained)
     from autoremat import export, optimize
     from autoremat.cli.hubs import HUBS

@@ -32,7 +32,7 @@ class InputError(ValueError):
 def reporting_errors(as_json: bool, debug: bool) -> Iterator[None]:
     try:
         yield
-    except typer.Exit:
+    except (typer.Exit, BrokenPipeError):  # typer ends quietly when the reader has gone
         raise
     except Exception as error:
         if debug:

@@ -62,6 +62,10 @@ class Request:
         bool,
         Option("--exact", help="Leave out what changes rounding.", rich_help_panel=_MODEL),
     ] = False
+    offload: Annotated[
+        bool,
+        Option("--offload", help="Let plans move tensors to the host.", rich_help_panel=_MODEL),
+    ] = False
     keep: Annotated[
         list[str] | None,
         Option(
@@ -80,7 +84,7 @@ class Request:
     @property
     def planning(self) -> dict[str, Any]:
         """The keywords for `optimize` that were given."""
-        names = "compile", "exact", "keep", "recompute"
+        names = "compile", "exact", "offload", "keep", "recompute"
         return {name: value for name in names if (value := getattr(self, name))}
 
 

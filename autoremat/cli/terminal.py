@@ -56,7 +56,7 @@ def print_curve(name: str, curve: Curve) -> None:
     before, floor = curve.baseline_peak_bytes, curve.points[-1]
     print_verdict(
         f"{name} peaks at {format_bytes(before)} without a plan and fits in as little as "
-        f"{format_bytes(floor.budget_bytes)} (all predicted)."
+        f"{format_bytes(floor.budget_bytes)} ({floor.budget_bytes:,} bytes; all predicted)."
     )
     rows = [
         (

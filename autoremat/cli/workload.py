@@ -6,7 +6,8 @@ import contextlib
 import math
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from autoremat.api import BudgetLike, analyze
 from autoremat.capture.weightless import has_no_weights, weights_up_to
 from autoremat.cli.factories import from_factory
 from autoremat.cli.failure import InputError, blaming
-from autoremat.cli.hubs import HUBS
+from autoremat.cli.hubs import HUBS, Stock
 from autoremat.cli.inputs import Spec, describe, parse_dtype, parse_spec, tensors
 from autoremat.cli.options import Request, split_target
 from autoremat.cost.devices import roofline_named
@@ -52,10 +53,10 @@ class Workload:
 
     @contextlib.contextmanager
     def running(self, task: str) -> Iterator[None]:
-        """Surrounds whatever calls the model, whose own printing must not mix with the result."""
+        """Surrounds whatever calls the model."""
         given = f"the inputs {self.inputs}" if self.inputs else "no --input"
         name = type(self.model).__name__
-        with blaming(f"Cannot {task} {name} with {given}"), contextlib.redirect_stdout(sys.stderr):
+        with blaming(f"Cannot {task} {name} with {given}"), _printing_aside():
             yield
 
     def plan(self, budget: BudgetLike) -> Plan:
@@ -76,28 +77,57 @@ def load(request: Request, *, runs: bool = False, pretrained: bool = False) -> W
         raise InputError(
             f"This command runs the model, so --device is cpu or cuda, not {stand_in}."
         )
-    specs = [parse_spec(text) for text in request.inputs or ()]
+    specs: Sequence[Spec] = [parse_spec(text) for text in request.inputs or ()]
     dtype, autocast = _floating(request.dtype), _floating(request.autocast)
     source, name = split_target(request.target)
-    if source in HUBS and not (device or stand_in) and torch.cuda.is_available():
-        device = torch.device("cuda")
     torch.manual_seed(0)
-    with contextlib.redirect_stdout(sys.stderr):
-        if source in HUBS:
-            most_bytes = _SMALL_BYTES if stand_in else _MOST_BYTES_UNASKED
-            model, specs = _stock(
-                source, name, specs, dtype, pretrained, math.inf if runs or device else most_bytes
-            )
-            examples: Any = (), {}
-        else:
-            with weights_up_to(_SMALL_BYTES if stand_in else math.inf):
-                model, *examples = from_factory(source, name)
-            examples = _cast(model, examples, dtype)
+    if source in HUBS:
+        if request.device is None and torch.cuda.is_available():
+            device = torch.device("cuda")
+        most_bytes = (
+            _SMALL_BYTES if stand_in else math.inf if runs or device else _MOST_BYTES_UNASKED
+        )
+        with blaming(f"Cannot build {request.target}"), _printing_aside():
+            model, specs = _stock(lambda: HUBS[source](name, specs, dtype, pretrained), most_bytes)
+        examples: Any = (), {}
+    else:
+        with weights_up_to(_SMALL_BYTES if stand_in else math.inf), _printing_aside():
+            model, *examples = from_factory(source, name)
+        examples = _cast(model, examples, dtype)
+    if runs and has_no_weights(model):
+        raise InputError(
+            f"This command runs the model, but {request.target} is on the meta device."
+        )
+    place, (args, kwargs) = _placed(model, examples, specs, device)
+    return Workload(model, args, kwargs, place, autocast, stand_in, request.planning)
+
+
+def _printing_aside() -> AbstractContextManager[object]:
+    """What a model prints must not mix with the result."""
+    return contextlib.redirect_stdout(sys.stderr)
+
+
+def _stock(build: Callable[[], Stock], most_bytes: float) -> Stock:
+    """The model has weights only if they take at most `most_bytes`."""
+    with weights_up_to(most_bytes if most_bytes == math.inf else 0):
+        model, specs = build()
+    if has_no_weights(model) and Weights.of(model).total_bytes <= most_bytes:
+        model, specs = build()
+    return model.train(), specs
+
+
+def _cast(model: nn.Module, examples: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return examples
+    model.to(dtype)
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, examples)
+
+
+def _placed(
+    model: nn.Module, examples: Any, specs: Sequence[Spec], device: torch.device | None
+) -> tuple[torch.device, Any]:
+    """The device that the step is traced on, and its inputs there. `specs` replace `examples`."""
     if has_no_weights(model):
-        if runs:
-            raise InputError(
-                f"This command runs the model, but {request.target} is on the meta device."
-            )
         device = torch.device("cpu")
     elif device:
         model.to(device)
@@ -108,30 +138,7 @@ def load(request: Request, *, runs: bool = False, pretrained: bool = False) -> W
             examples = tensors(specs, weight.dtype)
     if specs or device:
         examples = tree_map_only(Tensor, lambda x: x if x.is_meta else x.to(place), examples)
-    return Workload(model, *examples, place, autocast, stand_in, request.planning)
-
-
-def _stock(
-    hub: str,
-    name: str,
-    specs: Sequence[Spec],
-    dtype: torch.dtype | None,
-    pretrained: bool,
-    most_bytes: float,
-) -> tuple[nn.Module, list[Spec]]:
-    with blaming(f"Cannot build {hub}:{name}"):
-        with weights_up_to(most_bytes if most_bytes == math.inf else 0):
-            model, completed = HUBS[hub](name, specs, dtype, pretrained)
-        if has_no_weights(model) and Weights.of(model).total_bytes <= most_bytes:
-            model, completed = HUBS[hub](name, specs, dtype, pretrained)
-    return model.train(), list(completed)
-
-
-def _cast(model: nn.Module, examples: Any, dtype: torch.dtype | None) -> Any:
-    if dtype is None:
-        return examples
-    model.to(dtype)
-    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, examples)
+    return place, examples
 
 
 def _device(text: str | None) -> tuple[torch.device | None, str | None]:

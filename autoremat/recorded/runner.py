@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from autoremat.recorded.catch_up import belated, worth_keeping
 from autoremat.recorded.ending import Remains
 from autoremat.recorded.fitting import Fitting
 from autoremat.recorded.guide import Guide
-from autoremat.recorded.inputs import Inputs
+from autoremat.recorded.inputs import Inputs, tensors_in
 from autoremat.recorded.known import Known
 from autoremat.recorded.passes import Pass, replayer_for
 from autoremat.recorded.playback import Playback, Reach
@@ -27,6 +28,8 @@ from autoremat.recorded.sources import watch_results
 from autoremat.recorded.steps import Fit
 from autoremat.recorded.tape import Tape
 from autoremat.run.session import Session
+
+log = logging.getLogger("autoremat")
 
 _TRANSFORMED = (
     "This call runs inside a torch.func transform, which allows no recomputation, so autoremat's "
@@ -62,8 +65,11 @@ class Recorded:
         if rehearsal is not None and run.started_at is None:
             session.latest, run.tape = rehearsal.plan(run.numels), None
         else:
-            untaped_bytes = 0 if rehearsal is None else rehearsal.held_bytes()
+            untaped_bytes = (
+                0 if rehearsal is None else run.untaped_bytes(tensors_in((args, kwargs)))
+            )
             remains, fit = self._fit(run, guide, inputs, output, notes, untaped_bytes)
+            _report_overshoot(run, fit, untaped_bytes)
             self._prepare(run, fit, remains)
         session.in_flight.add(run)
         return output
@@ -132,3 +138,12 @@ class Recorded:
 
     def _widen(self, reach: Reach) -> None:
         self._reach = max(self._reach, reach)
+
+
+def _report_overshoot(run: Pass, fit: Fit, untaped_bytes: int) -> None:
+    """It has happened, and the rest of the step fits, so an error would help no one."""
+    assert run.tape is not None
+    held_bytes, budget_bytes = run.tape.peak_bytes + untaped_bytes, fit.plan.budget_bytes
+    if held_bytes > budget_bytes:
+        message = "A forward pass unlike earlier ones held up to %d bytes, over the budget of %d."
+        log.warning(message, held_bytes, budget_bytes)

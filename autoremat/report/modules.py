@@ -13,7 +13,7 @@ from autoremat.report.summary import format_seconds
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
 
-TREE_HEADINGS = ("Module", "Kept", "Recomputed", "Added time")
+TREE_HEADINGS = ("Module", "Kept", "Recomputed", "Recompute time")
 DEFAULT_ROWS = 40
 
 

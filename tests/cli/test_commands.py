@@ -2,6 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,10 @@ for line in ("--help", "plan --help", "show stored.json --html a.html", "solve s
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "max-batch-size" in result.stdout
+
+
+def test_version(shell):
+    assert shell.run("--version").stdout == f"autoremat {metadata.version('autoremat')}\n"
 
 
 def test_solve_prints_a_schedule_that_fits(shell):
