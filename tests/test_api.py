@@ -120,7 +120,9 @@ def test_changing_batch_sizes_are_traced_twice(x, monkeypatch):
     from autoremat.run import traced
 
     traces, trace_joint = [], traced.trace_joint
-    monkeypatch.setattr(traced, "trace_joint", lambda *a: traces.append(1) or trace_joint(*a))
+    monkeypatch.setattr(
+        traced, "trace_joint", lambda *a, **k: traces.append(1) or trace_joint(*a, **k)
+    )
     plain = Net()
     model = autoremat.optimize(copy.deepcopy(plain), "1.5MiB", exact=True)
     for rows in (1024, 700, 1100, 64, 900, 1500):

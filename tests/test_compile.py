@@ -107,6 +107,26 @@ def test_batch_norm_updates_its_statistics_once():
     assert is_fused(plan)
 
 
+class Strided(nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(4, 4, 1), head
+
+    def forward(self, x):
+        return self.head(self.conv(x)).square().mean()
+
+
+def written_through_a_reshape(y):
+    y.flatten(1).mul_(2)
+    return y
+
+
+@pytest.mark.parametrize("head", [F.dropout, lambda y: y.view(2, -1), written_through_a_reshape])
+def test_images_keep_their_strides_where_those_matter(head):
+    plan, _, _ = check(Strided(head), "1GiB", torch.randn(2, 4, 8, 8), rounding=1e-5, compile=True)
+    assert plan.capture == "traced"
+
+
 class LossAndFeatures(Net):
     def __init__(self):
         super().__init__()

@@ -17,13 +17,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from autoremat import _dynamo, _torch
+from autoremat.capture.channels_last import channels_last, means_the_same
+from autoremat.capture.fake_layouts import fake_result
 from autoremat.capture.ir import Call, Ref, Value, leaves, plain
-from autoremat.capture.operators import (
-    ALWAYS_CONTIGUOUS,
-    FUSED_RNNS,
-    GROUP_NORMS,
-    UPSAMPLING_BACKWARDS,
-)
+from autoremat.capture.operators import FUSED_RNNS
 from autoremat.capture.recorder import Recorder
 from autoremat.capture.step import EXPECT, INCOMING, Step
 from autoremat.capture.tokens import by_token
@@ -48,18 +45,26 @@ class Joint:
     step: Step
     freed_at: dict[Value, int]
     rearranged: Step
-    """The same step, or one that differs from it by rounding and splits more finely."""
+    """The same step, or one that differs from it by rounding, and splits or runs better."""
 
 
-def trace_joint(module: fx.GraphModule, inputs: Sequence[Any], loss_only: bool = False) -> Joint:
+def trace_joint(
+    module: fx.GraphModule, inputs: Sequence[Any], loss_only: bool = False, relayout: bool = False
+) -> Joint:
     """For a Dynamo backend to call. Raises `Untraceable`.
 
     With `loss_only`, a scalar output is taken to be the only one from which gradients will flow.
+    With `relayout`, the rearranged step may keep its images channels-last.
     """
     require_plannable(len(module.graph.nodes))
     step, freed_at = _trace(module, inputs, loss_only)
-    rearranged = by_token(module)
-    return Joint(step, freed_at, _trace(rearranged, inputs, loss_only)[0] if rearranged else step)
+    tokenwise = by_token(module)
+    rearranged = _trace(tokenwise, inputs, loss_only)[0] if tokenwise else step
+    if relayout and (relaid := channels_last(tokenwise or module)):
+        with contextlib.suppress(RuntimeError, ValueError):  # a view that needs eager's strides
+            changed, _ = _trace(relaid, inputs, loss_only)
+            rearranged = changed if means_the_same(changed, rearranged) else rearranged
+    return Joint(step, freed_at, rearranged)
 
 
 def _trace(
@@ -128,22 +133,7 @@ class _Recorder(Recorder):
         return result
 
     def _result(self, func: Any, args: Any, kwargs: Any) -> Any:
-        varying = any(
-            type(n) is torch.SymInt for x in args if isinstance(x, Tensor) for n in x.shape
-        )
-        if varying and func in UPSAMPLING_BACKWARDS:
-            follows = UPSAMPLING_BACKWARDS[func]
-            layout = _torch.suggest_memory_format(args[0]) if follows else torch.contiguous_format
-            return torch.empty_like(args[0].new_empty(args[2]), memory_format=layout)
-        with _torch.python_meta_kernels() if varying else contextlib.nullcontext():
-            result = func(*args, **kwargs)
-        if func in ALWAYS_CONTIGUOUS and result[0] is not None:
-            return result[0].new_empty(result[0].shape), *result[1:]
-        if func in GROUP_NORMS and result[0] is not None:
-            x = args[GROUP_NORMS[func]]
-            layout = _torch.suggest_memory_format(x) if x.is_cpu else torch.contiguous_format
-            return torch.empty_like(result[0], memory_format=layout), *result[1:]
-        return result
+        return fake_result(func, args, kwargs)
 
     def _output(self, result: Any) -> Value | None:
         if isinstance(result, Tensor) and result.layout != torch.strided:

@@ -47,23 +47,6 @@ ALLOCATES_LIKE = {
 }
 
 
-# The real kernels return their first result contiguous, while the fake ones follow their input.
-ALWAYS_CONTIGUOUS = {aten.native_layer_norm_backward.default}
-
-# Their first result is contiguous too, unless the input at this position is channels-last on a CPU.
-GROUP_NORMS = {aten.native_group_norm.default: 0, aten.native_group_norm_backward.default: 1}
-
-# These have no fake kernel for symbolic sizes. Their third argument is the shape of their result,
-# which for some is channels-last if the gradient is.
-UPSAMPLING_BACKWARDS = {
-    aten.upsample_bicubic2d_backward.default: False,
-    aten.upsample_bilinear2d_backward.default: True,
-    aten.upsample_linear1d_backward.default: False,
-    aten.upsample_nearest1d_backward.default: False,
-    aten.upsample_nearest3d_backward.default: False,
-    aten.upsample_trilinear3d_backward.default: True,
-}
-
 # These pass their backward a buffer whose size the fake kernels do not know.
 FUSED_RNNS = {aten.mkldnn_rnn_layer.default, aten._cudnn_rnn.default, aten.miopen_rnn.default}
 

@@ -293,7 +293,8 @@ def _dependencies(step: Step, rewrites: list[Rewrite]) -> nx.DiGraph[Call]:
 
 
 def _note(calls: list[Call], evaluate: Evaluate) -> str:
-    loops = [call for call in calls if isinstance(call.func, Loop) and call.forward]
+    loops = [call for call in calls if isinstance(call.func, Loop)]
+    loops = [loop for loop in loops if loop.forward] or loops
     places = [f"`{_place(x)}` in {min(x.func.chunks, evaluate(x.func.rows))}" for x in loops]
     shown = ", ".join(places if len(places) <= 3 else [places[0], "...", *places[-2:]])
     return f"Run in chunks, which changes rounding (exact=True forbids it): {shown}."

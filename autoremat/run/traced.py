@@ -99,7 +99,9 @@ class Graph:
         self, module: fx.GraphModule, inputs: Sequence[Any], session: Session, options: Options
     ) -> None:
         self._session, self._options = session, options
-        self._joint = trace_joint(module, inputs, loss_only=options.compile)
+        self._joint = trace_joint(
+            module, inputs, loss_only=options.compile, relayout=options.compile
+        )
         self.step = step = self._joint.step
         _require_repeatable(step)
         self._device = step.device
