@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +22,7 @@ def intercepted(owner: object, name: str, handler: Callable[..., Any]) -> Iterat
     """
     with _lock:
         if (owner, name) not in _installed:
-            _installed[owner, name] = getattr(owner, name), {}
+            _installed[owner, name] = inspect.getattr_static(owner, name), {}
             setattr(owner, name, _dispatcher(*_installed[owner, name]))
         original, handlers = _installed[owner, name]
         handlers[threading.get_ident()] = handler
@@ -34,7 +36,14 @@ def intercepted(owner: object, name: str, handler: Callable[..., Any]) -> Iterat
                 del _installed[owner, name]
 
 
-def _dispatcher(original: Any, handlers: dict[int, Callable[..., Any]]) -> Callable[..., Any]:
+def _dispatcher(original: Any, handlers: dict[int, Callable[..., Any]]) -> Any:
+    if isinstance(original, classmethod | types.ClassMethodDescriptorType):
+
+        def unbound(kind: type, *args: Any, **kwargs: Any) -> Any:
+            return original.__get__(None, kind)(*args, **kwargs)
+
+        return classmethod(_dispatcher(unbound, handlers))
+
     @functools.wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         handler = handlers.get(threading.get_ident())

@@ -16,17 +16,16 @@ from autoremat.solve.simulate import simulate
 def catch_up_bytes(
     step: Step, problem: Problem, schedule: Schedule, tape: Tape, remains: Remains
 ) -> int:
-    """The peak of this forward pass, and of catching up."""
-    peak = tape.peak_bytes + problem.reserved_bytes
+    """The peak of catching up with this schedule."""
     if step.ending.units:
-        return max(peak, simulate(problem, belated(step, schedule, tape, remains)).peak_bytes)
+        return simulate(problem, belated(step, schedule, tape, remains)).peak_bytes
 
     def size(slots: Iterable[int]) -> int:
         return sum(step.costs.allocated_bytes(tape.slots[index].nbytes) for index in slots)
 
     have, orders = _shortfall(step, schedule, tape, remains)
     held, ops = problem.reserved_bytes + size(have), list(step.entry_of)
-    peak = max(peak, held)
+    peak = held
     for order in orders:
         entry = tape.entries[order.entry]
         made = size(slot.index for slot in entry.makes if not slot.external)

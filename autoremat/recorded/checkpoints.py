@@ -11,36 +11,48 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import nn
-from torch.utils.checkpoint import noop_context_fn
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
 
 from autoremat import _torch
 from autoremat.intercept import intercepted
 from autoremat.recorded.entries import Mark, Span
 
 
-def taken_over(spans: list[Span], mark: Callable[[], Mark]) -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def taken_over(spans: list[Span], mark: Callable[[], Mark]) -> Iterator[None]:
     """Checkpointed modules run as plain ones, and `spans` gets the outermost of them."""
 
-    def instead() -> Iterator[None]:
+    def span() -> Iterator[None]:
         start, count = mark(), len(spans)
         yield
         spans[count:] = [Span.between(start, mark())]
 
     def begin(original: Any, function: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
         usual = any(x is noop_context_fn for x in (kwargs.get("context_fn"), *args[:2]))
-        if usual and _torch.own_hooks_innermost() and _is_stateless_module(function):
-            return instead()
-        return original(function, *args, **kwargs)
+        return span() if usual and _can_run_once(function) else original(function, *args, **kwargs)
 
-    return intercepted(*_torch.checkpoint_generator(), begin)
+    def reentrant(original: Any, kind: type, function: Any, preserve: bool, *args: Any) -> Any:
+        differentiable = any(isinstance(x, Tensor) and x.requires_grad for x in args)
+        if kind is not CheckpointFunction or not (differentiable and _can_run_once(function)):
+            return original(kind, function, preserve, *args)
+        with contextlib.contextmanager(span)():
+            return function(*args)
+
+    with (
+        intercepted(*_torch.checkpoint_generator(), begin),
+        intercepted(CheckpointFunction, "apply", reentrant),
+    ):
+        yield
 
 
-def _is_stateless_module(function: Any) -> bool:
-    """Anything else is left to PyTorch, since running it once and not twice could show."""
+def _can_run_once(function: Any) -> bool:
+    """True of modules with no running statistics. For anything else the second run could show."""
     module = _module_behind(function)
-    return isinstance(module, nn.Module) and not any(
-        child.training and _torch.has_persistent_buffers(child) for child in module.modules()
+    return (
+        isinstance(module, nn.Module)
+        and _torch.own_hooks_innermost()
+        and not any(m.training and _torch.has_persistent_buffers(m) for m in module.modules())
     )
 
 

@@ -136,7 +136,11 @@ class Fitting:
         return max(peak_bytes, solution.peak_bytes + step.incoming_bytes(problem)) - room_bytes
 
     def _catch_up_bytes(self, step: Step, problem: Problem, solution: Solution) -> int:
-        return catch_up_bytes(step, problem, solution.schedule, self._tape, self._remains)
+        """With "min", also the peak that this pass has had, for the budget to cover."""
+        peak_bytes = catch_up_bytes(step, problem, solution.schedule, self._tape, self._remains)
+        if self._planner.budget_bytes is not None:
+            return peak_bytes
+        return max(peak_bytes, self._tape.peak_bytes + step.standing_bytes)
 
     def _ceiling(self, step: Step, baseline_bytes: int, slack_bytes: int) -> int:
         """The slack that also keeps the plan below what the model's own checkpoints would need."""

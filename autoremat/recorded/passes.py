@@ -87,9 +87,20 @@ class Pass:
             held += self.playback.replayer.held.values()
         for handle in filter(None, self.handles()):
             held += handle.pins[0] if handle.pins else ()
-            if self.started_at is None and _is_activation(handle.tensor):
-                held.append(handle.tensor.untyped_storage())  # type: ignore[union-attr]
+        if self.started_at is None:
+            held += _storages(self._saved_activations())
         return sum({id(storage): storage.nbytes() for storage in held}.values())
+
+    def untaped_bytes(self, inputs: list[Tensor]) -> int:
+        """What this pass made before the tape started, and still holds."""
+        assert self.tape is not None
+        read = [x for x in self.tape.externals.values() if not _is_weight(x)]
+        held = _storages([*self._saved_activations(), *read]) - _storages(inputs)
+        return sum(storage.nbytes() for storage in held)
+
+    def _saved_activations(self) -> list[Tensor]:
+        handles = (h for h in filter(None, self.handles()) if self.numels[h.index])
+        return [handle.tensor for handle in handles if handle.tensor is not None]
 
     def clear(self) -> None:
         with self._lock:
@@ -105,7 +116,7 @@ class Pass:
     def _pack(self, tensor: Tensor) -> Handle:
         index, tape = len(self._handles), self.tape
         assert tape is not None
-        numel = 0 if isinstance(view_base(tensor), torch.nn.Parameter) else tensor.numel()
+        numel = 0 if _is_weight(tensor) else tensor.numel()
         self.numels.append(numel)
         if self.started_at is None and self._untaped and not self._untaped(index, numel):
             self._start()
@@ -169,5 +180,9 @@ def _can_be_rebuilt(tensor: Tensor, tape: Tape) -> bool:
     return storages.is_dense(tensor, tape.fake) and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _is_activation(tensor: Tensor | None) -> bool:
-    return tensor is not None and storages.is_dense(tensor, fake=False)
+def _storages(tensors: list[Tensor]) -> set[UntypedStorage]:
+    return {x.untyped_storage() for x in tensors if storages.is_dense(x, fake=False)}
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(view_base(tensor), torch.nn.Parameter)

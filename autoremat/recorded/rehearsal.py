@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from autoremat.plan import Plan
@@ -38,13 +37,6 @@ class Rehearsal:
         if self._allowance >= 1:
             return self._saved <= self._allowance * self._rehearsed
         return index < len(self._fit.numels) and numel <= self._fit.numels[index]
-
-    def held_bytes(self) -> int:
-        """A bound on what the pass held when it was no longer allowed."""
-        plan = self._fit.plan
-        profile = simulate(plan.problem, plan.schedule).profile_bytes
-        forward_bytes = max(profile[: sum(op.forward for op in plan.problem.ops)])
-        return math.ceil(forward_bytes * max(1.0, self._allowance))
 
     def plan(self, numels: list[int]) -> Plan:
         """The rehearsed plan, scaled to a whole pass that saved these."""

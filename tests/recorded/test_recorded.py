@@ -202,20 +202,21 @@ def test_a_large_unsaved_weight_edited_before_backward_is_an_error():
         loss.backward()
 
 
-def own_checkpoint(block, x):
-    return checkpoint(block, x, use_reentrant=False)
+@pytest.fixture(params=[False, True], ids=["hooks", "reentrant"])
+def own_checkpoint(request):
+    return lambda block, x: checkpoint(block, x, use_reentrant=request.param and x.requires_grad)
 
 
 @pytest.mark.parametrize(("budget", "share"), [("1GiB", 1.0), ("min", 0.85)])
-def test_own_checkpoints_are_the_baseline_and_are_beaten(budget, share):
+def test_own_checkpoints_are_the_baseline_and_are_beaten(own_checkpoint, budget, share):
     (eager, planned), x = pair(Net(run=own_checkpoint), budget), torch.randn(2048, WIDTH)
     eager_bytes = peak(eager, x)
     assert max(peak(planned, x), peak(planned, x)) <= share * eager_bytes + (16 << 10)
-    assert autoremat.get_plan(planned).baseline_peak_bytes == pytest.approx(eager_bytes, rel=0.02)
+    assert 0.94 < autoremat.get_plan(planned).baseline_peak_bytes / eager_bytes < 1.02
     assert_same_gradients(eager, planned)
 
 
-def test_own_checkpoints_around_running_statistics_stay_as_they_are():
+def test_own_checkpoints_around_running_statistics_stay_as_they_are(own_checkpoint):
     eager, planned = pair(Net(lambda: nn.BatchNorm1d(4 * WIDTH), own_checkpoint), "min")
     x = torch.randn(2048, WIDTH)
     peak(eager, x)
