@@ -95,6 +95,8 @@ def tracing_like_eager() -> Iterator[None]:
         stack.enter_context(mock.patch.object(fake_tensor.log, "disabled", True))  # bad input
         denying = _denying_the_trace(function.call_function)
         stack.enter_context(mock.patch.object(function, "call_function", denying))
+        logger = variables.misc.LoggingLoggerVariable
+        stack.enter_context(mock.patch.object(logger, "call_method", _logging(logger.call_method)))
         stack.enter_context(mock.patch.object(variables.RandomVariable, "__init__", _no_random))
         for translator in _translators(symbolic_convert.InstructionTranslatorBase):
             table = [_following_data(handler) for handler in translator.dispatch_table]
@@ -110,6 +112,19 @@ def _denying_the_trace(call_function: Any) -> Any:
         if f"{function.__module__}.{function.__name__}" == _ASKS_IF_TRACED and not admitted:
             return variables.ConstantVariable.create(False)
         return call_function(callee, *args, **kwargs)
+
+    return call
+
+
+def _logging(call_method: Any) -> Any:
+    """What Hugging Face logs only once can be logged now, and left out of the graph."""
+
+    def call(logger: Any, translator: Any, name: str, args: Any, kwargs: Any) -> Any:
+        constant = not kwargs and all(argument.is_python_constant() for argument in args)
+        if name not in ("warning_once", "info_once") or not constant:
+            return call_method(logger, translator, name, args, kwargs)
+        getattr(logger.value, name)(*(argument.as_python_constant() for argument in args))
+        return variables.ConstantVariable.create(None)
 
     return call
 

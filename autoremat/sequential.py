@@ -35,10 +35,18 @@ class CheckpointedSequential(nn.Module):
             x = layer(x)
         return x
 
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __getitem__(self, index: int) -> nn.Module | None:
+        return list(self._modules.values())[index]
+
     def get_stats(self) -> Stats:
+        """Steps run, plans made, bytes held now, and regions and ops recomputed."""
         return api.get_stats(self)
 
     def clear_checkpoints(self) -> None:
+        """Drop what unfinished forward passes hold. Their backward passes then raise an error."""
         api.clear_checkpoints(self)
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from autoremat.api import restore
+from autoremat.capture.joint import Joint
 from autoremat.capture.step import EXPECT, Step, needed_for
 from autoremat.cost.costs import Costs
 from autoremat.errors import BudgetError, Untraceable
@@ -39,6 +40,11 @@ class Planned:
     choice: Choice
     modes: list[str]
     batches: list[int]
+
+    @property
+    def forward_only(self) -> bool:
+        """Whether the backward pass was left out, for want of room."""
+        return bool(self.trace.joint.step.gradients) and not self.choice.lowering.step.gradients
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,10 @@ def cover(model: nn.Module, examples: Examples, options: Options) -> Cover:
     found = coverer.found
     for name in dict.fromkeys(name for plan in found.plans for name in plan.trace.omitted):
         log.warning("The export returns None in place of the model's %s.", name)
+    if any(plan.choice.lowering.step.bystanders for plan in found.plans):
+        log.warning("To fit the budget, the export takes gradients only from the scalar output.")
+    if any(plan.forward_only for plan in found.plans):
+        log.warning("To fit the budget, the export takes no gradients in eval mode.")
     return found
 
 
@@ -163,22 +173,38 @@ class _Coverer:
             if known.batches == batches and _alike(known.trace, traced):
                 known.modes.append(mode)
                 return known
-        self.found.plans.append(Planned(traced, self._choose(traced, missing[-1]), [mode], batches))
+        self.found.plans.append(
+            Planned(traced, self._choose(mode, traced, missing[-1]), [mode], batches)
+        )
         return self.found.plans[-1]
 
-    def _choose(self, traced: Trace, batch_size: int) -> Choice:
-        step, planner = traced.joint.step, self.planner
-        sizes = {x: batch_size for x in step.inputs if isinstance(x, sympy.Symbol)}
-        costs = self.costs.setdefault(step.device, Costs(step.device))
-        chooser = Chooser(traced.joint, sizes, costs, planner, self.options)
-        choice = chooser.choose(self.weights.trainable_bytes)
-        needed_bytes = planner.needed_bytes(choice.solution.peak_bytes, choice.slack_bytes)
-        if self.options.budget.kind == "min":  # the least in which every plan fits
-            planner.budget_bytes = max(planner.budget_bytes or 0, needed_bytes)
-        elif not choice.fits:
-            raise planner.refuse(choice.problem, choice.solution, choice.slack_bytes)
-        self.found.budget_bytes = planner.budget_bytes or 0
-        return choice
+    def _choose(self, mode: str, traced: Trace, batch_size: int) -> Choice:
+        """Gradients flow from every output, or else from as many as the budget has room for."""
+        planner, kind = self.planner, self.options.budget.kind
+        if traced.loss_only and kind == "share" and planner.budget_bytes is None:
+            self._solve(traced.loss_only, batch_size)  # a share is of the step that users run
+        inference = _without_backward(traced.joint) if mode == "eval" else None
+        for joint in filter(None, (traced.joint, traced.loss_only, inference)):
+            choice = self._solve(joint, batch_size)
+            if kind == "min":  # the least in which every plan fits
+                needed_bytes = planner.needed_bytes(choice.solution.peak_bytes, choice.slack_bytes)
+                planner.budget_bytes = max(planner.budget_bytes or 0, needed_bytes)
+            if kind == "min" or choice.fits:
+                self.found.budget_bytes = planner.budget_bytes or 0
+                return choice
+        raise planner.refuse(choice.problem, choice.solution, choice.slack_bytes)
+
+    def _solve(self, joint: Joint, batch_size: int) -> Choice:
+        sizes = {x: batch_size for x in joint.step.inputs if isinstance(x, sympy.Symbol)}
+        costs = self.costs.setdefault(joint.step.device, Costs(joint.step.device))
+        chooser = Chooser(joint, sizes, costs, self.planner, self.options)
+        return chooser.choose(self.weights.trainable_bytes)
+
+
+def _without_backward(joint: Joint) -> Joint:
+    calls = tuple(call for call in joint.step.calls if call.forward)
+    step = replace(joint.step, calls=calls, gradients={}, saved=frozenset())
+    return Joint(step, {}, step)
 
 
 def _alike(first: Trace, second: Trace) -> bool:

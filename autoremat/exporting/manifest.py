@@ -92,7 +92,7 @@ def describe(model: nn.Module, cover: Cover) -> Contents:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """Tied weights are stored under each name, so that `load_state_dict` takes the file as it is."""
+    """A tied weight is stored under each name, as `load_state_dict` expects."""
     seen: set[torch.UntypedStorage] = set()
     apart = {}
     for name, tensor in tensors.items():
@@ -114,6 +114,7 @@ class _Operands:
         self.state: dict[str, Tensor] = {}
         self.constants: dict[str, Tensor] = {}
         self._places: dict[Tensor, int] = {}
+        self._names: dict[int, str] = {}
         persistent = model.state_dict(keep_vars=True)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self._add(name, parameter, "parameter")
@@ -141,6 +142,11 @@ class _Operands:
         if tensor in self._places:
             self.weights[self._places[tensor]]["aliases"].append(name)
             return
+        if tensor.numel() and (first := self._names.setdefault(tensor.data_ptr(), name)) != name:
+            raise Untraceable(
+                f"`{first}` and `{name}` are two tensors in the same memory. "
+                "Tie them by making them one parameter"
+            )
         self._places[tensor] = len(self.weights)
         details = {"kind": kind, "strides": tensor.stride(), "aliases": []}
         self.weights.append(_tensor(name, tensor) | details)
@@ -164,9 +170,12 @@ class _Plan:
             "batches": batches,
             "peak_bytes": planned.choice.solution.peak_bytes,
             "device": str(step.device),
+            "threads": torch.get_num_threads() if step.device.type == "cpu" else 0,
             "notes": step.notes,
             "result": traced.outline,
             "returned": traced.returned,
+            "forward_only": planned.forward_only,
+            "bystanders": step.bystanders,
             "kept_outputs": program.kept_outputs,
             "copied": self._places_of(lowering.protection.copied),
             "written": self._places_of(written),
@@ -204,7 +213,7 @@ class _Plan:
         }
 
     def _origins(self, gradient: Value) -> frozenset[int]:
-        """A gradient that no output's gradient decides, such as a rounding's, is always delivered."""
+        """A gradient that is constant, such as that of a rounding, is always delivered."""
         return self.origins.get(gradient) or frozenset().union(*self.origins.values())
 
 

@@ -15,7 +15,9 @@ from autoremat import _dynamo
 from autoremat.capture.dynamo import Tracer
 from autoremat.capture.ir import plain
 from autoremat.capture.joint import Joint, trace_joint
+from autoremat.capture.step import INCOMING
 from autoremat.errors import Untraceable
+from autoremat.exporting.composites import keep_batch_symbolic
 from autoremat.exporting.examples import Examples
 
 Outline = dict[str, Any]
@@ -25,6 +27,8 @@ Outline = dict[str, Any]
 @dataclass(frozen=True)
 class Trace:
     joint: Joint
+    loss_only: Joint | None
+    """Where one of several differentiable outputs is a scalar, the step from that one alone."""
     operands: tuple[Any, ...]
     """For each input of the step: an example's name, a weight, or the batch size."""
     outline: Outline
@@ -40,18 +44,21 @@ class Trace:
 
 
 def trace(model: nn.Module, examples: Examples, any_data: bool) -> Trace:
-    """With `any_data`, a model that can do so avoids branching on its inputs. Raises `Untraceable`."""
+    """Raises `Untraceable`. With `any_data`, a model that can avoids branching on its inputs."""
 
     def build(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
         _require_stateless(inputs)
         result = _Result(module)
+        keep_batch_symbolic(module)
         joint = trace_joint(module, inputs)
+        loss_only = trace_joint(module, inputs, loss_only=True) if _has_one_loss(joint) else None
         names = {id(tensor): name for name, tensor in examples.tensors.items()}
         operands = tuple(names.get(id(x), x) for x in inputs)
         sizes = _batch_symbols(module, operands, examples)
         only = examples.batch_size.__eq__
         return Trace(
             joint,
+            loss_only,
             operands,
             result.outline,
             tuple(result.returned),
@@ -128,8 +135,13 @@ class _Result:
         return {"kind": "output", "index": index}
 
 
+def _has_one_loss(joint: Joint) -> bool:
+    shapes = [call.makes[0].layout.shape for call in joint.step.calls if call.func is INCOMING]
+    return len(shapes) > 1 and shapes.count(()) == 1
+
+
 def _require_stateless(inputs: Sequence[Any]) -> None:
-    """An export runs none of the model's Python, so it cannot advance a counter or rebind a buffer."""
+    """Without the model's Python, nothing would advance a counter or rebind a buffer."""
     read = {id(x) for x in inputs if isinstance(x, Tensor)}
     for name, old, new in _dynamo.assignments():
         if id(old) in read or (isinstance(old, int | float) and old != new):

@@ -18,6 +18,7 @@ at::Tensor loss_of(std::vector<at::Tensor> outputs) {
 }
 
 void train(const std::filesystem::path& folder, int steps, const std::filesystem::path& output) {
+  at::manual_seed(0);
   autoremat::Module net(folder);
   torch::optim::SGD optimizer(net.parameters(), /*lr=*/0.01);
   const std::vector<at::Tensor> inputs = net.example_inputs();
@@ -44,7 +45,8 @@ void train(const std::filesystem::path& folder, int steps, const std::filesystem
 int main(int argc, char** argv) {
   const std::filesystem::path folder = argc > 1 ? argv[1] : EXPORT_FOLDER;
   try {
-    train(folder, argc > 2 ? std::stoi(argv[2]) : 5, argc > 3 ? argv[3] : folder / "trained.safetensors");
+    train(folder, argc > 2 ? std::stoi(argv[2]) : 5,
+          argc > 3 ? argv[3] : folder / "trained.safetensors");
   } catch (const c10::Error& error) {
     std::cerr << error.what_without_backtrace() << '\n';
     return 1;

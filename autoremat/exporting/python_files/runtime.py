@@ -9,7 +9,9 @@ inputs, the weights.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +39,9 @@ class Module(nn.Module):
         super().__init__()
         self.__program = program
         self.__homes = [self.__register(spec, stored[spec["name"]]) for spec in program["weights"]]
+        for spec, home in zip(program["weights"], self.__homes, strict=True):
+            for alias in spec["aliases"]:  # last, so that parameters() keeps the model's order
+                self.__add(alias, getattr(*home), spec["kind"])
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         program = self.__program
@@ -58,17 +63,18 @@ class Module(nn.Module):
         return f"{self.__program['model']}, budget_bytes={self.__program['budget_bytes']}"
 
     def __register(self, spec: Json, stored: Tensor) -> tuple[nn.Module, str]:
-        """Add a weight under each of its names, and return where to find it."""
         weight = _copy(stored, spec["strides"], spec["device"])
         if spec["kind"] == "parameter":
             weight = nn.Parameter(weight, spec["trainable"])
-        homes = [self.__home(path) for path in (spec["name"], *spec["aliases"])]
-        for owner, name in homes:
-            if isinstance(weight, nn.Parameter):
-                owner.register_parameter(name, weight)
-            else:
-                owner.register_buffer(name, weight, persistent=spec["kind"] == "buffer")
-        return homes[0]
+        return self.__add(spec["name"], weight, spec["kind"])
+
+    def __add(self, path: str, weight: Tensor, kind: str) -> tuple[nn.Module, str]:
+        owner, name = self.__home(path)
+        if isinstance(weight, nn.Parameter):
+            owner.register_parameter(name, weight)
+        else:
+            owner.register_buffer(name, weight, persistent=kind == "buffer")
+        return owner, name
 
     def __home(self, path: str) -> tuple[nn.Module, str]:
         *parents, name = path.split(".")
@@ -185,7 +191,7 @@ def _require_like(role: str, spec: Json, tensor: Tensor, batch_size: int) -> Non
 
 
 class _Step:
-    """One forward pass and what it keeps. Once that has run, only its autograd nodes refer to it."""
+    """One forward pass and what it keeps. Afterwards only its autograd nodes refer to it."""
 
     def __init__(self, plan: Json, operands: list[Any]) -> None:
         self.plan, self.operands = plan, operands
@@ -195,6 +201,11 @@ class _Step:
     def forward(self, live: Sequence[Any]) -> list[Any]:
         """`live` is the operands as the caller has them."""
         plan = self.plan
+        if plan["forward_only"] and torch.is_grad_enabled():
+            raise ValueError(
+                "In eval mode, only the forward pass fits this export's budget. "
+                "Call it under torch.no_grad(), or export again with a larger budget."
+            )
         if any(bool(*self.run(branch)) != branch["outcome"] for branch in plan["branches"]):
             raise ValueError(
                 "These inputs take another branch through the model than the example did. "
@@ -211,7 +222,7 @@ class _Step:
     def run(self, region: Json) -> list[Any]:
         no_autocast = torch.autocast(self.plan["device"].partition(":")[0], enabled=False)
         try:
-            with torch.no_grad(), no_autocast:
+            with torch.no_grad(), no_autocast, _at_most(self.plan["threads"]):
                 return region["function"](self.kept, *[self.operands[i] for i in region["reads"]])
         except BaseException:
             self.finish()
@@ -225,12 +236,30 @@ class _Step:
             tensor = self.operands[index].detach()
             self.operands[index] = _copy(tensor, tensor.stride(), tensor.device)
         places = [incoming["output"] for incoming in self.plan["incoming"]]
+        places += self.plan["bystanders"]
         token = outputs[places[0]].new_empty(0)
         for region in reversed(self.plan["backward"]):
             delivered = [live[delivery["operand"]] for delivery in region["delivers"]]
             token = _RegionNode.apply(self, region, token, *delivered)
-        for place, output in zip(places, _OutputNode.apply(self, outputs, token), strict=True):
+        joined = _OutputNode.apply(self, outputs, token)
+        for place, output in zip(places, joined, strict=True):
             outputs[place] = output
+
+
+@contextlib.contextmanager
+def _at_most(threads: int) -> Iterator[None]:
+    """CPU kernels take workspace for each thread, so more threads would break the budget."""
+    own = torch.get_num_threads()
+    if not 0 < threads < own:
+        yield
+        return
+    message = f"This export was planned for {threads} threads, and uses no more than that."
+    warnings.warn(message, stacklevel=1)
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(own)
 
 
 class _OutputNode(torch.autograd.Function):
@@ -240,7 +269,8 @@ class _OutputNode(torch.autograd.Function):
         ctx.step, ctx.types = step, [(x.shape, x.dtype, x.device) for x in differentiable]
         ctx.save_for_backward(token, *(outputs[index] for index in step.plan["kept_outputs"]))
         ctx.set_materialize_grads(False)
-        return tuple(output.detach() for output in differentiable)
+        bystanders = [outputs[index] for index in step.plan["bystanders"]]
+        return tuple(output.detach() for output in (*differentiable, *bystanders))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, Tensor]:
@@ -250,10 +280,15 @@ class _OutputNode(torch.autograd.Function):
                 "An export runs one backward pass for each forward pass, without create_graph. "
                 "Add the losses up, and call backward() once."
             )
+        if any(gradient is not None for gradient in gradients[len(ctx.types) :]):
+            raise RuntimeError(
+                "To fit its budget, this export takes gradients only from its scalar output. "
+                "Export again with a larger budget, or compute the whole loss in the model."
+            )
         token, *_ = ctx.saved_tensors  # raises if one of them has been changed in place
         step.spent, step.kept["given"] = True, set()
         for incoming, gradient, (shape, dtype, device) in zip(
-            step.plan["incoming"], gradients, ctx.types, strict=True
+            step.plan["incoming"], gradients, ctx.types, strict=False
         ):
             strides = dense_strides(shape, incoming["order"])
             if gradient is None:

@@ -29,7 +29,9 @@ struct Kept : torch::CustomClassHolder {
 
 inline double real(const IValue& number) { return number.toScalar().toDouble(); }
 
-inline int64_t floor_divide(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+inline int64_t floor_divide(int64_t a, int64_t b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
 
 template <typename Operation>
 IValue arithmetic(const Stack& x) {
@@ -45,7 +47,8 @@ inline IValue power(const Stack& x) {
 
 inline IValue get_item(const Stack& x) {
   if (x[0].isCapsule()) return Kept::in(x[0]).values.at(x[1].toStringRef());
-  return x[0].isTuple() ? x[0].toTupleRef().elements()[x[1].toInt()] : x[0].toListRef().at(x[1].toInt());
+  return x[0].isTuple() ? x[0].toTupleRef().elements()[x[1].toInt()]
+                        : x[0].toListRef().at(x[1].toInt());
 }
 
 inline IValue pop(const Stack& x) {

@@ -116,7 +116,8 @@ struct Recomputation : torch::CustomClassHolder {
       seeds.push_back(incoming[i]);
     }
     if (roots.empty()) return Tensors(ends.size());
-    return torch::autograd::grad(roots, ends, seeds, create_graph, create_graph, /*allow_unused=*/true);
+    return torch::autograd::grad(roots, ends, seeds, create_graph, create_graph,
+                                 /*allow_unused=*/true);
   }
 
   TensorFunction function;
@@ -126,8 +127,8 @@ struct Recomputation : torch::CustomClassHolder {
   std::vector<bool> differentiable;
 
  private:
-  /// Leads each exit through a node of its own in `ends`. Differentiating up to those fires no hook,
-  /// and does not go on from one exit to another.
+  /// Leads each exit through a node of its own in `ends`. Differentiating up to those fires no
+  /// hook, and does not go on from one exit to another.
   Tensors second_run(const Tensors& inputs, Tensors& ends) const {
     const at::ThreadLocalStateGuard as_at_first(settings);
     for (const Edge& exit : exits) ends.push_back(stand_in(exit).alias());
@@ -139,8 +140,9 @@ struct Recomputation : torch::CustomClassHolder {
       if (same) edge = torch::autograd::impl::gradient_edge(ends[index]);
     });
     if (!same) {
-      fail("The function given to autoremat::checkpoint used or returned other tensors when it was ",
-           "recomputed. Let it capture by value, or pass what changes as an input.");
+      fail(
+          "The function given to autoremat::checkpoint used or returned other tensors when it was ",
+          "recomputed. Let it capture by value, or pass what changes as an input.");
     }
     return std::move(run.outputs);
   }
@@ -187,7 +189,8 @@ inline Tensors checkpoint(TensorFunction function, const Tensors& inputs) {
 template <typename Function>
 auto checkpoint(Function function, const std::vector<at::Tensor>& inputs) {
   using detail::Tensors;
-  if constexpr (std::is_convertible_v<std::invoke_result_t<Function&, const Tensors&>, at::Tensor>) {
+  if constexpr (std::is_convertible_v<std::invoke_result_t<Function&, const Tensors&>,
+                                      at::Tensor>) {
     auto listed = [function](const Tensors& x) mutable { return Tensors{function(x)}; };
     return at::Tensor(detail::checkpoint(std::move(listed), inputs).front());
   } else {

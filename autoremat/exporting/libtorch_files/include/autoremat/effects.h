@@ -1,4 +1,5 @@
-// Finds out what a function changes besides its result, so that it can run again and change nothing.
+// Finds out what a function changes besides its result, so that it can run again and change
+// nothing.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -23,7 +24,8 @@ class Effects {
 
   void remember(const at::Generator& generator) {
     auto same = [&](const auto& known) { return known.first == generator; };
-    if (std::ranges::none_of(generators_, same)) generators_.emplace_back(generator, copy_of(generator));
+    if (std::ranges::none_of(generators_, same))
+      generators_.emplace_back(generator, copy_of(generator));
   }
 
   /// The present states of the same tensors and generators.
@@ -36,7 +38,8 @@ class Effects {
 
   /// Goes backwards, so that of two views of one tensor the earlier state prevails.
   void restore() const {
-    for (auto each = tensors_.rbegin(); each != tensors_.rend(); ++each) each->first.copy_(each->second);
+    for (auto each = tensors_.rbegin(); each != tensors_.rend(); ++each)
+      each->first.copy_(each->second);
     for (const auto& [generator, state] : generators_) set_state(generator, state);
   }
 
@@ -94,7 +97,8 @@ class EffectWatcher {
   }
 
   /// Sees the operators that the function calls itself, and not those that they call in turn.
-  static void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  static void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                    torch::jit::Stack* stack) {
     const c10::impl::ExcludeDispatchKeyGuard unwatched(kMode);
     const std::vector<c10::Argument>& declared = op.schema().arguments();
     std::vector<const c10::StorageImpl*> read;

@@ -63,7 +63,8 @@ using Slots = std::unordered_map<std::string, size_t>;
 class Operand {
  public:
   /// `type` is null for the operands of builtins, which take values as they come.
-  Operand(const Json& json, const Slots& slots, c10::TypePtr type = nullptr) : type_(std::move(type)) {
+  Operand(const Json& json, const Slots& slots, c10::TypePtr type = nullptr)
+      : type_(std::move(type)) {
     if (const Json* name = json.find("variable")) {
       slot_ = slots.at(name->text);
     } else if (json.kind == Json::Kind::array) {
@@ -161,7 +162,8 @@ class Function {
   static c10::OperatorHandle find_operator(const std::string& name, const std::string& label) {
     const size_t dot = name.find('.');
     const std::string overload = dot == std::string::npos ? "" : name.substr(dot + 1);
-    if (auto op = c10::Dispatcher::singleton().findSchema({name.substr(0, dot), overload})) return *op;
+    if (auto op = c10::Dispatcher::singleton().findSchema({name.substr(0, dot), overload}))
+      return *op;
     fail("This program lacks the operator ", label, ". Link the library that defines it.");
   }
 

@@ -13,7 +13,8 @@ namespace autoremat {
 class Module : public torch::nn::Module {
  public:
   explicit Module(const std::filesystem::path& folder)
-      : Module(folder, std::make_shared<detail::Program>(detail::Program::load(folder / "program.json"))) {}
+      : Module(folder,
+               std::make_shared<detail::Program>(detail::Program::load(folder / "program.json"))) {}
 
   /// Takes the tensors of the example's arguments, in order, and returns those of the result.
   std::vector<at::Tensor> forward(const std::vector<at::Tensor>& inputs) {
@@ -31,7 +32,8 @@ class Module : public torch::nn::Module {
       const detail::WeightSpec& spec = program_->weights[i];
       require_like(weights_[i], spec, batch, "weight");
       if (!detail::lies_at(weights_[i], spec.strides)) {
-        detail::fail("The weight `", spec.name, "` has another memory format than it was exported with.");
+        detail::fail("The weight `", spec.name,
+                     "` has another memory format than it was exported with.");
       }
       live.emplace_back(weights_[i]);
       operands.emplace_back(weights_[i]);
@@ -143,8 +145,9 @@ class Module : public torch::nn::Module {
   void require_like(const at::Tensor& tensor, const detail::TensorSpec& spec, int64_t batch,
                     const char* role, const std::string& reader = "") const {
     auto refuse = [&](const auto&... problem) {
-      detail::fail("The ", role, " `", spec.name, "` of ", name(), reader.empty() ? "" : ", read by ",
-                   reader, reader.empty() ? " " : ", ", problem..., ".");
+      detail::fail("The ", role, " `", spec.name, "` of ", name(),
+                   reader.empty() ? "" : ", read by ", reader, reader.empty() ? " " : ", ",
+                   problem..., ".");
     };
     if (!tensor.defined()) refuse("is an undefined tensor");
     if (const detail::Integers shape = spec.shape_at(batch); tensor.sizes() != shape) {

@@ -23,8 +23,9 @@ int64_t measure_peak_bytes(Action&& action, c10::Device device = c10::kCPU) {
     }
   };
   {
-    const torch::profiler::impl::ProfilerConfig config(
-        torch::profiler::impl::ProfilerState::CPU, /*report_input_shapes=*/false, /*profile_memory=*/true);
+    const torch::profiler::impl::ProfilerConfig config(torch::profiler::impl::ProfilerState::CPU,
+                                                       /*report_input_shapes=*/false,
+                                                       /*profile_memory=*/true);
     const profiler::TLSLegacyProfilerGuard profiling(config, add_up);
     action();
   }

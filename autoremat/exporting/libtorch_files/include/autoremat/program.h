@@ -65,7 +65,9 @@ struct Scope {
   }
 
   bool covers(const std::string& mode, int64_t batch) const {
-    auto holds = [&](const Integers& range) { return range.at(0) <= batch && batch <= range.at(1); };
+    auto holds = [&](const Integers& range) {
+      return range.at(0) <= batch && batch <= range.at(1);
+    };
     return std::ranges::count(modes, mode) && std::ranges::any_of(batches, holds);
   }
 
@@ -117,9 +119,12 @@ struct Plan : Scope {
 
   Region forward;
   std::vector<Region> backward;
+  bool forward_only;  ///< Whether the backward pass was left out, for want of room.
+  int64_t threads;    ///< The CPU threads that the plan has room for, or 0 on another device.
   std::vector<Incoming> incoming;
   std::vector<Branch> branches;
   Integers returned;      ///< The outputs that the caller gets, in order.
+  Integers bystanders;    ///< The differentiable outputs from which no gradient may flow.
   Integers kept_outputs;  ///< The outputs that the backward pass reads.
   Integers copied;        ///< The operands that the backward pass reads from copies.
   Integers written;       ///< The operands that the forward pass changes.
@@ -128,7 +133,10 @@ struct Plan : Scope {
   Plan(const Json& json, const Functions& functions)
       : Scope(json),
         forward(json["forward"], functions),
+        forward_only(json["forward_only"].integer),
+        threads(json["threads"].integer),
         returned(json["returned"].integers()),
+        bystanders(json["bystanders"].integers()),
         kept_outputs(json["kept_outputs"].integers()),
         copied(json["copied"].integers()),
         written(json["written"].integers()) {

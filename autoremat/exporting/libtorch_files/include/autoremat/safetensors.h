@@ -42,7 +42,7 @@ inline constexpr Dtype kDtypes[] = {
 };
 
 template <typename Field>
-const Dtype& dtype_by(Field Dtype::*field, const std::type_identity_t<Field>& wanted) {
+const Dtype& dtype_by(Field Dtype::* field, const std::type_identity_t<Field>& wanted) {
   for (const Dtype& dtype : kDtypes) {
     if (dtype.*field == wanted) return dtype;
   }

@@ -6,6 +6,7 @@
 // tensors until the node returned.
 #pragma once
 
+#include <ATen/Parallel.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "program.h"
@@ -16,6 +17,25 @@ namespace autoremat::detail {
 using torch::autograd::AutogradContext;
 using Tensors = std::vector<at::Tensor>;
 
+/// CPU kernels take workspace for each thread, so more threads would break the budget.
+class ThreadLimit {
+ public:
+  explicit ThreadLimit(int threads) : lowered_(0 < threads && threads < own_) {
+    if (!lowered_) return;
+    TORCH_WARN_ONCE("This export was planned for ", threads,
+                    " threads, and uses no more than that.");
+    at::set_num_threads(threads);
+  }
+
+  ~ThreadLimit() {
+    if (lowered_) at::set_num_threads(own_);
+  }
+
+ private:
+  int own_ = at::get_num_threads();
+  bool lowered_;
+};
+
 /// One forward pass and what it keeps. Once that has run, only its autograd nodes refer to it.
 struct Step : Kept {
   Step(std::shared_ptr<const Plan> plan, Stack operands)
@@ -24,6 +44,7 @@ struct Step : Kept {
   Stack run(const Region& region) {
     const at::NoGradGuard no_grad;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const ThreadLimit limit(static_cast<int>(plan->threads));
     Stack arguments{capsule()};
     for (int64_t index : region.reads) arguments.push_back(operands.at(index));
     try {
@@ -92,6 +113,9 @@ struct OutputNode : torch::autograd::Function<OutputNode> {
       step->gradient_types.emplace_back(output.sizes().vec(), output.options());
       differentiable.push_back(output.detach());
     }
+    for (int64_t index : step->plan->bystanders) {
+      differentiable.push_back(outputs->at(index).toTensor().detach());
+    }
     context->save_for_backward(watched);
     context->saved_data["step"] = step->capsule();
     context->set_materialize_grads(false);
@@ -104,7 +128,13 @@ struct OutputNode : torch::autograd::Function<OutputNode> {
       fail("An export runs one backward pass for each forward pass, without create_graph. ",
            "Add the losses up, and call backward() once.");
     }
-    for (size_t i = 0; i < gradients.size(); ++i) {
+    const size_t count = step.plan->incoming.size();
+    if (std::any_of(gradients.begin() + count, gradients.end(),
+                    std::mem_fn(&at::Tensor::defined))) {
+      fail("To fit its budget, this export takes gradients only from its scalar output. ",
+           "Export again with a larger budget, or compute the whole loss in the model.");
+    }
+    for (size_t i = 0; i < count; ++i) {
       const Plan::Incoming& incoming = step.plan->incoming[i];
       const auto& [shape, options] = step.gradient_types[i];
       const Integers strides = dense_strides(shape, incoming.order);
@@ -134,11 +164,17 @@ inline void join_to_autograd(Step& step, const Stack& live, Stack& outputs) {
     token = RegionNode::apply(&step, number, token, at::TensorList(delivered));
   }
   const Tensors joined = OutputNode::apply(&step, &std::as_const(outputs), token);
-  for (size_t i = 0; i < joined.size(); ++i) outputs[plan.incoming[i].output] = joined[i];
+  auto next = joined.begin();
+  for (const Plan::Incoming& incoming : plan.incoming) outputs[incoming.output] = *next++;
+  for (int64_t index : plan.bystanders) outputs[index] = *next++;
 }
 
 /// `operands` is `live` with each input in its planned layout.
 inline Tensors run_step(std::shared_ptr<const Plan> plan, const Stack& live, Stack operands) {
+  if (plan->forward_only && at::GradMode::is_enabled()) {
+    fail("In eval mode, only the forward pass fits this export's budget. ",
+         "Call it under torch::NoGradGuard, or export again with a larger budget.");
+  }
   const auto step = c10::make_intrusive<Step>(plan, std::move(operands));
   for (const Plan::Branch& branch : plan->branches) {
     if (step->run(branch.condition).at(0).toTensor().is_nonzero() != branch.outcome) {

@@ -8,7 +8,8 @@
 namespace autoremat::detail {
 
 /// Strides with no gaps, with the dimensions in `order` from the outermost to the innermost.
-inline std::vector<int64_t> dense_strides(at::IntArrayRef shape, const std::vector<int64_t>& order) {
+inline std::vector<int64_t> dense_strides(at::IntArrayRef shape,
+                                          const std::vector<int64_t>& order) {
   std::vector<int64_t> strides(shape.size());
   int64_t stride = 1;
   for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
