@@ -91,7 +91,7 @@ def load(request: Request, *, runs: bool = False, pretrained: bool = False) -> W
             model, specs = _stock(lambda: HUBS[source](name, specs, dtype, pretrained), most_bytes)
         examples: Any = (), {}
     else:
-        with weights_up_to(_SMALL_BYTES if stand_in else math.inf), _printing_aside():
+        with _sparing_weights() if stand_in else contextlib.nullcontext(), _printing_aside():
             model, *examples = from_factory(source, name)
         examples = _cast(model, examples, dtype)
     if runs and has_no_weights(model):
@@ -105,6 +105,20 @@ def load(request: Request, *, runs: bool = False, pretrained: bool = False) -> W
 def _printing_aside() -> AbstractContextManager[object]:
     """What a model prints must not mix with the result."""
     return contextlib.redirect_stdout(sys.stderr)
+
+
+@contextlib.contextmanager
+def _sparing_weights() -> Iterator[None]:
+    try:
+        with weights_up_to(_SMALL_BYTES):
+            yield
+    except InputError as error:
+        if "meta" not in str(error.__cause__):
+            raise
+        raise InputError(
+            f"{error}. For a named --device, large weights are made on the meta device, so the "
+            "factory must not move or read them."
+        ) from error
 
 
 def _stock(build: Callable[[], Stock], most_bytes: float) -> Stock:

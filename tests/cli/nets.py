@@ -89,6 +89,10 @@ def enormous():
     return nn.Sequential(*(nn.Linear(2**14, 2**14) for _ in range(64))), (torch.randn(2, 2**14),)
 
 
+def moved():
+    return enormous()[0].to("cpu")
+
+
 def on_meta():
     with torch.device("meta"):
         return build()

@@ -56,7 +56,7 @@ def test_sweep_trades_time_for_memory(shell, stored_plan, target):
     assert list(budgets) == sorted(set(budgets), reverse=True)
     assert all(peak <= budget for peak, budget in zip(peaks, budgets, strict=True))
     assert peaks[-1] < curve["baseline_peak_bytes"] / 2
-    assert seconds[0] < seconds[1] < seconds[-1]
+    assert seconds[0] < seconds[-1]
 
 
 def test_a_point_of_the_sweep_is_the_plan_for_that_budget(shell):

@@ -22,6 +22,7 @@ BAD = {
     "plan nets.py:build -b 50% --device H9000": "H100",
     "plan nets.py:build -b 50% --device cuda:99": "no device cuda:99",
     "plan nets.py:build -b 50% --keep head": "matches no module",
+    "plan nets.py:moved -b 50% --device H100": "must not move or read them",
     "plan hf:./absent -b 50%": "no folder or config file",
     "plan nets.py:build -b 1,5GB": "comma",
     "plan nets.py:build -b 8": '"8GiB"',

@@ -55,7 +55,9 @@ def test_what_the_model_prints_stays_out_of_the_json(shell):
 
 
 def test_keep_and_recompute_reach_the_solver(shell):
-    shell.run("plan nets.py:build -b 90% --recompute 'blocks.[23]' --keep blocks.0 -o plan.json")
+    shell.run(
+        "plan nets.py:build -b 90% --exact --recompute 'blocks.[23]' --keep blocks.0 -o plan.json"
+    )
     plan = autoremat.Plan.load("plan.json")
     blocks = module_tree("", plan.problem, plan.schedule).children["blocks"].children
     assert [bool(block.recomputed_bytes) for block in blocks.values()] == [0, 0, 1, 1]
