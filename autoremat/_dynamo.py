@@ -40,6 +40,7 @@ _SETTINGS = {
     "optimize_ddp": False,
     "recompile_limit": 64,  # the caller has a lower limit of its own
     "run_gc_after_compile": False,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # the plan takes the checkpoint's place
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,  # a weight may be cast or frozen in place
     "specialize_float": True,

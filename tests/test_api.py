@@ -10,6 +10,7 @@ import pytest
 import torch
 from against_eager import assert_same, check, observe
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import autoremat
 from autoremat import planner, solve
@@ -47,6 +48,24 @@ def test_a_loose_budget_recomputes_nothing(x):
     plan, ours, eager = check(Net(), "1GiB", x)
     assert plan.extra_seconds == 0
     assert ours <= eager
+
+
+class SelfCheckpointing(Net):
+    def forward(self, x):
+        for each in self.blocks:
+            x = checkpoint(each, x, use_reentrant=False)
+        return x.square().mean()
+
+
+@pytest.mark.parametrize(("budget", "share"), [("1GiB", 1), ("80%", 0.8)])
+def test_a_models_own_checkpoints_are_its_baseline(budget, share, x):
+    model = SelfCheckpointing(12)
+    for each in model.blocks:
+        each[1] = nn.LayerNorm(32)
+    plan, ours, eager = check(model, budget, x)
+    assert plan.capture == "traced"
+    assert plan.baseline_peak_bytes == pytest.approx(eager, rel=0.1)
+    assert ours <= share * eager * 1.02
 
 
 def test_the_first_training_call_plans(x):

@@ -20,6 +20,7 @@ from autoremat import _dynamo, _torch
 from autoremat.capture.channels_last import channels_last, means_the_same
 from autoremat.capture.fake_layouts import fake_result
 from autoremat.capture.ir import Call, Ref, Value, leaves, plain
+from autoremat.capture.lifetimes import Lifetimes
 from autoremat.capture.operators import FUSED_RNNS
 from autoremat.capture.recorder import Recorder
 from autoremat.capture.step import EXPECT, INCOMING, Step
@@ -43,7 +44,7 @@ class Joint:
     """A step as traced, with the lifetimes that eager gives its storages."""
 
     step: Step
-    freed_at: dict[Value, int]
+    lifetimes: Lifetimes
     rearranged: Step
     """The same step, or one that differs from it by rounding, and splits or runs better."""
 
@@ -57,19 +58,19 @@ def trace_joint(
     With `relayout`, the rearranged step may keep its images channels-last.
     """
     require_plannable(len(module.graph.nodes))
-    step, freed_at = _trace(module, inputs, loss_only)
+    step, lifetimes = _trace(module, inputs, loss_only)
     tokenwise = by_token(module)
     rearranged = _trace(tokenwise, inputs, loss_only)[0] if tokenwise else step
     if relayout and (relaid := channels_last(tokenwise or module)):
         with contextlib.suppress(RuntimeError, ValueError):  # a view that needs eager's strides
             changed, _ = _trace(relaid, inputs, loss_only)
             rearranged = changed if means_the_same(changed, rearranged) else rearranged
-    return Joint(step, freed_at, rearranged)
+    return Joint(step, lifetimes, rearranged)
 
 
 def _trace(
     module: fx.GraphModule, inputs: Sequence[Any], loss_only: bool
-) -> tuple[Step, dict[Value, int]]:
+) -> tuple[Step, Lifetimes]:
     placeholders = module.graph.find_nodes(op="placeholder")
     examples = [node.meta["example_value"] for node in placeholders]
     recorder = _Recorder()
@@ -98,7 +99,7 @@ def _trace(
         saved=frozenset(value for call in recorder.calls[turn:] for value in call.reads),
     )
     _require_known_externals(step)
-    return step, freed_at
+    return step, Lifetimes.of(step, freed_at, recorder.checkpoints)
 
 
 def _require_known_externals(step: Step) -> None:
@@ -117,6 +118,7 @@ class _Recorder(Recorder):
     def __init__(self) -> None:
         super().__init__()
         self.constants: dict[Value, Tensor] = {}
+        self.checkpoints: list[range] = []
         self.sequence_numbers: list[int] = []
         self.labels: list[tuple[str, str]] = []
 
@@ -242,6 +244,7 @@ class _Interpreter(fx.Interpreter):
         result = _Interpreter(body, self.recorder).run(*args)
         if any(old.external for call in self.recorder.calls[start:] for old, _ in call.writes):
             raise Untraceable("its own checkpoint updates a buffer, which eager does twice")
+        self.recorder.checkpoints.append(range(start, len(self.recorder.calls)))
         return result
 
 

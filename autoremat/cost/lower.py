@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import accumulate
 
 import sympy
 
 from autoremat._torch import OpOverload
 from autoremat.capture.ir import Call, Value
+from autoremat.capture.lifetimes import Lifetimes
 from autoremat.capture.step import INCOMING, ROWS, START, Fused, Loop, Step, evaluator
 from autoremat.cost.costs import Cost, Costs
 from autoremat.cost.externals import protect
@@ -107,16 +107,9 @@ class Lowering:
         incoming = (call.makes[0] for call in self.step.calls if call.func is INCOMING)
         return sum(evaluator(sizes)(value.nbytes) for value in incoming)
 
-    def eager_timeline(self, freed_at: Mapping[Value, int], sizes: Sizes) -> Timeline:
-        """Memory when storages live as long as eager keeps them, which `freed_at` tells."""
-        evaluate, calls = evaluator(sizes), self.step.calls
+    def eager_timeline(self, lifetimes: Lifetimes, sizes: Sizes) -> Timeline:
         ops = (self.problem if sizes == self.sizes else self.at(sizes)).ops
-        change = [0] * (len(calls) + 1)
-        for position, call in enumerate(calls):
-            change[position] += sum(evaluate(v.nbytes) for v in call.outputs if v is not None)
-        for value, position in freed_at.items():
-            change[position] -= 0 if value.external else evaluate(value.nbytes)
-        levels = zip(accumulate(change), ops, strict=False)
+        levels = zip(lifetimes.held_bytes(self.step.calls, evaluator(sizes)), ops, strict=True)
         return timeline(ops, [held + op.workspace_bytes for held, op in levels])
 
     def _problem(self) -> Problem:

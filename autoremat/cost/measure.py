@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import time
 from dataclasses import dataclass
 from itertools import accumulate
@@ -62,11 +63,15 @@ def _made_up(operand: Any) -> Any:
 
 def _seconds(kernel: Kernel, args: Any, kwargs: Any, device: torch.device) -> float:
     wait = torch.get_device_module(device).synchronize
+    # Linux can leave out the time that a CPU kernel loses to other processes.
+    clock = (
+        time.thread_time if (device.type, sys.platform) == ("cpu", "linux") else time.perf_counter
+    )
     times: list[float] = []
     while len(times) < _MOST_REPEATS and sum(times) < _TIMING_SECONDS:
         wait(device)
-        start = time.perf_counter()
+        start = clock()
         kernel.func(*args, **kwargs)
         wait(device)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)

@@ -51,7 +51,7 @@ class Chooser:
     ) -> None:
         self.eager = Lowering(joint.step, sizes, costs)
         self.sizes, self.costs, self.planner = sizes, costs, planner
-        self._freed_at = joint.freed_at
+        self._lifetimes = joint.lifetimes
         self._steps = variants(joint, evaluator(sizes), options)
         self._lowerings: list[Lowering] = []
         self._link = link_to_host(costs.device) if options.offload and costs.measures else None
@@ -59,7 +59,7 @@ class Chooser:
         self._solve_seconds = 0.0
 
     def baseline(self, sizes: Sizes) -> Timeline:
-        return self.eager.eager_timeline(self._freed_at, sizes)
+        return self.eager.eager_timeline(self._lifetimes, sizes)
 
     def baseline_peak_bytes(self, sizes: Sizes) -> int:
         return highest_bytes(self.baseline(sizes))
@@ -83,7 +83,7 @@ class Chooser:
             return None
         lowering = chosen.lowering
         problem = lowering.at(sizes)
-        slack_bytes = lowering.incoming_bytes(sizes) + rescaling_slack_bytes(problem)
+        slack_bytes = self._slack_bytes(sizes) + rescaling_slack_bytes(problem)
         if chosen.transfers and (
             moved := self._with_transfers(replace(chosen, problem=problem, slack_bytes=slack_bytes))
         ):
@@ -95,6 +95,14 @@ class Chooser:
         """Schedules for `refit` to pick from, whether the sizes grow or shrink."""
         assert self._chosen is not None
         return self.planner.ladder(self._chosen.problem)
+
+    def _slack_bytes(self, sizes: Sizes) -> int:
+        """Taking over a model's own checkpoints must not make its step larger than it was."""
+        incoming_bytes, budget_bytes = self.eager.incoming_bytes(sizes), self.planner.budget_bytes
+        if budget_bytes is None or not self._lifetimes.dropped:
+            return incoming_bytes
+        eager_bytes = self.planner.needed_bytes(self.baseline_peak_bytes(sizes))
+        return max(incoming_bytes, budget_bytes - eager_bytes)
 
     def _best(self) -> Choice:
         """Fused kernels are slow to compile, so they compete on estimates until they are chosen."""
@@ -124,7 +132,7 @@ class Chooser:
         return None
 
     def _fastest(self) -> Choice | None:
-        room_bytes = self.planner.room_bytes(self.eager.incoming_bytes(self.sizes))
+        room_bytes = self.planner.room_bytes(self._slack_bytes(self.sizes))
         assert room_bytes is not None
         best: Choice | None = None
         for lowering in self._promising_first(room_bytes):
@@ -195,7 +203,7 @@ class Chooser:
         return self._recomputing(lowering)
 
     def _recomputing(self, lowering: Lowering, credit_bytes: int = 0) -> Choice:
-        slack_bytes = lowering.incoming_bytes(self.sizes)
+        slack_bytes = self._slack_bytes(self.sizes)
         solution = self.planner.solve(lowering.problem, slack_bytes - credit_bytes)
         self._solve_seconds += solution.solve_seconds
         return Choice(lowering, lowering.problem, solution, slack_bytes)
