@@ -1,4 +1,4 @@
-"""Every private TorchDynamo name that autoremat uses. Apart from `_torch`, as it is slow to load."""
+"""Every private TorchDynamo name in use. Apart from `_torch`, as it is slow to load."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ from autoremat.errors import Untraceable
 
 __all__ = ["HigherOrderOperator", "RecompileError", "is_tracing", "reset_code"]
 
-TRACING_ERRORS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit, Untraceable)
+# Dynamo wraps its own failures, except those of assertions.
+TRACING_ERRORS = exc.TorchDynamoException, exc.FailOnRecompileLimitHit, AssertionError, Untraceable
 
 _ASKS_IF_TRACED = "transformers.utils.import_utils.is_tracing"
 
@@ -51,7 +52,7 @@ _SETTINGS = {
 
 def settings(may_trace: bool) -> Any:
     """Dynamo's configuration around one call."""
-    return config.patch(**_SETTINGS, error_on_recompile=not may_trace)
+    return config.patch({**_SETTINGS, "error_on_recompile": not may_trace})
 
 
 def fake_mode() -> FakeTensorMode:
@@ -93,6 +94,8 @@ def tracing_like_eager() -> Iterator[None]:
     function = variables.UserFunctionVariable
     with contextlib.ExitStack() as stack:
         stack.enter_context(compile_lock)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"torch\._dynamo")  # advice on torch.compile
         stack.enter_context(mock.patch.object(fake_tensor.log, "disabled", True))  # bad input
         denying = _denying_the_trace(function.call_function)
         stack.enter_context(mock.patch.object(function, "call_function", denying))
@@ -211,7 +214,7 @@ def mark_varying(tensor: torch.Tensor, dim: int) -> None:
 
 
 def assuming_nothing() -> Any:
-    """A context in which reading a symbolic size as a number does not fix it for the whole trace."""
+    """A context in which reading a symbolic size as a number does not fix it for the trace."""
     shapes: Any = fake_mode().shape_env
     return shapes.suppress_guards()
 

@@ -302,7 +302,7 @@ def is_batched(gradient: torch.Tensor) -> bool:
 
 def no_vmap() -> Any:
     """A context that allows random operators, which a backward pass on batched gradients bars."""
-    key = torch._C._parse_dispatch_key("VmapMode")  # type: ignore[attr-defined]
+    key: Any = torch._C._parse_dispatch_key("VmapMode")
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
 
 

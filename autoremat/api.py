@@ -142,7 +142,7 @@ def budget_and_plan(budget: BudgetLike) -> tuple[Budget, Plan | None]:
     return parse_budget(budget), None
 
 
-def _forward(model: object, budget: BudgetLike, manual: Manual, **techniques: bool) -> Forward:
+def _forward(model: object, budget: BudgetLike, manual: Manual, **techniques: Any) -> Forward:
     """A new forward for `model`, beneath any that an earlier `optimize` made."""
     techniques["compile"] |= is_compiled(model) and not techniques["exact"]
     model = model.model if isinstance(model, Forward) else unwrapped(model)

@@ -43,7 +43,7 @@ class Kernel:
             return evaluate(operand) if isinstance(operand, sympy.Basic) else operand
 
         args, kwargs = map_operands(concrete, (call.args, call.kwargs))
-        outputs = tuple(value and concrete(Ref.whole(value)) for value in call.outputs)
+        outputs = tuple(concrete(value and Ref.whole(value)) for value in call.outputs)
         return cls(call.func, args, tuple(kwargs.items()), outputs)
 
     @property
@@ -58,8 +58,8 @@ class Kernel:
     @property
     def flops(self) -> int:
         """By PyTorch's formulas for products, convolutions and attention; else one per element."""
-        packet = getattr(self.func, "overloadpacket", None)
-        formula = flop_registry.get(_COUNTED_AS.get(packet, packet))
+        packet: Any = getattr(self.func, "overloadpacket", None)
+        formula: Any = flop_registry.get(_COUNTED_AS.get(packet, packet))
         if not hasattr(formula, "__wrapped__"):  # the others want real tensors, not shapes
             return max((layout.numel for layout in self.layouts), default=0)
         args, kwargs, outputs = map_operands(_shape, (self.args, dict(self.kwargs), self.outputs))

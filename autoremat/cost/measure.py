@@ -18,7 +18,7 @@ from autoremat.cost.kernel import Kernel
 
 log = logging.getLogger(__name__)
 
-_TIMING_SECONDS = 0.002  # a kernel is repeated until this is spent
+_TIMING_SECONDS = 0.04  # a kernel is repeated until this is spent
 _MOST_REPEATS = 5
 
 

@@ -18,6 +18,7 @@ from torch import nn
 
 from autoremat.api import restore
 from autoremat.capture.joint import Joint
+from autoremat.capture.lifetimes import Lifetimes
 from autoremat.capture.step import EXPECT, Step, needed_for
 from autoremat.cost.costs import Costs
 from autoremat.errors import BudgetError, Untraceable
@@ -204,7 +205,7 @@ class _Coverer:
 def _without_backward(joint: Joint) -> Joint:
     calls = tuple(call for call in joint.step.calls if call.forward)
     step = replace(joint.step, calls=calls, gradients={}, saved=frozenset())
-    return Joint(step, {}, step)
+    return Joint(step, Lifetimes({}, {}), step)
 
 
 def _alike(first: Trace, second: Trace) -> bool:

@@ -52,7 +52,7 @@ def grains(step: Step, evaluate: Evaluate) -> list[Grain]:
     numels = sorted(
         {evaluate(v.layout.numel) for v in _activations(step, forward=True)}, reverse=True
     )
-    found = []
+    found: list[Grain] = []
     for larger, smaller in itertools.pairwise([*numels, 0]):
         if larger >= _GAP * max(smaller, _SMALLEST_CHUNK):
             most_chunks = 64 if found else 16
@@ -108,7 +108,7 @@ class _Chunker:
         return [self.makers[value], *self.readers[value]]
 
     def chains(self) -> list[list[Call]]:
-        joined = nx.utils.UnionFind()
+        joined: nx.utils.UnionFind[Call] = nx.utils.UnionFind()
         for value in self.interior:
             joined.union(*self._touching(value))
         chains: dict[Call, list[Call]] = defaultdict(list)

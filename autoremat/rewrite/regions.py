@@ -18,7 +18,7 @@ import sympy
 from torch import Tensor, fx
 
 from autoremat.capture import operators
-from autoremat.capture.ir import Call, Value, map_operands
+from autoremat.capture.ir import Call, Ref, Value, map_operands
 from autoremat.capture.step import INCOMING, Loop
 from autoremat.cost.lower import Lowering
 from autoremat.offload.splice import Splicer
@@ -41,6 +41,11 @@ class Region:
     """The inputs whose gradients a backward region returns."""
     recomputed_ops: int = 0
 
+    @property
+    def modules(self) -> list[fx.GraphModule]:
+        """Its own module, and the bodies of its loops."""
+        return [each for each in self.module.modules() if isinstance(each, fx.GraphModule)]
+
 
 @dataclass(frozen=True)
 class Program:
@@ -61,7 +66,7 @@ class Program:
     def code(self) -> str:
         parts = []
         for region in (self.forward, *self.backward):
-            for module in region.module.modules():
+            for module in region.modules:
                 name = type(module).__name__
                 parts.append(module.code.strip().replace("forward(self, ", f"{name}(", 1))
         return "\n\n\n".join(parts) + "\n"
@@ -105,7 +110,7 @@ class _Rewriter:
         kept_outputs = tuple(
             index
             for index, output in enumerate(self.step.outputs)
-            if self.live.get(getattr(output, "value", None), -1) >= self.turn
+            if type(output) is Ref and self.live.get(output.value, -1) >= self.turn
         )
         starts = [self.turn, *ends]
         backward = tuple(

@@ -8,6 +8,7 @@ a gradient that flows from unused outputs alone is delivered as None.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from autoremat.capture.ir import Call, Ref, Value
 from autoremat.capture.step import INCOMING, Loop, Step
@@ -44,7 +45,7 @@ def _propagated(calls: Iterable[Call], found: Origins) -> Origins:
 def _through_loop(call: Call, found: Origins) -> Origins:
     body = call.func.body
     operands = [operand.value if type(operand) is Ref else None for operand in call.args]
-    outer = dict(zip(body.inputs[2:], (*operands, *call.makes), strict=True))
+    outer: dict[Any, Any] = dict(zip(body.inputs[2:], (*operands, *call.makes), strict=True))
     inside = _propagated(body.calls, {x: found[v] for x, v in outer.items() if v in found})
     writes = (pair for inner in body.calls for pair in inner.writes)
     return {outer[before]: inside[after] for before, after in writes if before in outer}

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from autoremat import _torch
 from autoremat.capture.ir import Layout
@@ -146,7 +146,7 @@ class Pass:
                 return region.module.forward(self.kept, *[inputs[i] for i in region.reads])
         except Exception as error:
             self.kept = {}
-            _name_the_place(error, region.module)
+            _name_the_place(error, region)
             raise
 
     def _changed(self, index: int) -> bool:
@@ -264,9 +264,9 @@ def _modified(what: str) -> str:
     )
 
 
-def _name_the_place(error: Exception, region: fx.GraphModule) -> None:
+def _name_the_place(error: Exception, region: Region) -> None:
     """Add the user's module and line, found from the innermost generated line that failed."""
-    modules = {module.forward.__code__: module for module in region.modules()}
+    modules = {module.forward.__code__: module for module in region.modules}
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
     for module, number in ((modules[f.f_code], n) for f, n in frames if f.f_code in modules):
         name = re.split(r"\W", module.code.splitlines()[number - 1].strip())[0]

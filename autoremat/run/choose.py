@@ -89,7 +89,7 @@ class Chooser:
         ):
             return moved
         solution = self.planner.refit(problem, slack_bytes)
-        return solution and Choice(lowering, problem, solution, slack_bytes)
+        return Choice(lowering, problem, solution, slack_bytes) if solution else None
 
     def ladder(self) -> list[Schedule]:
         """Schedules for `refit` to pick from, whether the sizes grow or shrink."""
