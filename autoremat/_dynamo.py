@@ -229,18 +229,24 @@ def size_guard(sizes: Sequence[torch.SymInt]) -> Callable[[int], bool]:
 
 def assignments() -> Iterator[tuple[str, Any, Any]]:
     """For a backend to call. Each attribute and item that the traced code rebinds, as its name, its
-    old value, and its new value if that is a constant."""
+    old value, and its new one: a constant, a tensor's node, or else an object of Dynamo's."""
     effects = symbolic_convert.InstructionTranslator.current_tx().output.side_effects
     for owner in effects.keepalive:
         variable: Any = effects.id_to_variable.get(id(owner))
         if variable is None or variable.source is None or not effects.is_modified(variable):
             continue
-        stores = effects.store_attr_mutations.get(variable, {})
+        stores: Any = effects.store_attr_mutations.get(variable, {})
         before = {name: getattr(owner, name, None) for name in stores}
         if isinstance(owner, dict) and isinstance(variable, variables.ConstDictVariable):
             items = variable.items.items()
             stores = {k.vt.as_python_constant(): v for k, v in items if v.source is None}
             before = owner
         for name, new in stores.items():
-            constant = new.as_python_constant() if new.is_python_constant() else new
-            yield str(name), before.get(name), constant
+            known = new.as_python_constant() if new.is_python_constant() else new
+            yield str(name), before.get(name), new.as_proxy().node if new.is_tensor() else known
+
+
+def was_read(attribute: str) -> bool:
+    """For a backend to call. Whether the trace depends on an attribute of this name."""
+    guards = symbolic_convert.InstructionTranslator.current_tx().output.guards
+    return any(guard.name.endswith(f".{attribute}") for guard in guards)

@@ -17,9 +17,10 @@ import torch
 from torch import nn
 
 from autoremat.api import restore
+from autoremat.capture.ir import Value
 from autoremat.capture.joint import Joint
 from autoremat.capture.lifetimes import Lifetimes
-from autoremat.capture.step import EXPECT, Step, needed_for
+from autoremat.capture.step import EXPECT, Step, evaluator, needed_for
 from autoremat.cost.costs import Costs
 from autoremat.errors import BudgetError, Untraceable
 from autoremat.exporting.examples import Examples
@@ -104,7 +105,7 @@ def _as_written(model: nn.Module) -> Iterator[None]:
 
 
 class _Planner(Planner):
-    """Leaves room for the copies that an export makes of its inputs."""
+    """Leaves room for the copies that an export makes of its inputs and buffers."""
 
     copied_bytes = 0
 
@@ -118,11 +119,10 @@ class _Planner(Planner):
 class _Coverer:
     def __init__(self, model: nn.Module, examples: Examples, options: Options) -> None:
         self.model, self.weights = model, Weights.of(model)
-        self.options = replace(options, compile=False)  # an export calls PyTorch's own kernels
+        self.options = replace(options, compile=False, offload=False)  # neither runtime has these
         require_same_model(options.saved, self.weights)
         self.found = Cover(examples)
         self.planner = _Planner(options.budget, options.saved, options.manual)
-        self.planner.copied_bytes = examples.copied_bytes
         self.costs: dict[torch.device, Costs] = {}
         self.any_data = False
 
@@ -198,8 +198,21 @@ class _Coverer:
     def _solve(self, joint: Joint, batch_size: int) -> Choice:
         sizes = {x: batch_size for x in joint.step.inputs if isinstance(x, sympy.Symbol)}
         costs = self.costs.setdefault(joint.step.device, Costs(joint.step.device))
+        updated_bytes = sum(evaluator(sizes)(x.nbytes) for x in updated_then_read(joint.step))
+        self.planner.copied_bytes = self.found.examples.copied_bytes + updated_bytes
         chooser = Chooser(joint, sizes, costs, self.planner, self.options)
         return chooser.choose(self.weights.trainable_bytes)
+
+
+def updated_then_read(step: Step) -> set[Value]:
+    """Inputs such as a spectral norm's vectors. A recomputation reads copies of them, since another
+    forward pass may have updated them again by then."""
+    first: dict[Value, Value] = {}
+    found: set[Value] = set()
+    for call in (call for call in step.calls if call.forward):
+        found.update(first[value] for value in call.reads if value in first)
+        first |= {new: first.get(old, old) for old, new in call.writes if old.external}
+    return found
 
 
 def _without_backward(joint: Joint) -> Joint:

@@ -21,7 +21,7 @@ from autoremat._torch import OpOverload
 from autoremat.capture.ir import Value
 from autoremat.capture.step import EXPECT, INCOMING, Step, evaluator, needed_for
 from autoremat.errors import Untraceable
-from autoremat.exporting.cover import Cover, Planned
+from autoremat.exporting.cover import Cover, Planned, updated_then_read
 from autoremat.exporting.examples import order_of
 from autoremat.exporting.naming import name_variables
 from autoremat.exporting.python_files.runtime import VERSION
@@ -177,7 +177,7 @@ class _Plan:
             "forward_only": planned.forward_only,
             "bystanders": step.bystanders,
             "kept_outputs": program.kept_outputs,
-            "copied": self._places_of(lowering.protection.copied),
+            "copied": self._places_of(lowering.protection.copied | updated_then_read(step)),
             "written": self._places_of(written),
             "incoming": [
                 {"output": index, "key": key, "order": _order(gradients[index], lowering.sizes)}

@@ -19,6 +19,7 @@ from autoremat.capture.step import INCOMING
 from autoremat.errors import Untraceable
 from autoremat.exporting.composites import keep_batch_symbolic
 from autoremat.exporting.examples import Examples
+from autoremat.exporting.state import require_stateless
 
 Outline = dict[str, Any]
 """The shape of a result, as JSON. `build_result` in the Python runtime reads it."""
@@ -47,7 +48,7 @@ def trace(model: nn.Module, examples: Examples, any_data: bool) -> Trace:
     """Raises `Untraceable`. With `any_data`, a model that can avoids branching on its inputs."""
 
     def build(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
-        _require_stateless(inputs)
+        require_stateless(module, inputs, examples.tensors.values())
         result = _Result(module)
         keep_batch_symbolic(module)
         joint = trace_joint(module, inputs)
@@ -138,17 +139,6 @@ class _Result:
 def _has_one_loss(joint: Joint) -> bool:
     shapes = [call.makes[0].layout.shape for call in joint.step.calls if call.func is INCOMING]
     return len(shapes) > 1 and shapes.count(()) == 1
-
-
-def _require_stateless(inputs: Sequence[Any]) -> None:
-    """Without the model's Python, nothing would advance a counter or rebind a buffer."""
-    read = {id(x) for x in inputs if isinstance(x, Tensor)}
-    for name, old, new in _dynamo.assignments():
-        if id(old) in read or (isinstance(old, int | float) and old != new):
-            raise Untraceable(
-                f"it assigns to `{name}`, which only its Python can do. Keep such state in a "
-                "buffer, and update that in place"
-            )
 
 
 def _batch_symbols(

@@ -24,7 +24,7 @@ class TwoHeads(nn.Module):
         self.gain = torch.rand(32)
 
     def forward(self, x, extra, scale=1.0):
-        self.calls.add_(1)
+        self.calls += 1
         x = self.frozen(x * scale + extra["offset"]) * self.gain + self.shift
         for block in self.blocks:
             x = x + block(x)

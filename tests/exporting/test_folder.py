@@ -78,6 +78,11 @@ def rebind(self, x):
     return self.linear(x)
 
 
+def carry(self, x):
+    self.carried = self.linear(x if self.carried is None else x + self.carried).detach()
+    return self.linear(self.carried)
+
+
 @torch.library.custom_op("autoremat_tests::doubled", mutates_args=())
 def doubled(x: torch.Tensor) -> torch.Tensor:
     return 2 * x
@@ -91,6 +96,7 @@ STRANGER = nn.Linear(4, 4)
     ("forward", "reason"),
     [
         (count, "assigns to `calls`"),
+        (carry, "assigns to `carried`"),
         (rebind, "assigns to `average`"),
         (lambda self, x: self.linear(x) * random.random(), "Python's random module"),
         (lambda self, x: self.linear(x) if x.sum() > 0 else x, r"branching \(.*test_folder.py:\d+"),
@@ -102,12 +108,28 @@ STRANGER = nn.Linear(4, 4)
 )
 def test_a_refusal_gives_the_reason_and_leaves_nothing(tmp_path, forward, reason):
     model = Around(forward)
-    model.calls = 0
+    model.calls, model.carried = 0, None
     model.register_buffer("average", torch.zeros(()))
     with pytest.raises(ValueError, match=f"Cannot export Around: .*{reason}"):
         autoremat.export(model, tmp_path / "new" / "folder", X, "libtorch", "min")
     assert not any(tmp_path.iterdir())
     assert (model.calls, model.average, model.training) == (0, 0, True)
+
+
+def test_assignments_that_carry_no_state_are_no_obstacle(tmp_path, driver):
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(4.0)
+        self.steps += 1
+        self.latest = self.linear(x + self.table).detach()
+        print("called")
+        return self.linear(self.latest) * self.steps.clone()
+
+    model = Around(forward, linear=nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)))
+    model.table = model.latest = None
+    model.register_buffer("steps", torch.zeros(()))
+    export_both(model, tmp_path, X, budget="min")
+    require_as_eager(model, tmp_path, driver, Case((X,)), exact=True)
 
 
 def test_weights_tied_through_their_data_are_refused(tmp_path):

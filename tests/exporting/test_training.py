@@ -128,6 +128,21 @@ def test_forward_passes_in_flight_and_refilled_inputs(two_heads):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-3)
 
 
+def test_a_buffer_that_a_later_forward_pass_updates_is_recomputed_from_a_copy(tmp_path):
+    def forward(self, x):
+        self.count.add_(1)
+        for _ in range(4):
+            x = (self.linear(x) + self.count).sin()
+        return x.sum()
+
+    model, x = Around(forward), torch.randn(8192, 4)
+    model.register_buffer("count", torch.zeros(()))
+    loaded = load(export_both(model, tmp_path, x, budget="min") / "python")
+    for each in (model, loaded):
+        (each(x) + each(x)).backward()
+    torch.testing.assert_close(loaded.linear.weight.grad, model.linear.weight.grad)
+
+
 def test_weights_saved_in_cpp_load_in_python(two_heads, driver):
     folder, model = two_heads[1] / "libtorch", TwoHeads()
     run(driver, "module_weights", folder)
