@@ -130,6 +130,8 @@ def restore(model: Model) -> Model:
             delattr(module, method)
             if forward.replaced is not None:
                 setattr(module, method, forward.replaced)
+        elif buried := _beneath_wrappers(forward):
+            buried.restored = True
     return model
 
 
@@ -195,4 +197,4 @@ def _beneath_wrappers(forward: Any) -> Forward | None:
     """Other libraries may since have wrapped it, as accelerate does for autocast."""
     while forward is not None and not isinstance(forward, Forward):
         forward = getattr(forward, "__wrapped__", None)
-    return forward
+    return None if forward is None or forward.restored else forward

@@ -1,9 +1,11 @@
-"""Where a training step begins in the modules of other libraries."""
+"""How other libraries run a training step around the model."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
+import torch
 from torch import nn
 
 from autoremat._torch import compiled_module
@@ -39,3 +41,14 @@ def require_automatic_optimization(model: nn.Module) -> None:
             "cannot be planned as one. Optimize the networks that it calls instead, as in "
             "autoremat.optimize(module.generator, budget)."
         )
+
+
+def will_be_upcast(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether Accelerate, whose autocast surrounds this call, will copy such an output to fp32."""
+    accelerate = sys.modules.get("accelerate.state")
+    return (
+        dtype in (torch.float16, torch.bfloat16)
+        and torch.is_autocast_enabled(device.type)
+        and accelerate is not None
+        and accelerate.is_initialized()
+    )

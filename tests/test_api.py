@@ -29,6 +29,11 @@ class Net(nn.Module):
         return self.blocks(x).square().mean()
 
 
+class Summed(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).sum()
+
+
 @pytest.fixture
 def x():
     return torch.randn(1024, 32)
@@ -66,6 +71,16 @@ def test_a_models_own_checkpoints_are_its_baseline(budget, share, x):
     assert plan.capture == "traced"
     assert plan.baseline_peak_bytes == pytest.approx(eager, rel=0.1)
     assert ours <= share * eager * 1.02
+
+
+def test_a_frozen_weight_larger_than_the_budget_has_its_workspace_counted():
+    """The CPU's convolution reorders its weight, and was left unmeasured for being so large."""
+    model = nn.Sequential(nn.Conv2d(4, 512, 1), nn.Conv2d(512, 512, 3).requires_grad_(False))
+    x = torch.randn(2, 4, 4, 4)
+    needed_bytes = observe(autoremat.optimize(Summed(model), "min"), x).peak_bytes
+    assert needed_bytes > model[1].weight.nbytes
+    with pytest.raises(autoremat.BudgetError):
+        autoremat.analyze(Summed(model), needed_bytes // 2, (x,))
 
 
 def test_the_first_training_call_plans(x):

@@ -139,6 +139,18 @@ def test_an_mlp_never_holds_its_hidden_layer():
     assert ours < 4 * 4096 * 1024 / 2
 
 
+class Bag(nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids).sum(1).tanh().mean()
+
+
+def test_a_bag_of_embeddings_never_holds_its_tokens():
+    _, ours, _ = check(
+        Bag(100, 64, padding_idx=0), "min", torch.randint(100, (512, 64)), rounding=1e-5
+    )
+    assert ours < 4 * 512 * 64 * 64 / 4
+
+
 def test_masks_and_indices_come_back_bit_for_bit(monkeypatch):
     def compacted_only(joint, evaluate, options):
         yield compact(narrow_noise(tidy(joint.step, evaluate)), evaluate)

@@ -80,8 +80,6 @@ class Loop:
     chunks: int
     sums: frozenset[int]
     """The outputs that start at zero and add up over the chunks."""
-    overhead: frozenset[Call]
-    """The body's calls that the unchunked step would not make."""
     name = "chunked loop"
 
 

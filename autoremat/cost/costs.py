@@ -7,10 +7,15 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor, nn
 
+from autoremat._torch import OpOverload
 from autoremat.cache import Cache, digest, source_digest
+from autoremat.capture.ir import Layout, leaves
+from autoremat.capture.operators import may_write
 from autoremat.cost.devices import ROOFLINES, Roofline
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.measure import Measurement, measure
@@ -36,12 +41,24 @@ class Costs:
         self.name = stand_in.name if stand_in else _device_name(device)
         self.measurements: dict[Kernel, Measurement | None] = {}
         self._costs: dict[Kernel, Cost] = {}
+        self._weights: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
     def __getitem__(self, kernel: Kernel) -> Cost:
         """The measured cost if `measure` got one, and otherwise the roofline's."""
         if (cost := self._costs.get(kernel)) is None:
             cost = self._costs[kernel] = self._cost(kernel)
         return cost
+
+    def estimate(self, kernel: Kernel) -> float:
+        """The roofline's seconds."""
+        half = any(x.dtype in (torch.float16, torch.bfloat16) for x in kernel.layouts)
+        return self.roofline.seconds(kernel.flops, kernel.moved_bytes, half)
+
+    def lend(self, tensors: Iterable[object]) -> None:
+        """Let measuring read the weights among these, since a frozen one may exceed the budget."""
+        for x in tensors:
+            if type(x) is nn.Parameter and x.layout == torch.strided and x.is_floating_point():
+                self._weights[_key(x)] = x
 
     def allocated_bytes(self, nbytes: int) -> int:
         """What the allocator takes for a storage of this size."""
@@ -58,26 +75,45 @@ class Costs:
         try:
             with ThreadPoolExecutor(1) as thread:
                 for kernel in new:
-                    if sum(layout.span_bytes for layout in kernel.layouts) <= limit_bytes:
-                        found = thread.submit(self._measurement, kernel, setting).result()
+                    borrowed = self._borrowed(kernel)
+                    own_bytes = sum(x.span_bytes for x in kernel.layouts)
+                    if own_bytes - sum(x.span_bytes for x in borrowed) <= limit_bytes:
+                        found = thread.submit(self._measurement, kernel, setting, borrowed).result()
                         self.measurements[kernel] = found
                         self._costs.pop(kernel, None)
         finally:
             generator.set_state(state)
 
-    def _measurement(self, kernel: Kernel, setting: str) -> Measurement | None:
+    def _measurement(
+        self, kernel: Kernel, setting: str, borrowed: dict[Layout, Tensor]
+    ) -> Measurement | None:
         key = digest(setting, kernel)
         found = _measurements.get(key)
-        if found is None and (found := measure(kernel, self.device)):
+        if found is None and (found := measure(kernel, self.device, borrowed)):
             _measurements.put(key, found)
         return found
 
     def _cost(self, kernel: Kernel) -> Cost:
-        flops = kernel.flops
         if found := self.measurements.get(kernel):
-            return Cost(found.seconds, found.workspace_bytes, flops)
-        half = any(x.dtype in (torch.float16, torch.bfloat16) for x in kernel.layouts)
-        return Cost(self.roofline.seconds(flops, kernel.moved_bytes, half), 0, flops)
+            return Cost(found.seconds, found.workspace_bytes, kernel.flops)
+        return Cost(self.estimate(kernel), 0, kernel.flops)
+
+    def _borrowed(self, kernel: Kernel) -> dict[Layout, Tensor]:
+        """Weights that the kernel can read in place of made-up operands."""
+        if isinstance(kernel.func, OpOverload) and may_write(kernel.func):
+            return {}
+        operands = (x for x in leaves(kernel.args) if type(x) is Layout)
+        found = {x: self._weights.get((x.span_bytes, x.dtype, x.device)) for x in operands}
+        return {
+            layout: weight.detach()
+            for layout, weight in found.items()
+            if weight is not None and _key(weight) == (layout.span_bytes, *layout[3:])
+        }
+
+
+def _key(weight: Tensor) -> tuple[int, torch.dtype, torch.device]:
+    """It changes when a weight is cast or moved, or when FSDP frees its storage."""
+    return min(weight.nbytes, weight.untyped_storage().nbytes()), weight.dtype, weight.device
 
 
 def _device_name(device: torch.device) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -91,16 +93,13 @@ class Lowering:
     def seconds(self) -> float:
         return sum(op.seconds for op in self.problem.ops)
 
-    @property
-    def chunking_share(self) -> float:
-        """The share of `seconds` that loops spend on work that eager does not do."""
-        overhead_seconds = sum(
-            op.seconds * self._trips(call.func)
-            for call, body in self.bodies.items()
-            for inner, op in zip(body.step.calls, body.problem.ops, strict=True)
-            if inner in call.func.overhead
-        )
-        return overhead_seconds and overhead_seconds / self.seconds
+    @functools.cached_property
+    def estimated_seconds(self) -> float:
+        """By the roofline. Unlike `seconds`, it does not move with the machine's load."""
+        counts = Counter(self.kernels.values())
+        own = sum(count * self.costs.estimate(kernel) for kernel, count in counts.items())
+        loops = self.bodies.items()
+        return own + sum(self._trips(call.func) * body.estimated_seconds for call, body in loops)
 
     def incoming_bytes(self, sizes: Sizes) -> int:
         """The gradients that the caller hands in, and may hold until the backward pass ends."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -30,13 +31,21 @@ class Measurement:
     """Those of each real result."""
 
 
-def measure(kernel: Kernel, device: torch.device) -> Measurement | None:
+def measure(
+    kernel: Kernel, device: torch.device, borrowed: Mapping[Layout, Tensor]
+) -> Measurement | None:
     """Returns None if the kernel rejects made-up data.
 
     Call this in a thread of its own, where the user's autocast, modes and profiler do not reach.
     """
+
+    def operand(x: Any) -> Any:
+        if type(x) is not Layout:
+            return x
+        return (borrowed[x] if x in borrowed else _made_up(x)).as_strided(x.shape, x.strides)
+
     try:
-        args, kwargs = map_operands(_made_up, (kernel.args, dict(kernel.kwargs)))
+        args, kwargs = map_operands(operand, (kernel.args, dict(kernel.kwargs)))
         with allocations(device) as changes:
             result = kernel.func(*args, **kwargs)
         strides = tuple(x.stride() if isinstance(x, Tensor) else None for x in leaves(result))
@@ -49,16 +58,12 @@ def measure(kernel: Kernel, device: torch.device) -> Measurement | None:
     return Measurement(seconds, max(0, max(accumulate(changes), default=0) - promised), strides)
 
 
-def _made_up(operand: Any) -> Any:
+def _made_up(layout: Layout) -> Tensor:
     """Zero is a valid index and a half a valid probability. Masks select the most they can."""
-    if type(operand) is not Layout:
-        return operand
-    dtype = operand.dtype
+    dtype = layout.dtype
     fill = 0.5 if dtype.is_floating_point else int(dtype == torch.bool)
-    flat = torch.full(
-        (operand.span_bytes // dtype.itemsize,), fill, dtype=dtype, device=operand.device
-    )
-    return flat.as_strided(operand.shape, operand.strides)
+    size = (layout.span_bytes // dtype.itemsize,)
+    return torch.full(size, fill, dtype=dtype, device=layout.device)
 
 
 def _seconds(kernel: Kernel, args: Any, kwargs: Any, device: torch.device) -> float:

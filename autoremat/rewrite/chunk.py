@@ -26,7 +26,7 @@ from autoremat.capture.step import INCOMING, Loop, Step, needed_for, substituted
 from autoremat.rewrite.build import Builder
 from autoremat.rewrite.dimensions import rule
 from autoremat.rewrite.loop import NotRowWise, make_loop
-from autoremat.rewrite.means import with_sums_for_means
+from autoremat.rewrite.splittable import splittable
 from autoremat.rewrite.tidy import has_effect, without_dead_calls
 
 aten = torch.ops.aten
@@ -62,7 +62,7 @@ def grains(step: Step, evaluate: Evaluate) -> list[Grain]:
 
 def chunk(step: Step, grain: Grain, evaluate: Evaluate) -> Step | None:
     """The step with its chains in loops, or None if it has none at this grain."""
-    step = with_sums_for_means(step, lambda value: evaluate(value.layout.numel) > grain.wide)
+    step = splittable(step, lambda layout: evaluate(layout.numel) > grain.wide)
     chunker = _Chunker(step, grain, evaluate)
     rewrites = [rewrite for chain in chunker.chains() if (rewrite := chunker.rewrite(chain))]
     while rewrites:
@@ -94,11 +94,11 @@ class _Chunker:
             for value in call.reads:
                 self.readers[value].append(call)
         wide = [v for v in _activations(step) if evaluate(v.layout.numel) > grain.wide]
-        splittable = {call for value in wide for call in self._touching(value) if rule(call)}
+        divisible = {call for value in wide for call in self._touching(value) if rule(call)}
         self.interior = {
             value
             for value in wide
-            if value not in self.results and splittable.issuperset(self._touching(value))
+            if value not in self.results and divisible.issuperset(self._touching(value))
         }
         self.wide = set(wide)
         for call in step.calls:  # a storage that is whole before a write is whole after it

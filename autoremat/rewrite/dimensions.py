@@ -115,6 +115,16 @@ def _convolution(call: Call) -> Rule:
     return list(map(_batch_first, operands, batched)), list(map(_batch_first, results, made))
 
 
+def _embedding(call: Call) -> Rule:
+    tokens = tuple(range(len(argument(call, "indices").layout.shape)))
+    return [(None, None), tokens], [(*tokens, None)]
+
+
+def _embedding_backward(call: Call) -> Rule | None:
+    (table, tokens), (vectors,) = _embedding(call)
+    return None if argument(call, "scale_grad_by_freq") else ([vectors, tokens], [table])
+
+
 def _select_backward(call: Call) -> Rule:
     labels = _except(len(call.makes[0].layout.shape), [argument(call, "dim")])
     return [tuple(label for label in labels if label is not None)], [labels]
@@ -134,6 +144,8 @@ _RULES = _table(
     (_along_dim, "_log_softmax _log_softmax_backward_data"),
     (_along_dim, "cat gather scatter_add scatter_add_ slice_backward"),
     (_select_backward, "select_backward"),
+    (_embedding, "embedding"),
+    (_embedding_backward, "embedding_dense_backward"),
     (_product, "mm addmm bmm baddbmm"),
     (_reduction, "sum mean amax argmax logsumexp"),
     (_layer_norm, "native_layer_norm native_layer_norm_backward"),

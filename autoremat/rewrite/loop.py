@@ -63,7 +63,7 @@ def make_loop(
     )  # fmt: skip
     outputs = tuple(body.outputs.values())
     sums = frozenset(n for n, value in enumerate(body.outputs) if value in body.sums)
-    loop = Loop(step, rows, chunks, sums, frozenset(body.overhead))
+    loop = Loop(step, rows, chunks, sums)
     args = (*body.symbols(), *map(Ref.whole, body.operands))
     last = calls[-1]
     return Call(loop, args, {}, outputs, (), last.forward, last.module, last.source), body.outputs
@@ -73,7 +73,6 @@ class _Body:
     def __init__(self, exported: Collection[Value], rows: Size, evaluate: Evaluate) -> None:
         self.exported, self.rows, self.evaluate = exported, rows, evaluate
         self.calls: list[Call] = []
-        self.overhead: set[Call] = set()
         self.chunks: dict[Value, Value] = {}
         """For each value made in the loop, the part of it that one trip makes."""
         self.sums: set[Value] = set()
@@ -118,8 +117,6 @@ class _Body:
             forward=False,
         )
         self.calls.append(part)
-        if is_replay:
-            self.overhead.add(part)
         for value in call.makes:
             if value in self.exported and not is_replay:
                 self._export(value, part)
@@ -226,7 +223,7 @@ class _Body:
 
     def _export(self, value: Value, part: Call) -> None:
         layout, chunk = value.layout, Ref.whole(self.chunks[value])
-        build, count = Builder(self.calls, part), len(self.calls)
+        build = Builder(self.calls, part)
         if value not in self.sums:
             output = self.outputs[value] = new_value(layout)
             rows = self._narrowed(layout, self._row_dims(Ref.whole(value)), START)
@@ -241,4 +238,3 @@ class _Body:
                 build.write(aten.addmm_.default, total, *part.args)
             else:
                 build.write(aten.add_.Tensor, total, chunk)
-        self.overhead.update(self.calls[count:])

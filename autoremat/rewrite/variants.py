@@ -28,9 +28,12 @@ def variants(joint: Joint, evaluate: Evaluate, options: Options) -> Iterator[Ste
 
 def _forms(plain: Step, rearranged: Step, evaluate: Evaluate, exact: bool) -> Iterator[Step]:
     yield plain
+    narrowed = _narrowed(plain)
+    if narrowed.calls != plain.calls:
+        yield narrowed
     chunked = iter(()) if exact else _chunked(_narrowed(tidy(rearranged, evaluate)), evaluate)
-    coarsest = next(chunked, None) or _narrowed(plain)
-    if coarsest.calls != plain.calls:
+    coarsest = next(chunked, narrowed)
+    if coarsest is not narrowed:
         yield coarsest
     if compacted := compact(coarsest, evaluate):
         yield compacted

@@ -240,7 +240,8 @@ class _RegionNode(torch.autograd.Function):
 
 
 def _storage_bytes(values: Iterable[Any]) -> int:
-    storages = {x.untyped_storage() for x in values if isinstance(x, Tensor)}
+    tensors = (x for x in values if isinstance(x, Tensor) and not _torch.is_batched(x))
+    storages = {x.untyped_storage() for x in tensors}
     return sum(storage.nbytes() for storage in storages)
 
 

@@ -20,7 +20,7 @@ from autoremat.rewrite.variants import variants
 from autoremat.solve import Problem, Schedule, Solution, lower_bound_bytes
 from autoremat.timeline import Timeline, highest_bytes
 
-_GOOD_ENOUGH = 0.01  # of the step's time: no other variant is tried for less
+_NEGLIGIBLE = 1.015  # a ratio of times for which no further variant is solved
 _CREDITS = (1, 0.7, 0.5, 0.25, 0)  # shares of what offload could hide, to count on in turn
 _WORTH_SHRINKING = 0.98  # a costlier variant must lower the smallest peak at least to this
 
@@ -31,6 +31,8 @@ class Choice:
     problem: Problem
     solution: Solution
     slack_bytes: int
+    overhead: float
+    """The variant's time without recomputation, as a multiple of the plainest variant's."""
     transfers: tuple[Transfer, ...] = ()
     """The solution's peak is that with these."""
 
@@ -39,8 +41,9 @@ class Choice:
         return self.solution.status != "over budget"
 
     @property
-    def seconds(self) -> float:
-        return self.lowering.seconds + self.solution.extra_seconds
+    def slowdown(self) -> float:
+        """The time with recomputation, as a multiple of the plainest variant's without."""
+        return self.overhead * (1 + self.solution.extra_seconds / (self.lowering.seconds or 1))
 
 
 class Chooser:
@@ -89,7 +92,9 @@ class Chooser:
         ):
             return moved
         solution = self.planner.refit(problem, slack_bytes)
-        return Choice(lowering, problem, solution, slack_bytes) if solution else None
+        return (
+            Choice(lowering, problem, solution, slack_bytes, chosen.overhead) if solution else None
+        )
 
     def ladder(self) -> list[Schedule]:
         """Schedules for `refit` to pick from, whether the sizes grow or shrink."""
@@ -135,40 +140,37 @@ class Chooser:
         room_bytes = self.planner.room_bytes(self._slack_bytes(self.sizes))
         assert room_bytes is not None
         best: Choice | None = None
-        for lowering in self._promising_first(room_bytes):
+        for lowering in self._promising(room_bytes):
+            if best and self._overhead(lowering) >= best.slowdown:
+                break
             bound_bytes = lower_bound_bytes(lowering.problem) - self._capacity_bytes(lowering)
             if bound_bytes > room_bytes or not self._measure(lowering):
                 continue
-            if best and lowering.seconds >= best.seconds:
-                continue
             choice = self._solve(lowering)
-            if choice.fits and best and choice.seconds >= best.seconds:
-                break
-            if choice.fits:
+            if choice.fits and (best is None or choice.slowdown < best.slowdown):
                 best = choice
-                if choice.solution.extra_seconds <= _GOOD_ENOUGH * lowering.seconds:
+                if choice.slowdown <= choice.overhead * _NEGLIGIBLE:
                     break
         return best
 
-    def _promising_first(self, room_bytes: int) -> Iterator[Lowering]:
-        """The plain step goes first if it fits as it is, and is skipped if the next is as fast."""
+    def _promising(self, room_bytes: int) -> Iterator[Lowering]:
+        """A variant that must recompute is skipped if the next, which needs less, is as fast."""
         lowerings = self._variants()
-        plain = next(lowerings)
-        if unplanned_peak_bytes(plain.problem) <= room_bytes:
-            yield plain
-            yield from lowerings
-            return
-        second = next(lowerings, None)
-        outdone = (
-            second
-            and self._measure(second)
-            and second.seconds <= plain.seconds * (1 + _GOOD_ENOUGH)
-        )
-        if not outdone:
-            yield plain
-        if second:
-            yield second
-        yield from lowerings
+        current: Lowering | None = next(lowerings)
+        while current:
+            fits = unplanned_peak_bytes(current.problem) <= room_bytes
+            if fits:
+                yield current
+            following = next(lowerings, None)
+            limit = self._overhead(current) * _NEGLIGIBLE
+            if not fits and (not following or self._overhead(following) > limit):
+                yield current
+            current = following
+
+    def _overhead(self, lowering: Lowering) -> float:
+        """By estimates, since variants are timed one after another and the load may change."""
+        plain_seconds = self._lowerings[0].estimated_seconds
+        return lowering.estimated_seconds / plain_seconds if plain_seconds else 1.0
 
     def _smallest(self) -> Choice:
         best: Choice | None = None
@@ -206,7 +208,7 @@ class Chooser:
         slack_bytes = self._slack_bytes(self.sizes)
         solution = self.planner.solve(lowering.problem, slack_bytes - credit_bytes)
         self._solve_seconds += solution.solve_seconds
-        return Choice(lowering, lowering.problem, solution, slack_bytes)
+        return Choice(lowering, lowering.problem, solution, slack_bytes, self._overhead(lowering))
 
     def _capacity_bytes(self, lowering: Lowering) -> int:
         return self._link.capacity_bytes(lowering.problem) if self._link else 0

@@ -88,6 +88,9 @@ def _obstacle(session: Session) -> str | None:
 class Forward:
     """Copies and pickles as its model and options alone; a copy plans again at its first step."""
 
+    restored = False
+    """Set in place of removing it, where another library has since wrapped it."""
+
     def __init__(
         self, model: Any, options: Options, replaced: Any = None, method: str = "forward"
     ) -> None:
@@ -119,6 +122,7 @@ class Forward:
 
     @torch.compiler.disable(reason=_COMPILE_INSTEAD)  # a trace would bypass the plan
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or _inside_a_step.get():  # the outer plan covers this model
+        covered = _inside_a_step.get()  # by the plan of an enclosing model
+        if covered or self.restored or not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
         return self.runner.run(args, kwargs)

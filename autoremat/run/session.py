@@ -85,6 +85,8 @@ class Session:
     def costs(self, device: torch.device) -> Costs:
         if device not in self._costs:
             self._costs[device] = Costs(device, self._stand_in)
+            if isinstance(self.model, nn.Module):
+                self._costs[device].lend(self.model.parameters())
         return self._costs[device]
 
     @contextlib.contextmanager

@@ -105,6 +105,7 @@ class Graph:
         self.step = step = self._joint.step
         _require_repeatable(step)
         self._device = step.device
+        session.costs(self._device).lend(inputs)
         self._eager = _with_current_autocast(module, self._device)
         self._conditions, self._outcomes = _conditions(step)
         self._symbols = {i: x for i, x in enumerate(step.inputs) if isinstance(x, sympy.Symbol)}
@@ -164,19 +165,19 @@ class Graph:
             raise self._session.planner.refuse(choice.problem, solution, choice.slack_bytes)
         runnable, code = self._runnable(lowering, solution.schedule, choice.transfers)
         seconds = sum(op.seconds for op in choice.problem.ops)
-        chunking_seconds = seconds * lowering.chunking_share
+        rewriting_seconds = seconds * max(0.0, 1 - 1 / choice.overhead)
         plan = self._session.conclude(
             choice.problem,
             replace(
                 solution,
-                extra_seconds=solution.extra_seconds + chunking_seconds,
-                bound_seconds=solution.bound_seconds + chunking_seconds,
+                extra_seconds=solution.extra_seconds + rewriting_seconds,
+                bound_seconds=solution.bound_seconds + rewriting_seconds,
             ),
             costs=lowering.costs,
             capture="traced",
             baseline_peak_bytes=highest_bytes(baseline),
             baseline_timeline=baseline,
-            baseline_seconds=seconds - chunking_seconds,
+            baseline_seconds=seconds - rewriting_seconds,
             weights=self._weights,
             slack_bytes=choice.slack_bytes,
             notes=(*lowering.step.notes, *_offload_notes(choice)),

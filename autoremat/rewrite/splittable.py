@@ -1,4 +1,4 @@
-"""Writes means as sums over counts, since only a sum can be added up chunk by chunk."""
+"""Respells the wide calls that can be split into chunks only in another form."""
 
 from __future__ import annotations
 
@@ -7,30 +7,40 @@ from dataclasses import replace
 
 import torch
 
-from autoremat.capture.ir import Call, Layout, Ref, Value
+from autoremat.capture.ir import Call, Layout, Ref
 from autoremat.capture.step import Step
 from autoremat.rewrite.build import Builder
 from autoremat.rewrite.dimensions import MEAN, SUM
 
 aten = torch.ops.aten
 
-_LIKELIHOODS = aten.nll_loss_forward.default, aten.nll_loss2d_forward.default
 
-
-def with_sums_for_means(step: Step, is_wide: Callable[[Value], bool]) -> Step:
-    """Means in float16 stay as they are, because their sums could overflow."""
+def splittable(step: Step, is_wide: Callable[[Layout], bool]) -> Step:
     calls: list[Call] = []
     for call in step.calls:
-        summable = call.func in (*_LIKELIHOODS, aten.mean.default) and is_wide(call.reads[0])
-        if not summable or call.makes[0].layout.dtype == torch.float16:
-            calls.append(call)
-        elif call.func in _LIKELIHOODS:
-            _likelihood(call, Builder(calls, call))
+        respell = _RESPELLINGS.get(call.func)
+        wide = respell and is_wide(call.refs[0].layout)
+        if respell and wide and call.makes[0].layout.dtype != torch.float16:  # sums would overflow
+            respell(call, Builder(calls, call))
         else:
-            build, (mean,) = Builder(calls, call), call.makes
-            total = build.call(aten.sum.default, mean.layout, *call.args, **call.kwargs)
-            build.call(aten.div.Scalar, mean, total, call.args[0].layout.numel)
+            calls.append(call)
     return step.with_calls(calls)
+
+
+def _mean(call: Call, build: Builder) -> None:
+    """Only a sum can be added up chunk by chunk."""
+    (mean,) = call.makes
+    total = build.call(aten.sum.default, mean.layout, *call.args, **call.kwargs)
+    build.call(aten.div.Scalar, mean, total, call.args[0].layout.numel)
+
+
+def _embedding_gradient(call: Call, build: Builder) -> None:
+    """The kernel copies a broadcast gradient in full. Out in the open, that copy can be split."""
+    gradient, *rest = call.args
+    if 0 in gradient.layout.strides:
+        dense = Layout.contiguous(gradient.layout.shape, gradient.layout)
+        gradient = build.write(aten.copy_.default, build.empty(dense), gradient)
+    build.calls.append(replace(call, args=(gradient, *rest)))
 
 
 def _likelihood(call: Call, build: Builder) -> None:
@@ -51,3 +61,11 @@ def _likelihood(call: Call, build: Builder) -> None:
     total, args = replace(loss), (logits, target, weight, SUM, ignored)
     build.calls.append(replace(call, args=args, outputs=(total, replace(count))))
     build.call(aten.div.Tensor, loss, Ref.whole(total), Ref.whole(count))
+
+
+_RESPELLINGS = {
+    aten.embedding_dense_backward.default: _embedding_gradient,
+    aten.mean.default: _mean,
+    aten.nll_loss_forward.default: _likelihood,
+    aten.nll_loss2d_forward.default: _likelihood,
+}
