@@ -29,7 +29,7 @@ def catch_up_bytes(
     for order in orders:
         entry = tape.entries[order.entry]
         made = size(slot.index for slot in entry.makes if not slot.external)
-        reused = sum(old.nbytes for old, _ in entry.call.writes if old.index in order.drops)  # type: ignore[attr-defined]
+        reused = size(i for i in order.drops if tape.slots[i].successor in entry.makes)
         peak = max(peak, held + made - reused + problem.ops[ops[order.entry]].workspace_bytes)
         held += size(order.keeps) - size(order.drops)
     return peak

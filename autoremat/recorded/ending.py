@@ -15,6 +15,7 @@ from autoremat.recorded.passes import Pass, slot_of
 from autoremat.recorded.playback import Reach
 from autoremat.recorded.sharding import Unit
 from autoremat.recorded.tape import Tape
+from autoremat.stacks import will_be_upcast
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Ending:
     until_return: frozenset[int]
     """Held to the end of the forward pass, by the tape or by autocast's cache of weights."""
     casts: frozenset[int]
+    upcast: frozenset[int]
+    """Returned in half precision, to a caller that will replace them with copies in fp32."""
     trains: tuple[bool, ...]
     node_count: int
     root_count: int
@@ -52,9 +55,12 @@ class Remains:
         self.returned = tensors_in(output)
         self.tensors = _tensors([slot for slot in escaped if slot.index not in self.casts])
         indices = {id(storage): index for index, storage in self.storages.items()}
+        self.upcast: frozenset[int] = frozenset()
         for tensor in self.returned:
             if storages.is_dense(tensor, tape.fake) and id(tensor.untyped_storage()) in indices:
-                self.tensors.setdefault(indices[id(tensor.untyped_storage())], []).append(tensor)
+                index = indices[id(tensor.untyped_storage())]
+                self.tensors.setdefault(index, []).append(tensor)
+                self.upcast |= {index} if will_be_upcast(tensor.dtype, tensor.device) else set()
         left = [tensors[0] for tensors in self.tensors.values()]
         self.roots = _roots(self.returned, left, reach)
 
@@ -70,6 +76,7 @@ class Remains:
             loose=loose,
             until_return=frozenset(fixed | self.casts | run.unpacked),
             casts=self.casts,
+            upcast=self.upcast,
             trains=tuple(slot.trains for slot in tape.slots if slot.external),
             node_count=node_count,
             root_count=len(self.roots),
@@ -79,7 +86,7 @@ class Remains:
 
 
 def _tensors(slots: list[Slot]) -> dict[int, list[Tensor]]:
-    found = {slot.index: slot.tensor and slot.tensor() for slot in slots}
+    found = {slot.index: slot.tensor() for slot in slots if slot.tensor is not None}
     return {index: [tensor] for index, tensor in found.items() if tensor is not None}
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from autoremat import _torch
 from autoremat.capture.ir import Layout
-from autoremat.recorded.storages import fake_like
+from autoremat.recorded.storages import as_bytes, fake_like
 from autoremat.recorded.traits import traits_of
 
 
@@ -66,7 +66,7 @@ class _Operand:
 
     def zeros(self) -> Tensor:
         tensor = fake_like(self.layout)
-        tensor.untyped_storage().fill_(0)
+        as_bytes(tensor.untyped_storage()).zero_()
         return tensor
 
 

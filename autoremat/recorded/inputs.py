@@ -35,7 +35,7 @@ class Inputs:
     kind: Hashable
     """Equal for calls that may differ in size, but should meet the same backward kernels."""
     sizes: tuple[tuple[int, ...], ...]
-    options: Hashable
+    options: tuple[Any, ...]
     """The arguments that are not tensors."""
 
     @classmethod

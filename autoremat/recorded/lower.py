@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from autoremat._torch import OpOverload
 from autoremat.capture.ir import Call, Value
@@ -54,7 +55,9 @@ class Lowering:
         """The step as a pass runs it, or with `eager` as plain autograd does."""
         ending, slots = self.ending, self.tape.slots
         ops = list(self._forward())
-        ops.append(self._hold(True, ending.casts if eager else ending.until_return))
+        last = self._hold(True, (ending.casts if eager else ending.until_return) | ending.upcast)
+        upcast_bytes = self._bytes(slots[index] for index in ending.upcast)
+        ops.append(replace(last, workspace_bytes=upcast_bytes))  # and as much again is reserved
         held = self._saved_to_the_end() if eager else self._pins_by_work()
         for work in self.survey.works:
             self.work_of[len(ops)] = work
@@ -75,7 +78,7 @@ class Lowering:
     def reserved_slots(self) -> list[int]:
         """The slots of which one more copy is held than the ops account for."""
         overwritten = (slot.index for slot in self.tape.copies)
-        return [*self.sources.copied, *overwritten, *self.ending.loose]
+        return [*self.sources.copied, *overwritten, *self.ending.loose, *self.ending.upcast]
 
     def _forward(self) -> Iterator[Op]:
         dying, count = self._held_by_python(), 0

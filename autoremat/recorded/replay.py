@@ -87,7 +87,7 @@ class Replayer:
         entry = self.entries[order.entry]
         if (call := entry.again) is None:
             raise RuntimeError(_CHANGED.format(what="A result that cannot be computed again"))
-        operands = {slot: self._operand(slot) for slot in entry.reads}
+        operands: dict[Any, UntypedStorage] = {slot: self._operand(slot) for slot in entry.reads}
         for old, _ in call.writes:
             if not self._may_destroy(old, order):
                 operands[old] = storages.copy(operands[old])

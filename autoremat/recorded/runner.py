@@ -59,7 +59,7 @@ class Recorded:
         rehearsal = Rehearsal.find(self._known, inputs, room_bytes)
         guides = () if rehearsal else self._known.guides(inputs)
         guide = Guide(session.model, inputs, guides, room_bytes)
-        run = Pass(Tape(guide), session.stats, rehearsal and rehearsal.allows)
+        run = Pass(Tape(guide), session.stats, rehearsal.allows if rehearsal else None)
         with run.running(session.model):
             output = self._forward(*args, **kwargs)
         if rehearsal is not None and run.started_at is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from autoremat.cost.externals import protect
 from autoremat.recorded import storages
@@ -63,7 +64,7 @@ class Sources:
         firsts: dict[int, list[int]] = {}
         for index, first in self.pins.items():
             firsts.setdefault(first, []).append(index)
-        chain = None
+        chain: Any = None
         for handle in filter(None, handles):
             if indices := firsts.get(handle.index):
                 pins = {index: replayer.held.pop(index) for index in indices}

@@ -177,8 +177,9 @@ class Survey:
             if leaf is not None and not self._can_take(leaf, gradient):
                 with self._working("gradient copy", self._work.module, [gradient]) as made:
                     made.append(gradient.clone(memory_format=torch.contiguous_format))
-                gradient = made[0]
-            self.results.append(self._value(gradient))
+                self.results += self._values(made)
+            else:
+                self.results.append(self._value(gradient))
             self.leaves[self.results[-1]] = id(leaf)
 
     def _can_take(self, leaf: Tensor, gradient: Tensor) -> bool:

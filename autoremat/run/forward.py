@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import logging
 import warnings
@@ -58,7 +59,9 @@ class Runner:
                 return traced(args, kwargs)
             except Untraceable as refusal:
                 log.debug("the step does not trace whole", exc_info=True)
-                reason = str(refusal)
+                reason, attempted = str(refusal), refusal.__cause__ is not None
+            if attempted:  # Dynamo's garbage holds every calling frame, and so this step's outputs
+                gc.collect()
             result = recorded(args, kwargs, self._notes(reason))  # raises what the model raises
             self.traced.give_up(reason)
             return result

@@ -84,7 +84,7 @@ class Row:
             f"{eager_bytes / 2**20:.1f}",
             "50%" if self.at_half else '`"min"`',
             f"{max(self.planned.peaks_bytes) / eager_bytes:.1%}",
-            f"{self.prediction_error:+.1%}",
+            f"{self.prediction_error:z.1%}",
             f"{plan.extra_seconds / plan.baseline_seconds:+.0%}",
             "yes" if self.in_budget else "NO",
             "yes" if self.equal else "NO",

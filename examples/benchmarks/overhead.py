@@ -1,6 +1,6 @@
 """What a step costs beside eager's, at lengths not seen before and with a loose budget.
 
-PYTHONPATH=examples python examples/benchmarks/overhead.py [WIDTH ...]
+python examples/benchmarks/overhead.py [WIDTH ...]
 """
 
 from __future__ import annotations

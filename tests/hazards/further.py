@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import inspect
 import itertools
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -625,6 +627,19 @@ def channels_last_later(wrap):
     first = step(model, net, torch.randn(8, 8, 16, 16))
     net.to(memory_format=torch.channels_last)
     return first, step(model, net, torch.randn(8, 8, 16, 16))
+
+
+@case
+def first_forward_abandoned(wrap):
+    """A failed trace left cycles that held the frames of its callers, with their results."""
+    model = stack_with(lambda x: x.tanh() * np.random.uniform(0.9, 1.1))
+    net = wrap(model)
+    gc.disable()
+    try:
+        freed = weakref.ref(net(batch()))() is None
+    finally:
+        gc.enable()
+    return freed, step(model, net, batch())
 
 
 # --- Shapes --------------------------------------------------------------------------

@@ -90,13 +90,12 @@ def local(gradient):
     return gradient.to_local() if hasattr(gradient, "to_local") else gradient
 
 
-def compare(eager, planned, step=None, share=0.53, **options):
+def compare(eager, planned, step=None, **options):
     eager_peaks, expected = train(eager, **options)
     peaks, gradients = train(planned, step, **options)
     plan = autoremat.get_plan(step or planned)
-    print(plan.capture, eager_peaks, peaks, plan.peak_bytes, plan.budget_bytes)
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
-    assert max(peaks) <= plan.budget_bytes <= share * max(eager_peaks)
+    assert max(peaks) <= plan.budget_bytes <= 0.51 * max(eager_peaks), (peaks, eager_peaks)
 
 
 def ddp_around_an_optimized_model():
@@ -121,7 +120,7 @@ def ddp_inside_an_optimized_function():
 
 def ddp_with_collectives_in_the_model():
     eager, planned = (replicate(Model(SharedNorm)) for _ in range(2))
-    autoremat.optimize(planned, ["min", "50%"][dist.get_rank()])
+    autoremat.optimize(planned, ["25%", "50%"][dist.get_rank()])
     compare(eager, planned)
 
 

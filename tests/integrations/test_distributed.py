@@ -25,7 +25,6 @@ def torchrun(*args):
 def failures(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     job = torchrun(folder)
-    print(job.stdout)
     assert job.returncode == 0, job.stderr
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 

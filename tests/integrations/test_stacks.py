@@ -152,6 +152,15 @@ def test_accelerate_in_bf16(optimize_first):
     assert_same_at_half(run)
 
 
+def test_restore_reaches_beneath_accelerates_wrapper():
+    model = Accelerator(cpu=True, mixed_precision="bf16").prepare(
+        autoremat.optimize(network(), 2000)
+    )
+    autoremat.restore(model)(batches()[0]).mean().backward()
+    with pytest.raises(ValueError, match="not optimized"):
+        autoremat.get_plan(model)
+
+
 def test_grad_scaler_skips_the_same_overflow(capture):
     def run(prepare):
         model, scaler = (

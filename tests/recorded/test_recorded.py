@@ -257,3 +257,12 @@ def test_a_func_transform_warns_that_the_budget_does_not_hold():
     model = autoremat.optimize(Net(depth=1), "min")
     with pytest.warns(UserWarning, match="budget does not hold"):
         torch.func.grad(model)(torch.randn(8, WIDTH))
+
+
+def test_modules_named_by_hand_are_kept_and_recomputed():
+    model = autoremat.optimize(Net(Wave), "1GiB", recompute="blocks.2", keep="blocks.1")
+    for _ in range(3):
+        peak(model, torch.randn(256, WIDTH))
+    code = autoremat.get_plan(model).code
+    assert "blocks.2" in code and "blocks.1" not in code
+    assert autoremat.get_stats(model).regions_recomputed >= 3
