@@ -46,11 +46,11 @@ def measure(
 
     try:
         args, kwargs = map_operands(operand, (kernel.args, dict(kernel.kwargs)))
+        # Timing goes first, and absorbs what happens only once: cuBLAS's buffer, autotuning.
+        seconds = _seconds(kernel, args, kwargs, device)
         with allocations(device) as changes:
             result = kernel.func(*args, **kwargs)
         strides = tuple(x.stride() if isinstance(x, Tensor) else None for x in leaves(result))
-        del result
-        seconds = _seconds(kernel, args, kwargs, device)
     except (RuntimeError, IndexError, ValueError) as error:
         log.debug("estimating %s, which could not be measured: %s", kernel.func, error)
         return None
@@ -73,7 +73,7 @@ def _seconds(kernel: Kernel, args: Any, kwargs: Any, device: torch.device) -> fl
         time.thread_time if (device.type, sys.platform) == ("cpu", "linux") else time.perf_counter
     )
     times: list[float] = []
-    while len(times) < _MOST_REPEATS and sum(times) < _TIMING_SECONDS:
+    while len(times) < 2 or (len(times) < _MOST_REPEATS and sum(times) < _TIMING_SECONDS):
         wait(device)
         start = clock()
         kernel.func(*args, **kwargs)
