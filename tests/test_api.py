@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autoremat
 from autoremat import planner, solve
+from autoremat.run import graph
 
 
 def block():
@@ -151,11 +152,9 @@ def test_a_share_is_fixed_at_the_first_call(x):
 
 
 def test_changing_batch_sizes_are_traced_twice(x, monkeypatch):
-    from autoremat.run import traced
-
-    traces, trace_joint = [], traced.trace_joint
+    traces, trace_joint = [], graph.trace_joint
     monkeypatch.setattr(
-        traced, "trace_joint", lambda *a, **k: traces.append(1) or trace_joint(*a, **k)
+        graph, "trace_joint", lambda *a, **k: traces.append(1) or trace_joint(*a, **k)
     )
     plain = Net()
     model = autoremat.optimize(copy.deepcopy(plain), "1.5MiB", exact=True)

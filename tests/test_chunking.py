@@ -83,7 +83,7 @@ def test_a_scalar_loss_passes_through_the_head_once():
     model, inputs = LanguageModel(flat), tokens()
     loose, tight = (autoremat.analyze(model, b, inputs) for b in ("1GiB", LOGITS_BYTES // 2))
     flops = [sum(p.problem.ops[i].flops for i in p.schedule) for p in (loose, tight)]
-    assert flops[1] < 1.05 * flops[0]
+    assert flops[1] == pytest.approx(flops[0], rel=0.05)
 
 
 def test_the_loss_may_be_scaled_outside():

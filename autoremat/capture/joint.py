@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +19,7 @@ from autoremat import _dynamo, _torch
 from autoremat.capture.channels_last import channels_last, means_the_same
 from autoremat.capture.fake_layouts import fake_result
 from autoremat.capture.ir import Call, Ref, Value, leaves, plain
+from autoremat.capture.labels import input_names, module_path, source_line
 from autoremat.capture.lifetimes import Lifetimes
 from autoremat.capture.operators import FUSED_RNNS
 from autoremat.capture.recorder import Recorder
@@ -30,13 +30,6 @@ from autoremat.planner import require_plannable
 
 aten = torch.ops.aten
 _DEVICE = torch.ops.prim.device.default
-
-_PATH_ROOT = re.compile(r"L\['(self|function)'\]|L\['args'\]\[\d+\]|G\['__import_\w+'\]")
-_PATH_CELL = re.compile(r"\.__closure__\[\d+\]\.cell_contents")
-_PATH_PART = re.compile(r"\['([^']+)'\]|\[(\d+)\]|\.([^.\[,)]+)|, '([^']+)'\)")
-_PLUMBING = {"_modules", "__dict__"}
-_NAME_PLUMBING = {"", "l", "self", "modules", "parameters", "buffers"}
-_SOURCE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
 
 
 @dataclass(frozen=True)
@@ -89,7 +82,7 @@ def _trace(
     pairs = zip(handles, inputs, strict=True)
     step = Step(
         inputs=handles,
-        input_names=_input_names(placeholders),
+        input_names=input_names(placeholders),
         calls=tuple(recorder.calls),
         outputs=refs,
         gradients=gradients,
@@ -219,7 +212,7 @@ class _Interpreter(fx.Interpreter):
         self.recorder = recorder
 
     def run_node(self, node: fx.Node) -> Any:
-        self.recorder.label(_module_path(node), _source_line(node))
+        self.recorder.label(module_path(node), source_line(node))
         return super().run_node(node)
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -270,30 +263,3 @@ def _backward(roots: dict[int, Tensor], fakes: list[Any], recorder: _Recorder) -
         )
     pairs = zip(wanted, gradients, strict=True)
     return {index: recorder.ref(gradient) for index, gradient in pairs if gradient is not None}
-
-
-def _module_path(node: fx.Node) -> str:
-    """`blocks.3.mlp` from the likes of `L['self']._modules['blocks'][3].mlp`."""
-    stack = node.meta.get("nn_module_stack")
-    if not stack:
-        return ""
-    outermost, *inner = (path for path, _ in stack.values())
-    # A library's global module, such as Hugging Face's rotary embedding, is part of its caller.
-    own = (path for path in reversed(inner) if ("G['" in path) == ("G['" in outermost))
-    path = next(own, outermost)
-    path = _PATH_CELL.sub("", _PATH_ROOT.sub("", path))
-    parts = ("".join(groups) for groups in _PATH_PART.findall(path))
-    return ".".join(part for part in parts if part not in _PLUMBING)
-
-
-def _input_names(placeholders: Sequence[fx.Node]) -> tuple[str, ...]:
-    """`in_head_weight_7` from the likes of `l_self_modules_head_parameters_weight_`."""
-    words = ([w for w in node.name.split("_") if w not in _NAME_PLUMBING] for node in placeholders)
-    return tuple(f"{'_'.join(['in', *name])}_{index}" for index, name in enumerate(words))
-
-
-def _source_line(node: fx.Node) -> str:
-    """The innermost frame outside PyTorch."""
-    frames = _SOURCE_LINE.findall(node.stack_trace or "")
-    own = [frame for frame in frames[1:] if not frame[0].startswith(torch.__path__[0])]
-    return ":".join((own or frames)[-1]) if frames else ""

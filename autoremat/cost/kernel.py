@@ -13,8 +13,9 @@ from autoremat.capture.ir import Call, Evaluate, Layout, Ref, leaves, map_operan
 
 aten = torch.ops.aten
 
-# PyTorch's FLOP table lacks the CPU's attention, whose leading arguments are those of CUDA's.
+# PyTorch's FLOP table lacks these, whose leading arguments are those of an operator that it has.
 _COUNTED_AS = {
+    aten.addmm_: aten.addmm,
     aten._scaled_dot_product_flash_attention_for_cpu: aten._scaled_dot_product_flash_attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: (
         aten._scaled_dot_product_flash_attention_backward

@@ -10,7 +10,7 @@ from dataclasses import replace
 import sympy
 
 from autoremat._torch import OpOverload
-from autoremat.capture.ir import Call, Value
+from autoremat.capture.ir import Call, Ref, Value
 from autoremat.capture.lifetimes import Lifetimes
 from autoremat.capture.step import INCOMING, ROWS, START, Fused, Loop, Step, evaluator
 from autoremat.cost.costs import Cost, Costs
@@ -20,11 +20,13 @@ from autoremat.cost.rescale import rescale
 from autoremat.rewrite.inplace import overwritable
 from autoremat.solve.problem import Op, Problem
 from autoremat.solve.simulate import unplanned_peak_bytes
+from autoremat.stacks import will_be_upcast
 from autoremat.timeline import Timeline, timeline
 
 Sizes = Mapping[sympy.Symbol, int]
 
 _FREE = Cost(0.0, 0, 0)
+_UPCAST_BYTES = 8  # for each element of an output: its copy in fp32, and the gradient of that
 
 
 class Lowering:
@@ -103,8 +105,10 @@ class Lowering:
 
     def incoming_bytes(self, sizes: Sizes) -> int:
         """The gradients that the caller hands in, and may hold until the backward pass ends."""
-        incoming = (call.makes[0] for call in self.step.calls if call.func is INCOMING)
-        return sum(evaluator(sizes)(value.nbytes) for value in incoming)
+        incoming = [call.makes[0].nbytes for call in self.step.calls if call.func is INCOMING]
+        outputs = (output.layout for output in self.step.outputs if type(output) is Ref)
+        upcast = [_UPCAST_BYTES * x.numel for x in outputs if will_be_upcast(x.dtype, x.device)]
+        return sum(map(evaluator(sizes), incoming + upcast))
 
     def eager_timeline(self, lifetimes: Lifetimes, sizes: Sizes) -> Timeline:
         ops = (self.problem if sizes == self.sizes else self.at(sizes)).ops

@@ -1,0 +1,43 @@
+"""The user's names for the nodes of Dynamo's graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+_PATH_ROOT = re.compile(r"L\['(self|function)'\]|L\['args'\]\[\d+\]|G\['__import_\w+'\]")
+_PATH_CELL = re.compile(r"\.__closure__\[\d+\]\.cell_contents")
+_PATH_PART = re.compile(r"\['([^']+)'\]|\[(\d+)\]|\.([^.\[,)]+)|, '([^']+)'\)")
+_PLUMBING = {"_modules", "__dict__"}
+_NAME_PLUMBING = {"", "l", "self", "modules", "parameters", "buffers"}
+_SOURCE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+def module_path(node: fx.Node) -> str:
+    """`blocks.3.mlp` from the likes of `L['self']._modules['blocks'][3].mlp`."""
+    stack = node.meta.get("nn_module_stack")
+    if not stack:
+        return ""
+    outermost, *inner = (path for path, _ in stack.values())
+    # A library's global module, such as Hugging Face's rotary embedding, is part of its caller.
+    own = (path for path in reversed(inner) if ("G['" in path) == ("G['" in outermost))
+    path = next(own, outermost)
+    path = _PATH_CELL.sub("", _PATH_ROOT.sub("", path))
+    parts = ("".join(groups) for groups in _PATH_PART.findall(path))
+    return ".".join(part for part in parts if part not in _PLUMBING)
+
+
+def input_names(placeholders: Sequence[fx.Node]) -> tuple[str, ...]:
+    """`in_head_weight_7` from the likes of `l_self_modules_head_parameters_weight_`."""
+    words = ([w for w in node.name.split("_") if w not in _NAME_PLUMBING] for node in placeholders)
+    return tuple(f"{'_'.join(['in', *name])}_{index}" for index, name in enumerate(words))
+
+
+def source_line(node: fx.Node) -> str:
+    """The innermost frame outside PyTorch."""
+    frames = _SOURCE_LINE.findall(node.stack_trace or "")
+    own = [frame for frame in frames[1:] if not frame[0].startswith(torch.__path__[0])]
+    return ":".join((own or frames)[-1]) if frames else ""
