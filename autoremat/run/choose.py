@@ -155,16 +155,17 @@ class Chooser:
 
     def _promising(self, room_bytes: int) -> Iterator[Lowering]:
         """A variant that must recompute is skipped if the next, which needs less, is as fast."""
-        lowerings = self._variants()
+        lowerings, limit = self._variants(), _NEGLIGIBLE
         current: Lowering | None = next(lowerings)
         while current:
             fits = unplanned_peak_bytes(current.problem) <= room_bytes
             if fits:
                 yield current
             following = next(lowerings, None)
-            limit = self._overhead(current) * _NEGLIGIBLE
-            if not fits and (not following or self._overhead(following) > limit):
-                yield current
+            if not following or self._overhead(following) > limit:
+                if not fits:
+                    yield current
+                limit = self._overhead(following or current) * _NEGLIGIBLE
             current = following
 
     def _overhead(self, lowering: Lowering) -> float:
