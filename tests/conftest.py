@@ -8,7 +8,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # Otherwise pytest gives this logger a handler, which turns on Dynamo's slow structured logging.
-logging.getLogger("torch.__trace").propagate = True
+_trace_log = logging.getLogger("torch.__trace")
+_trace_log.propagate = _trace_log.disabled = True
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -40,10 +40,11 @@ _TRANSFORMED = (
 class Recorded:
     """The user's `forward` runs for real, once for each call, and under ordinary autograd."""
 
-    def __init__(self, session: Session, forward: Callable[..., Any]) -> None:
-        self._session, self._forward = session, forward
+    def __init__(
+        self, session: Session, forward: Callable[..., Any], reach: Reach = Reach.LOSSES
+    ) -> None:
+        self._session, self._forward, self._reach = session, forward, reach
         self._known = Known()
-        self._reach = Reach.LOSSES
 
     def __call__(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str] = ()

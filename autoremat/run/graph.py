@@ -20,7 +20,7 @@ from autoremat.errors import Untraceable
 from autoremat.offload.transfers import Transfer
 from autoremat.options import Options
 from autoremat.plan import Plan
-from autoremat.recorded import Recorded
+from autoremat.recorded import Reach, Recorded
 from autoremat.rewrite.regions import rewrite, straight_line
 from autoremat.rewrite.tidy import has_effect
 from autoremat.run.autograd import Pass, Runnable
@@ -168,7 +168,7 @@ class _Detour:
     def __call__(self, function: Callable[..., Any], held_bytes: int) -> Callable[..., Any]:
         self.taken, limit = True, self._planner.budget_bytes
         budget = Budget("min") if limit is None else Budget("bytes", limit - held_bytes)
-        recorded = Recorded(Session(function, budget), function)
+        recorded = Recorded(Session(function, budget), function, Reach.RETURNED)
         return lambda *inputs: recorded(inputs, {})
 
 
