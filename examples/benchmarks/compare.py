@@ -50,6 +50,7 @@ class Result:
     theirs: dict[str, Point]
     ours: dict[str, Point]
     floor: Point
+    loose: Point
 
 
 class Contender:
@@ -79,9 +80,10 @@ def compare(name: str, compiled: bool, rounds: int) -> Result:
             rival = Contender(workload, model)
             theirs[label], ours[label] = against(eager, [rival, planned(rival.peak_bytes)], rounds)
         print(f"| {name} | {label} | {theirs[label]} | {ours[label]} |", flush=True)
-    (floor,) = against(eager, [planned("min")], rounds)
-    print(f'| {name} | `"min"`, of {eager.peak_bytes >> 20:,} MiB | | {floor} |', flush=True)
-    return Result(theirs, ours, floor)
+    floor, loose = against(eager, [planned("min"), planned(2 * eager.peak_bytes)], rounds)
+    print(f'| {name} | `"min"`, of {eager.peak_bytes >> 20:,} MiB | | {floor} |')
+    print(f"| {name} | twice eager's peak | | {loose} |", flush=True)
+    return Result(theirs, ours, floor, loose)
 
 
 def summarise(results: list[Result]) -> None:
@@ -100,9 +102,9 @@ def plot(results: dict[str, Result], path: Path) -> None:
 
     figure = Figure((10, 2.9 * -(-len(results) // 3)), layout="constrained")
     for number, (name, result) in enumerate(results.items(), start=1):
-        axes = figure.add_subplot(-(-len(results) // 3), 3, number, title=name, xlim=(0, 1))
+        axes = figure.add_subplot(-(-len(results) // 3), 3, number, title=name, xlim=(0, 1.05))
         axes.axhline(0, color="0.8", linewidth=1)
-        curve = sorted([result.floor, *result.ours.values()])
+        curve = sorted([result.floor, *result.ours.values(), result.loose])
         axes.plot(*zip(*curve, strict=True), "o-", label="autoremat")
         for (label, point), marker in zip(result.theirs.items(), "s^D", strict=True):
             axes.plot(*point, marker, label=label)
