@@ -1,6 +1,8 @@
 # Each target makes the virtual environment first, if need be.
 PYTHON ?= python3
 BIN := .venv/bin
+# Bytecode is written on first import, which spares each later process from compiling torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint benchmark
 

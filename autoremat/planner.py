@@ -125,18 +125,21 @@ class Planner:
         assert self.budget_bytes is not None
         minimum_bytes = self.needed_bytes(smallest.peak_bytes, slack_bytes)
         op = problem.ops[smallest.schedule[simulate(problem, smallest.schedule).peak_step]]
-        origin = ""
+        causes = ""
+        results_bytes = sum(problem.tensor_bytes[tensor] for tensor in problem.results)
+        if 2 * results_bytes > minimum_bytes:
+            causes += f" Outputs and new gradients alone take {format_bytes(results_bytes)}."
         if self.budget.kind == "share" and self._settled_earlier and self._settled_on_bytes:
-            origin = (
+            causes += (
                 f" The budget was fixed at the first call, as {self.budget.amount:.0%} of that "
                 f"input's {format_bytes(self._settled_on_bytes)}; a larger input needs more."
             )
         if self.manual:
-            origin += " That is with `keep=` and `recompute=` as given."
+            causes += " That is with `keep=` and `recompute=` as given."
         return BudgetError(
             f"Cannot fit {format_bytes(self.budget_bytes)}. The smallest plan found needs "
             f"{format_bytes(minimum_bytes)} ({minimum_bytes:,} bytes), peaking in "
-            f"`{op.module or 'the top module'}` at {op.name}.{origin} "
+            f"`{op.module or 'the top module'}` at {op.name}.{causes} "
             'Raise the budget, use "min" or shrink the batch.',
             minimum_bytes,
         )

@@ -138,6 +138,11 @@ def test_a_budget_error_tells_a_minimum_that_works(x):
     check(model, caught.value.minimum_bytes, x, rounding=1e-5)
 
 
+def test_a_refusal_says_when_gradients_fill_the_budget():
+    with pytest.raises(autoremat.BudgetError, match=r"new gradients alone take 1\.0 MiB"):
+        autoremat.optimize(torch.nn.Linear(512, 512), "50%", (torch.randn(2, 512),))
+
+
 def test_a_refused_step_has_no_effects(x):
     model = autoremat.optimize(Net(), "100kB")
     with pytest.raises(autoremat.BudgetError):
