@@ -7,7 +7,7 @@ through the next forward pass. `checkpoints` and `sharding` fit the model's own 
 into the same plan.
 """
 
-from autoremat.recorded.playback import Reach
+from autoremat.recorded.roots import Reach
 from autoremat.recorded.runner import Recorded
 
 __all__ = ["Reach", "Recorded"]

@@ -12,7 +12,7 @@ from autoremat.recorded import storages
 from autoremat.recorded.entries import Slot, Span
 from autoremat.recorded.inputs import tensors_in
 from autoremat.recorded.passes import Pass, slot_of
-from autoremat.recorded.playback import Reach
+from autoremat.recorded.roots import Reach, find_roots
 from autoremat.recorded.sharding import Unit
 from autoremat.recorded.tape import Tape
 from autoremat.stacks import will_be_upcast
@@ -44,7 +44,7 @@ class Ending:
 class Remains:
     """The tensors and storages behind an `Ending`."""
 
-    def __init__(self, tape: Tape, output: Any, reach: Reach) -> None:
+    def __init__(self, tape: Tape, output: Any, reach: Reach, nodes: range) -> None:
         self.storages = {
             slot.index: storage
             for slot, storage in tape.live()
@@ -62,7 +62,7 @@ class Remains:
                 self.tensors.setdefault(index, []).append(tensor)
                 self.upcast |= {index} if will_be_upcast(tensor.dtype, tensor.device) else set()
         left = [tensors[0] for tensors in self.tensors.values()]
-        self.roots = _roots(self.returned, left, reach)
+        self.roots = find_roots(self.returned, left, reach, nodes)
 
     def ending(self, tape: Tape, run: Pass, node_count: int) -> Ending:
         fixed = {slot.index for slot in tape.fixed if not slot.external}
@@ -88,16 +88,3 @@ class Remains:
 def _tensors(slots: list[Slot]) -> dict[int, list[Tensor]]:
     found = {slot.index: slot.tensor() for slot in slots if slot.tensor is not None}
     return {index: [tensor] for index, tensor in found.items() if tensor is not None}
-
-
-def _roots(returned: list[Tensor], left: list[Tensor], reach: Reach) -> list[Tensor]:
-    returned, left = ([x for x in some if x.grad_fn is not None] for some in (returned, left))
-    if reach is Reach.LOSSES and any(map(is_scalar, returned)):
-        returned = list(filter(is_scalar, returned))
-    if reach is not Reach.EVERYTHING and returned:
-        left = list(filter(is_scalar, left))
-    return list({id(tensor): tensor for tensor in returned + left}.values())
-
-
-def is_scalar(tensor: Tensor) -> bool:
-    return tensor.numel() == 1

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from autoremat.budget import format_bytes
-from autoremat.recorded.ending import Remains, is_scalar
+from autoremat.recorded.ending import Remains
 from autoremat.recorded.entries import UNSEEN
 from autoremat.recorded.lower import Lowering
+from autoremat.recorded.roots import is_scalar
 
 _WIDE = 1000  # classes, from which logits are worth chunking
 _MOST_NAMES = 3
@@ -22,7 +23,8 @@ def about(lowering: Lowering, remains: Remains) -> Iterator[str]:
 
 def _logits(remains: Remains) -> Iterator[str]:
     returned = [x for x in remains.returned if x.requires_grad and not x.is_nested]
-    wide = [x for x in returned if x.dim() > 1 and x.shape[-1] >= _WIDE]
+    roots = set(map(id, remains.roots))
+    wide = [x for x in returned if x.dim() > 1 and x.shape[-1] >= _WIDE and id(x) not in roots]
     if wide and any(map(is_scalar, returned)):
         nbytes = sum(x.numel() * x.element_size() for x in wide)
         yield (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Iterable
 
 from torch import UntypedStorage
@@ -12,18 +11,9 @@ from autoremat.recorded import storages
 from autoremat.recorded.entries import Slot
 from autoremat.recorded.program import Program, ancestry
 from autoremat.recorded.replay import Replayer
+from autoremat.recorded.roots import Reach
 
 _NO_BACKWARD = -1
-
-
-class Reach(enum.IntEnum):
-    """Which tensors are expected to get gradients from the caller."""
-
-    LOSSES = 0
-    """The scalars, provided that one is returned."""
-    RETURNED = 1
-    EVERYTHING = 2
-    """Also what the step left in attributes, lists and caches."""
 
 
 class Playback:

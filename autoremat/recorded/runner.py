@@ -21,9 +21,10 @@ from autoremat.recorded.guide import Guide
 from autoremat.recorded.inputs import Inputs, tensors_in
 from autoremat.recorded.known import Known
 from autoremat.recorded.passes import Pass, replayer_for
-from autoremat.recorded.playback import Playback, Reach
+from autoremat.recorded.playback import Playback
 from autoremat.recorded.rehearsal import Rehearsal
 from autoremat.recorded.rollback import rollback
+from autoremat.recorded.roots import Reach
 from autoremat.recorded.sources import watch_results
 from autoremat.recorded.steps import Fit
 from autoremat.recorded.tape import Tape
@@ -102,12 +103,12 @@ class Recorded:
     ) -> tuple[Remains, Fit]:
         session, tape = self._session, run.tape
         assert tape is not None
-        node_count = _torch.next_sequence_number() - run.first_node
+        nodes = range(run.first_node, _torch.next_sequence_number())
         tape.end()
         for slot, position in guide.freed_at.items():
             tape.freed_at[slot] = min(position, tape.freed_at.get(slot, position))
-        remains = Remains(tape, output, self._reach)
-        ending = remains.ending(tape, run, node_count)
+        remains = Remains(tape, output, self._reach, nodes)
+        ending = remains.ending(tape, run, len(nodes))
         with session.lock:
             fit = Fitting(session, run, inputs, remains, ending).find(
                 self._known, notes, untaped_bytes

@@ -14,7 +14,6 @@ import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +25,7 @@ from autoremat.recorded.entries import Entry
 from autoremat.recorded.faking import faking
 from autoremat.recorded.foreign import Foreign
 from autoremat.recorded.handles import Handle
+from autoremat.recorded.roots import Node, dependencies
 from autoremat.recorded.storages import fake_like
 from autoremat.recorded.tape import Tape
 from autoremat.recorded.work import Work
@@ -33,7 +33,6 @@ from autoremat.recorded.work import Work
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
 
-Node = Any
 Gradients = list[Tensor | None]
 
 # Under a dispatch mode some formulas call these on a new tensor, where they would write into it.
@@ -72,7 +71,7 @@ class Survey:
     def run(self, roots: Sequence[Tensor]) -> None:
         """Survey a backward pass in which each of `roots` gets a gradient."""
         starts = [(root.grad_fn, root.output_nr) for root in roots]
-        waiting = self._dependencies([node for node, _ in starts])
+        waiting = dependencies([node for node, _ in starts], self._is_ours)
         with _torch.no_autocast(), _torch.no_function_modes(), torch.no_grad(), faking():
             self.foreign.inspect(filter(self._is_ours, waiting))
             for node, position in starts:
@@ -95,18 +94,6 @@ class Survey:
 
     def _is_ours(self, node: Node) -> bool:
         return _torch.sequence_number(node) in self._nodes
-
-    def _dependencies(self, starts: list[Node]) -> dict[Node, int]:
-        waiting = dict.fromkeys(starts, 0)
-        pending = list(waiting)
-        while pending:
-            node = pending.pop()
-            for child, _ in node.next_functions if self._is_ours(node) else ():
-                if child is not None:
-                    if child not in waiting:
-                        pending.append(child)
-                    waiting[child] = waiting.get(child, 0) + 1
-        return waiting
 
     def _queued(self, node: Node) -> tuple[int, int, Node]:
         return -_torch.sequence_number(node), next(self._arrivals), node

@@ -224,6 +224,28 @@ def test_own_checkpoints_around_running_statistics_stay_as_they_are(own_checkpoi
     torch.testing.assert_close(planned.state_dict(), eager.state_dict())
 
 
+class WithAuxiliaryLoss(Net):
+    def forward(self, x):
+        auxiliary = x = self.blocks[0](x)
+        for block in self.blocks[1:]:
+            x = x + block(x)
+        return x, auxiliary.square().mean()
+
+
+@pytest.mark.parametrize("budget", ["30%", "min"])
+def test_an_output_beside_an_auxiliary_loss_is_planned_for_from_the_first_step(budget):
+    eager, planned = pair(WithAuxiliaryLoss(), budget)
+    x = torch.randn(2048, WIDTH)
+
+    def step(model):
+        model.zero_grad()
+        return measure_peak_bytes(lambda: torch.autograd.backward(model(x), [x, None]))
+
+    for _ in range(2):
+        assert step(planned) <= autoremat.get_plan(planned).budget_bytes < 0.31 * step(eager)
+        assert_same_gradients(eager, planned)
+
+
 def test_returned_logits_get_a_note():
     class Classifier(nn.Linear):
         def forward(self, x):
