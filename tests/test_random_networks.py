@@ -75,7 +75,7 @@ wirings = st.lists(
 )
 
 
-@settings(max_examples=15)
+@settings(max_examples=25)
 @given(wirings, st.sampled_from([0.0, 1e-4]), st.floats(0, 1))
 def test_any_budget_from_the_floor_up_holds(wiring, rounding, position):
     torch.manual_seed(0)
