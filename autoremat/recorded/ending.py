@@ -45,6 +45,8 @@ class Remains:
     """The tensors and storages behind an `Ending`."""
 
     def __init__(self, tape: Tape, output: Any, reach: Reach, nodes: range) -> None:
+        self.nodes = nodes
+        """The sequence numbers of the pass's own autograd nodes."""
         self.storages = {
             slot.index: storage
             for slot, storage in tape.live()
@@ -64,7 +66,7 @@ class Remains:
         left = [tensors[0] for tensors in self.tensors.values()]
         self.roots = find_roots(self.returned, left, reach, nodes)
 
-    def ending(self, tape: Tape, run: Pass, node_count: int) -> Ending:
+    def ending(self, tape: Tape, run: Pass) -> Ending:
         fixed = {slot.index for slot in tape.fixed if not slot.external}
         escaped = self.storages.keys() - self.casts
         loose = frozenset(escaped - self.tensors.keys() - fixed)
@@ -78,7 +80,7 @@ class Remains:
             casts=self.casts,
             upcast=self.upcast,
             trains=tuple(slot.trains for slot in tape.slots if slot.external),
-            node_count=node_count,
+            node_count=len(self.nodes),
             root_count=len(self.roots),
             checkpoints=tuple(run.checkpoints),
             units=tuple(run.units),

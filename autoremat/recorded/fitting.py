@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from autoremat._torch import next_sequence_number, view_base
+from autoremat._torch import view_base
 from autoremat.cost.rescale import rescaling_slack_bytes
 from autoremat.planner import require_plannable
 from autoremat.recorded import notes as noting
@@ -65,7 +65,7 @@ class Fitting:
         run, tape, ending = self._run, self._tape, self._ending
         require_plannable(len(tape.entries))
         handles = run.handles()
-        survey = run.surveyor = Survey(tape, handles, range(run.first_node, next_sequence_number()))
+        survey = run.surveyor = Survey(tape, handles, self._remains.nodes)
         try:
             survey.run(self._remains.roots)
         finally:

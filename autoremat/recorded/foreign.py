@@ -19,13 +19,13 @@ from autoremat import _torch
 from autoremat.capture.ir import Call, Ref, Value, leaves, map_operands
 from autoremat.recorded.entries import Entry, Slot
 from autoremat.recorded.handles import Handle
+from autoremat.recorded.roots import Node
 from autoremat.recorded.storages import fake_like
 from autoremat.recorded.tape import Tape
 from autoremat.recorded.work import Work
 
 log = logging.getLogger(__name__)
 
-Node = Any
 
 _RANDOM_STATE_BYTES = torch.get_rng_state().nbytes
 _GUESSED_TEMPORARIES = 3  # each as large as the largest tensor that the node is known to meet

@@ -108,7 +108,7 @@ class Recorded:
         for slot, position in guide.freed_at.items():
             tape.freed_at[slot] = min(position, tape.freed_at.get(slot, position))
         remains = Remains(tape, output, self._reach, nodes)
-        ending = remains.ending(tape, run, len(nodes))
+        ending = remains.ending(tape, run)
         with session.lock:
             fit = Fitting(session, run, inputs, remains, ending).find(
                 self._known, notes, untaped_bytes
