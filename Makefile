@@ -4,13 +4,16 @@ BIN := .venv/bin
 # Bytecode is written on first import, which spares each later process from compiling torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test fuzz lint benchmark
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+fuzz: .venv/installed
+	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._profiler import _ExperimentalConfig
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -37,28 +36,6 @@ def schema(func: OpOverload) -> torch.FunctionSchema:
 def version(tensor: torch.Tensor) -> int:
     """How often the tensor, or a view of it, has been written in place."""
     return tensor._version
-
-
-@contextlib.contextmanager
-def allocations(device: torch.device) -> Iterator[list[int]]:
-    """Yield a list that on exit holds the bytes this thread allocated (+) and freed (-), in order.
-
-    The legacy profiler is local to its thread, so it works beside a profiler of the user's, and it
-    leaves the CUDA allocator's peak statistics alone.
-    """
-    autograd = torch._C._autograd
-    state = torch._C._profiler.ProfilerState.CPU
-    config = torch._C._profiler.ProfilerConfig(
-        state, False, True, False, False, False, _ExperimentalConfig()
-    )
-    changes: list[int] = []
-    autograd._enable_profiler_legacy(config)
-    try:
-        yield changes
-    finally:
-        events = [event for thread in autograd._disable_profiler_legacy() for event in thread]
-    on_host = device.type == "cpu"
-    changes += [e.cpu_memory_usage() if on_host else e.cuda_memory_usage() for e in events]
 
 
 def next_sequence_number() -> int:

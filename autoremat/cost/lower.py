@@ -17,6 +17,7 @@ from autoremat.cost.costs import Cost, Costs
 from autoremat.cost.externals import protect
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.rescale import rescale
+from autoremat.reserve import NO_RESERVE, Reserve
 from autoremat.rewrite.inplace import overwritable
 from autoremat.solve.problem import Op, Problem
 from autoremat.solve.simulate import unplanned_peak_bytes
@@ -32,8 +33,10 @@ _UPCAST_BYTES = 8  # for each element of an output: its copy in fp32, and the gr
 class Lowering:
     """A step costed at given sizes. Op `i` is `step.calls[i]`, and tensor `i` is `values[i]`."""
 
-    def __init__(self, step: Step, sizes: Sizes, costs: Costs) -> None:
-        self.step, self.sizes, self.costs = step, sizes, costs
+    def __init__(
+        self, step: Step, sizes: Sizes, costs: Costs, reserve: Reserve = NO_RESERVE
+    ) -> None:
+        self.step, self.sizes, self.costs, self._reserve = step, sizes, costs, reserve
         self.values = [value for call in step.calls for value in call.makes if not value.external]
         self._evaluate = evaluate = evaluator(sizes)
         forward = (call for call in step.calls if call.forward)
@@ -81,15 +84,16 @@ class Lowering:
                         return False
         return all(body.layouts_hold() for body in self.bodies.values())
 
-    def at(self, sizes: Sizes) -> Problem:
+    def at(self, sizes: Sizes, reserve: Reserve = NO_RESERVE) -> Problem:
         """The problem at other sizes, with costs scaled from these."""
-        problem = rescale(self.problem, self._tensor_bytes(sizes))
+        problem = rescale(self._unreserved, self._tensor_bytes(sizes))
         ops = list(problem.ops)
         for index, call in enumerate(self.step.calls):
             if body := self.bodies.get(call):
                 inside = body.at(_first_chunk(call.func, sizes))
                 ops[index] = replace(ops[index], workspace_bytes=unplanned_peak_bytes(inside))
-        return replace(problem, ops=tuple(ops), reserved_bytes=self._copied_bytes(sizes))
+        problem = replace(problem, ops=tuple(ops), reserved_bytes=self._copied_bytes(sizes))
+        return reserve.added_to(problem)
 
     @property
     def seconds(self) -> float:
@@ -134,12 +138,13 @@ class Lowering:
                 overwrites=tuple(ids[v] for v in overwritable(call) if v not in borrowed),
             )
 
-        return Problem(
+        self._unreserved = Problem(
             tensor_bytes=tuple(self._tensor_bytes(self.sizes)),
             ops=tuple(map(op, self.step.calls)),
             results=tuple(ids[value] for value in self.step.results),
             reserved_bytes=self._copied_bytes(self.sizes),
         )
+        return self._reserve.added_to(self._unreserved)
 
     def _cost(self, call: Call) -> Cost:
         if call in self.kernels:

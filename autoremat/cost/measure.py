@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoremat._torch import allocations
+from autoremat._allocator import allocations
 from autoremat.capture.ir import Layout, leaves, map_operands
 from autoremat.cost.kernel import Kernel
 

@@ -22,6 +22,7 @@ from autoremat.recorded.sources import Sources
 from autoremat.recorded.steps import Fit, Step, sizes_of
 from autoremat.recorded.survey import Survey
 from autoremat.recorded.tape import Tape
+from autoremat.reserve import current_reserve
 from autoremat.run.session import Session, Weights
 from autoremat.solve.problem import Problem, Solution
 from autoremat.solve.simulate import simulate, unplanned
@@ -56,6 +57,8 @@ class Fitting:
     def _reaches(self, fit: Fit) -> bool:
         """Whether this pass can catch up with a known fit inside the budget."""
         step, plan, tape = fit.step, fit.plan, self._tape
+        if fit.reserve != current_reserve():
+            return False
         if not missing_slots(step, fit.program.keep, tape):
             return True
         peak_bytes = catch_up_bytes(step, plan.problem, plan.schedule, tape, self._remains)
@@ -85,7 +88,7 @@ class Fitting:
         )
 
     def _solve(self, step: Step, untaped_bytes: int) -> Fit:
-        planner, problem = self._planner, step.problem
+        planner, problem = self._planner, current_reserve().added_to(step.problem)
         if untaped_bytes:
             problem = replace(problem, reserved_bytes=problem.reserved_bytes + untaped_bytes)
         planner.settle(step.baseline_peak_bytes, step.costs.device, step.weights.trainable_bytes)
@@ -114,9 +117,10 @@ class Fitting:
             if step.ending.checkpoints:
                 planner.learn(step.problem, step.own_schedule)
             step.laddered = True
-        problem = step.at(self._sizes)
+        bare = step.at(self._sizes)
+        problem = current_reserve().added_to(bare)
         slack_bytes = step.incoming_bytes(problem) + rescaling_slack_bytes(problem)
-        own_bytes = simulate(problem, step.own_schedule).peak_bytes
+        own_bytes = simulate(bare, step.own_schedule).peak_bytes
         if (found := planner.refit(problem, self._ceiling(step, own_bytes, slack_bytes))) is None:
             return None
         solution = _as_run(step, problem, found)
@@ -125,7 +129,7 @@ class Fitting:
             slack_bytes = max(slack_bytes, peak_bytes - solution.peak_bytes)
         elif self._excess_bytes(step, problem, solution, peak_bytes) > 0:
             return None
-        baseline_bytes = own_bytes - problem.reserved_bytes + step.standing_bytes
+        baseline_bytes = own_bytes - bare.reserved_bytes + step.standing_bytes
         return self._conclude(step, problem, solution, slack_bytes, baseline_bytes)
 
     def _excess_bytes(
@@ -180,7 +184,9 @@ class Fitting:
             notes=step.notes,
             code=step.listing(solution.schedule),
         )
-        return Fit(step, self._inputs, self._sizes, plan, program, self._run.numels)
+        return Fit(
+            step, self._inputs, self._sizes, plan, program, self._run.numels, current_reserve()
+        )
 
 
 def _as_run(step: Step, problem: Problem, solution: Solution) -> Solution:

@@ -16,6 +16,7 @@ from autoremat.recorded.listing import listing
 from autoremat.recorded.lower import Lowering
 from autoremat.recorded.program import Order, Program, Stage, work_back
 from autoremat.recorded.sharding import groups_around
+from autoremat.reserve import Reserve
 from autoremat.run.session import Weights
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
@@ -169,6 +170,7 @@ class Fit:
     program: Program
     numels: list[int]
     """Those of the tensors that autograd saved, with zero for a weight."""
+    reserve: Reserve
 
     @cached_property
     def keep(self) -> frozenset[int]:

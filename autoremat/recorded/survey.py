@@ -125,6 +125,9 @@ class Survey:
     def _gradients(self, node: Node, gradients: Gradients) -> Gradients:
         if node.name() in _IDENTITIES:
             return gradients
+        if (count := getattr(node, "planned_gradients", None)) is not None:  # a deferred head's
+            edges = enumerate(node.next_functions)
+            return [_expected(*edge) if at < count and edge[0] else None for at, edge in edges]
         work = self._work
         with _torch.without_mode(self._recorder):
             formula = self.foreign.formula(node, work)

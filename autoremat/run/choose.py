@@ -16,6 +16,7 @@ from autoremat.offload.host import link_to_host
 from autoremat.offload.transfers import Transfer, peak_with, plan_transfers
 from autoremat.options import Options
 from autoremat.planner import Planner
+from autoremat.reserve import current_reserve
 from autoremat.rewrite.variants import variants
 from autoremat.solve import Problem, Schedule, Solution, lower_bound_bytes
 from autoremat.timeline import Timeline, highest_bytes
@@ -54,7 +55,7 @@ class Chooser:
     ) -> None:
         self.eager = Lowering(joint.step, sizes, costs)
         self.sizes, self.costs, self.planner = sizes, costs, planner
-        self._lifetimes = joint.lifetimes
+        self._lifetimes, self._reserve = joint.lifetimes, current_reserve()
         self._steps = variants(joint, evaluator(sizes), options)
         self._lowerings: list[Lowering] = []
         self._link = link_to_host(costs.device) if options.offload and costs.measures else None
@@ -85,7 +86,7 @@ class Chooser:
         if (chosen := self._chosen) is None:
             return None
         lowering = chosen.lowering
-        problem = lowering.at(sizes)
+        problem = lowering.at(sizes, current_reserve())
         slack_bytes = self._slack_bytes(sizes) + rescaling_slack_bytes(problem)
         if chosen.transfers and (
             moved := self._with_transfers(replace(chosen, problem=problem, slack_bytes=slack_bytes))
@@ -126,7 +127,7 @@ class Chooser:
         for step in self._steps:
             if any(map(self.planner.manual.keeps, _chunked_modules(step))):
                 continue  # loops run their ops a second time in backward
-            self._lowerings.append(Lowering(step, self.sizes, self.costs))
+            self._lowerings.append(Lowering(step, self.sizes, self.costs, self._reserve))
             yield self._lowerings[-1]
 
     def _saved(self) -> Choice | None:

@@ -21,6 +21,7 @@ from autoremat.offload.transfers import Transfer
 from autoremat.options import Options
 from autoremat.plan import Plan
 from autoremat.recorded import Reach, Recorded
+from autoremat.reserve import current_reserve
 from autoremat.rewrite.regions import rewrite, straight_line
 from autoremat.rewrite.tidy import has_effect
 from autoremat.run.autograd import Pass, Runnable
@@ -57,7 +58,7 @@ class Graph:
         self._weights = Weights.of(session.model, [x for x in inputs if isinstance(x, Tensor)])
         self._detour = _Detour(session)
         self._chooser: Chooser | None = None
-        self._plans: OrderedDict[tuple[int, ...], tuple[Plan, Runnable]] = OrderedDict()
+        self._plans: OrderedDict[Hashable, tuple[Plan, Runnable]] = OrderedDict()
         self._runnables: dict[Hashable, tuple[Runnable, str]] = {}
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -78,12 +79,11 @@ class Graph:
             found = self._conditions.forward([*inputs, *self.step.constants.values()])
             if tuple(map(bool, found)) != self._outcomes:
                 raise OtherBranch
-        key = tuple(inputs[index] for index in self._symbols)
+        sizes = {symbol: inputs[index] for index, symbol in self._symbols.items()}
+        key = *sizes.values(), current_reserve()
         if (prepared := self._plans.get(key)) is None:
             with self._session.planning():
-                prepared = self._plans[key] = self._prepare(
-                    dict(zip(self._symbols.values(), key, strict=True))
-                )
+                prepared = self._plans[key] = self._prepare(sizes)
                 if len(self._plans) > _REMEMBERED_SIZES:
                     self._plans.popitem(last=False)
         self._session.latest = prepared[0]

@@ -1,0 +1,46 @@
+"""Memory that a plan leaves free for work beside its step, such as a deferred output head's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+from autoremat.solve.problem import Problem
+
+
+@dataclass(frozen=True)
+class Reserve:
+    turn_bytes: int = 0
+    """Needed between the end of the forward pass and the start of the backward pass."""
+    lasting_bytes: int = 0
+    """Needed from then until the backward pass ends. Not part of `turn_bytes`."""
+
+    def added_to(self, problem: Problem) -> Problem:
+        """The problem with room for this. Its ops and tensors, and so its schedules, stay."""
+        turn = sum(op.forward for op in problem.ops)
+        if self == NO_RESERVE or not problem.ops:
+            return problem
+        ops, at = list(problem.ops), min(turn, len(problem.ops) - 1)
+        ops[at] = replace(ops[at], workspace_bytes=ops[at].workspace_bytes + self.turn_bytes)
+        reserved_bytes = problem.reserved_bytes + self.lasting_bytes
+        return replace(problem, ops=tuple(ops), reserved_bytes=reserved_bytes)
+
+
+NO_RESERVE = Reserve()
+_current = ContextVar("reserve", default=NO_RESERVE)
+
+
+def current_reserve() -> Reserve:
+    """That of the step which this thread is planning."""
+    return _current.get()
+
+
+@contextlib.contextmanager
+def reserving(reserve: Reserve) -> Iterator[None]:
+    token = _current.set(reserve)
+    try:
+        yield
+    finally:
+        _current.reset(token)
