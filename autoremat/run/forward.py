@@ -3,89 +3,17 @@
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
-import logging
-import warnings
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
 
-from autoremat import _torch
-from autoremat.errors import Untraceable
 from autoremat.options import Options
-from autoremat.plan import Plan
-from autoremat.recorded import Recorded
-from autoremat.recorded.sharding import is_sharded
-from autoremat.run.session import Session
-from autoremat.run.traced import Traced
-
-log = logging.getLogger(__name__)
+from autoremat.run.runner import Runner, inside_a_step
 
 _COMPILE_INSTEAD = "Call autoremat.optimize(model, budget, compile=True) in place of torch.compile."
-
-_inside_a_step = ContextVar("inside_a_step", default=False)
-
-
-class Runner:
-    """Runs a step as rewritten regions if it traces whole, and records it as it runs if not."""
-
-    def __init__(self, model: Any, forward: Callable[..., Any], options: Options) -> None:
-        self.session = Session(
-            model, options.budget, options.stand_in, options.saved, options.manual
-        )
-        self.traced = Traced(self.session, forward, options)
-        self.recorded = Recorded(self.session, forward)
-        self._compile = options.compile
-
-    def run(self, args: Any, kwargs: Any) -> Any:
-        output = self._either(self.traced, self.recorded, args, kwargs)
-        self.session.stats.steps += 1
-        return output
-
-    def plan(self, args: Any, kwargs: Any) -> Plan:
-        with torch.enable_grad():
-            return self._either(self.traced.plan, self.recorded.plan, args, kwargs)
-
-    def _either(self, traced: Any, recorded: Any, args: Any, kwargs: Any) -> Any:
-        entered = _inside_a_step.set(True)
-        try:
-            if obstacle := _obstacle(self.session):
-                return recorded(args, kwargs, self._notes(obstacle))
-            try:
-                return traced(args, kwargs)
-            except Untraceable as refusal:
-                log.debug("the step does not trace whole", exc_info=True)
-                reason, attempted = str(refusal), refusal.__cause__ is not None
-            if attempted:  # Dynamo's garbage holds every calling frame, and so this step's outputs
-                gc.collect()
-            result = recorded(args, kwargs, self._notes(reason))  # raises what the model raises
-            self.traced.give_up(reason)
-            return result
-        finally:
-            _inside_a_step.reset(entered)
-
-    def _notes(self, reason: str) -> tuple[str]:
-        note = f"Recorded as it runs, because it does not trace whole: {reason}."
-        if self._compile:
-            warnings.warn(f"autoremat keeps the budget but compiles nothing. {note}", stacklevel=1)
-        return (note,)
-
-
-def _obstacle(session: Session) -> str | None:
-    """What a trace would miss, and Dynamo's guards would not notice."""
-    if _torch.transforms_active():
-        return "it runs inside a transform or a mode"
-    if _torch.has_global_module_hooks():
-        return "there are global module hooks"
-    model = session.model
-    is_new = session.stats.steps == 0 and isinstance(model, nn.Module)
-    if is_new and any(map(nn.parameter.is_lazy, model.parameters())):  # type: ignore[attr-defined]
-        return "it has lazy modules to initialize"
-    return "its weights are sharded" if is_sharded(model) else None
 
 
 class Forward:
@@ -125,7 +53,6 @@ class Forward:
 
     @torch.compiler.disable(reason=_COMPILE_INSTEAD)  # a trace would bypass the plan
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        covered = _inside_a_step.get()  # by the plan of an enclosing model
-        if covered or self.restored or not torch.is_grad_enabled():
+        if inside_a_step.get() or self.restored:
             return self.__wrapped__(*args, **kwargs)
         return self.runner.run(args, kwargs)
