@@ -114,11 +114,12 @@ def handle_of(fake: Any, recorder: Recorder) -> Any:
 
 
 def run_forward(module: fx.GraphModule, fakes: list[Any], recorder: FakeRecorder) -> Sequence[Any]:
+    grad_enabled = torch.is_grad_enabled()
     outputs = _Interpreter(module, recorder).run(*fakes)
     torch.clear_autocast_cache()
-    if not torch.is_grad_enabled():
-        torch.set_grad_enabled(True)
-        raise Untraceable("it leaves gradients switched off")
+    if torch.is_grad_enabled() != grad_enabled:
+        torch.set_grad_enabled(grad_enabled)
+        raise Untraceable(f"it leaves gradients switched {'off' if grad_enabled else 'on'}")
     return outputs
 
 
