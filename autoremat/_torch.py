@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,10 +12,11 @@ from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.library import _scoped_library as scoped_library
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autoremat.intercept import intercepted
+from autoremat.undo import undoing
 
 __all__ = [
     "FakeTensor",
@@ -159,37 +159,56 @@ def packed_tensors(node: Any) -> list[Any]:
 
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 
-_entered: list[TorchDispatchMode] = []
-_entering = threading.Lock()
 
+class ThreadMode(TorchDispatchMode):
+    """A dispatch mode that leaves PyTorch's process-wide flags alone.
 
-@contextlib.contextmanager
-def entered_by_any_thread(mode: TorchDispatchMode) -> Iterator[None]:
-    """`with mode`, for a mode that threads may leave in another order than they entered it.
-
-    Each mode restores process-wide flags from its `old_*` attributes. Out of order, that would
-    leave them set for good, and `torch.compile` switched off.
+    Threads that set those in one order and restore them in another leave them set for good, which
+    switches `torch.compile` off.
     """
-    with _entering:
-        mode.__enter__()
-        _entered.append(mode)
-    try:
-        yield
-    finally:
-        with _entering:
-            for later in _entered[_entered.index(mode) + 1 :]:
-                for name in [name for name in vars(mode) if name.startswith("old_")]:
-                    vars(mode)[name], vars(later)[name] = vars(later)[name], vars(mode)[name]
-            _entered.remove(mode)
-            mode.__exit__(None, None, None)
+
+    def __enter__(self) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def dispatch_modes() -> list[Any]:
+    """This thread's, outermost first."""
+    return _get_current_dispatch_mode_stack()
+
+
+def set_dispatch_modes(modes: list[Any]) -> None:
+    while (now := dispatch_modes()) != modes[: len(now)]:
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes[len(now) :]:
+        torch._C._push_on_torch_dispatch_stack(mode)
 
 
 @contextlib.contextmanager
-def without_mode(mode: TorchDispatchMode) -> Iterator[None]:
-    """Suspend the innermost dispatch mode, which is `mode`."""
-    with torch.utils._python_dispatch._pop_mode_temporarily() as popped:
-        assert popped is mode
+def only_modes(modes: list[Any]) -> Iterator[None]:
+    """Put these dispatch modes in place of this thread's."""
+    with undoing(set_dispatch_modes, dispatch_modes()):
+        set_dispatch_modes(modes)
         yield
+
+
+def without_mode(mode: TorchDispatchMode) -> contextlib.AbstractContextManager[None]:
+    return only_modes([each for each in dispatch_modes() if each is not mode])
+
+
+def thread_state() -> Callable[[], None]:
+    """A function that brings back this thread's present grad mode and function modes."""
+    core: Any = torch._C
+    grad, functions = torch.is_grad_enabled(), core._get_torch_function_state()
+
+    def restore() -> None:
+        core._set_grad_enabled(grad)
+        core._set_torch_function_state(functions)
+
+    return restore
 
 
 def input_count(node: Any) -> int:
@@ -197,57 +216,71 @@ def input_count(node: Any) -> int:
     return len(node._input_metadata)
 
 
-_local = threading.local()
+Hooks = tuple[Callable[..., Any], Callable[..., Any]]
+"""A pack hook and an unpack hook."""
+
+_autograd: Any = torch._C._autograd
+
+
+def innermost_hooks() -> Hooks | None:
+    """The saved-tensor hooks that are in force in this thread."""
+    return _autograd._top_saved_tensors_default_hooks(True)
+
+
+def _pop_hooks_above(hooks: Hooks | None) -> None:
+    while innermost_hooks() not in (hooks, None):
+        _autograd._pop_saved_tensors_default_hooks()
+
+
+def _ensure_innermost(hooks: Hooks) -> None:
+    if innermost_hooks() != hooks:
+        _autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 @contextlib.contextmanager
-def saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> Iterator[None]:
+def saved_tensor_hooks(hooks: Hooks) -> Iterator[None]:
     """Hooks that step aside while `torch.func.grad` or its kin runs, which would reject them.
 
     PyTorch has no such option, so its two switches are intercepted.
     """
-    autograd: Any = torch._C._autograd
     aside = False
 
     def step_aside(disable: Any, *args: Any, **kwargs: Any) -> None:
         nonlocal aside
-        if own_hooks_innermost():
-            autograd._pop_saved_tensors_default_hooks()
+        if innermost_hooks() == hooks:
+            _autograd._pop_saved_tensors_default_hooks()
             aside = True
         try:
             disable(*args, **kwargs)
         except RuntimeError:
-            autograd._saved_tensors_hooks_enable()
+            _autograd._saved_tensors_hooks_enable()
             raise
 
     def step_back(enable: Any) -> None:
         nonlocal aside
         enable()
         if aside:
-            autograd._push_saved_tensors_default_hooks(pack, unpack)
+            _ensure_innermost(hooks)
             aside = False
 
-    _local.hooks = pack, unpack
-    try:
-        with (
-            intercepted(autograd, "_saved_tensors_hooks_disable", step_aside),
-            intercepted(autograd, "_saved_tensors_hooks_enable", step_back),
-            torch.autograd.graph.saved_tensors_hooks(pack, unpack),
-        ):
-            yield
-    finally:
-        _local.hooks = None
+    with (
+        intercepted(_autograd, "_saved_tensors_hooks_disable", step_aside),
+        intercepted(_autograd, "_saved_tensors_hooks_enable", step_back),
+        undoing(_pop_hooks_above, innermost_hooks()),
+    ):
+        _ensure_innermost(hooks)
+        yield
 
 
-def own_hooks_innermost() -> bool:
-    """Within `saved_tensor_hooks`, whether no others have been put on top of them."""
-    autograd: Any = torch._C._autograd
-    return autograd._top_saved_tensors_default_hooks(True) == _local.hooks
-
-
-def inside_saved_tensor_hooks() -> bool:
-    """Whether this thread is within `saved_tensor_hooks`."""
-    return getattr(_local, "hooks", None) is not None
+@contextlib.contextmanager
+def without_hooks(hooks: Hooks) -> Iterator[None]:
+    """Suspend these saved-tensor hooks, if they are the ones in force."""
+    if innermost_hooks() != hooks:
+        yield
+        return
+    with undoing(_ensure_innermost, hooks):
+        _autograd._pop_saved_tensors_default_hooks()
+        yield
 
 
 DATA_DEPENDENCE = (

@@ -10,33 +10,44 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_lock = threading.Lock()
-_installed: dict[tuple[object, str], tuple[Any, dict[int, Callable[..., Any]]]] = {}
+from autoremat.undo import locked, undoing
+
+Handler = Callable[..., Any]
+
+_lock = threading.RLock()
+_installed: dict[tuple[object, str], tuple[Any, dict[int, Handler]]] = {}
 
 
 @contextlib.contextmanager
-def intercepted(owner: object, name: str, handler: Callable[..., Any]) -> Iterator[None]:
+def intercepted(owner: object, name: str, handler: Handler) -> Iterator[None]:
     """In this thread, calls of `owner.name` become `handler(original, *args, **kwargs)`.
 
-    The original is put back when the last thread leaves. A thread must not enter twice.
+    An inner block replaces an outer one's handler. The original is put back when the last thread
+    leaves.
     """
-    with _lock:
-        if (owner, name) not in _installed:
-            _installed[owner, name] = inspect.getattr_static(owner, name), {}
-            setattr(owner, name, _dispatcher(*_installed[owner, name]))
-        original, handlers = _installed[owner, name]
-        handlers[threading.get_ident()] = handler
-    try:
+    _, handlers = _installed.get((owner, name), (None, {}))
+    with undoing(locked, _lock, _set, owner, name, handlers.get(threading.get_ident())):
+        locked(_lock, _set, owner, name, handler)
         yield
-    finally:
-        with _lock:
-            del handlers[threading.get_ident()]
-            if not handlers:
-                setattr(owner, name, original)
-                del _installed[owner, name]
 
 
-def _dispatcher(original: Any, handlers: dict[int, Callable[..., Any]]) -> Any:
+def _set(owner: object, name: str, handler: Handler | None) -> None:
+    """Give this thread a handler, or none. A second call completes one that was interrupted."""
+    if (owner, name) not in _installed:
+        _installed[owner, name] = inspect.getattr_static(owner, name), {}
+    original, handlers = _installed[owner, name]
+    if handler is None:
+        handlers.pop(threading.get_ident(), None)
+    else:
+        handlers[threading.get_ident()] = handler
+    if not handlers:
+        setattr(owner, name, original)
+        del _installed[owner, name]
+    elif inspect.getattr_static(owner, name) is original:
+        setattr(owner, name, _dispatcher(original, handlers))
+
+
+def _dispatcher(original: Any, handlers: dict[int, Handler]) -> Any:
     if isinstance(original, classmethod | types.ClassMethodDescriptorType):
 
         def unbound(kind: type, *args: Any, **kwargs: Any) -> Any:

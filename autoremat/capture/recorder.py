@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autoremat._torch import OpOverload, TorchDispatchMode
+from autoremat._torch import OpOverload, ThreadMode
 from autoremat.capture import operators
 from autoremat.capture.ir import Call, Layout, Ref, Value, leaves, map_operands, plain
 
 
-class Recorder(TorchDispatchMode):
+class _Watcher(weakref.ref[torch.UntypedStorage]):
+    __slots__ = ("key",)
+    key: int
+
+
+class Recorder(ThreadMode):
     """Collects `calls`. It holds no tensor, so storages die when they would without it."""
 
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.freed_at: dict[Value, int] = {}
-        """For each dead storage, its last version and how many calls came before its death."""
         self.forward, self.module, self.source = True, "", ""
         """The labels for the calls that come next."""
         self._live: dict[int, Value] = {}
-        self._watchers: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._watchers: dict[int, _Watcher] = {}
+        self._dead: list[_Watcher] = []
+        """Filled by a callback with no Python in it, which could swallow an interrupt."""
+        self._freed_at: dict[Value, int] = {}
+
+    @property
+    def freed_at(self) -> dict[Value, int]:
+        """For each dead storage, its last version and how many calls came before its death."""
+        self._bury()
+        return self._freed_at
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -37,6 +48,7 @@ class Recorder(TorchDispatchMode):
         result = self._result(func, args, kwargs)
         writes = tuple(self._advance(operators.written(func, args, kwargs)))
         outputs = tuple(map(self._output, leaves(result)))
+        self._bury()
         labels = self.forward, self.module, self.source
         self.calls.append(Call(func, operands, options, outputs, writes, *labels))
         return result
@@ -47,7 +59,7 @@ class Recorder(TorchDispatchMode):
     def ref(self, tensor: Tensor) -> Ref:
         """The tensor as an operand. A storage not seen before is external."""
         layout = Layout.of(tensor)
-        value = self._live.get(id(tensor.untyped_storage()))
+        value = self._version(tensor.untyped_storage())
         return Ref(value or self.admit(tensor, external=True), layout)
 
     def admit(self, tensor: Tensor, external: bool) -> Value:
@@ -58,19 +70,31 @@ class Recorder(TorchDispatchMode):
         return value
 
     def _follow(self, storage: torch.UntypedStorage, value: Value) -> None:
-        key = id(storage)
-        self._live[key] = value
-        on_death = functools.partial(_forget, weakref.ref(self), key)
-        self._watchers[key] = weakref.ref(storage, on_death)
+        self._bury()
+        watcher = _Watcher(storage, self._dead.append)
+        key = watcher.key = id(storage)
+        self._live[key], self._watchers[key] = value, watcher
+
+    def _version(self, storage: torch.UntypedStorage) -> Any:
+        """The storage's current value, or None if it is not followed."""
+        if self._dead:
+            self._bury()
+        return self._live.get(id(storage))
+
+    def _bury(self) -> None:
+        while self._dead:
+            key = self._dead.pop().key
+            del self._watchers[key]
+            self._died(self._live.pop(key))
 
     def _died(self, value: Value) -> None:
-        self.freed_at[value] = len(self.calls)
+        self._freed_at[value] = len(self.calls)
 
     def _operand(self, operand: Any) -> Any:
         return self.ref(operand) if isinstance(operand, Tensor) else plain(operand)
 
     def _output(self, result: Any) -> Value | None:
-        if isinstance(result, Tensor) and id(result.untyped_storage()) not in self._live:
+        if isinstance(result, Tensor) and self._version(result.untyped_storage()) is None:
             return self.admit(result, external=False)
         return None
 
@@ -81,9 +105,3 @@ class Recorder(TorchDispatchMode):
             after = self._live[key] = Value(before.layout, before.nbytes, before.external)
             writes.append((before, after))
         return writes
-
-
-def _forget(owner: weakref.ref[Recorder], key: int, _storage: object) -> None:
-    if recorder := owner():
-        recorder._died(recorder._live.pop(key))
-        del recorder._watchers[key]

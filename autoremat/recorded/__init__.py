@@ -9,5 +9,6 @@ into the same plan.
 
 from autoremat.recorded.roots import Reach
 from autoremat.recorded.runner import Recorded
+from autoremat.recorded.running import aside, running_bytes, shed_running
 
-__all__ = ["Reach", "Recorded"]
+__all__ = ["Reach", "Recorded", "aside", "running_bytes", "shed_running"]

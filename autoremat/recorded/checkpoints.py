@@ -20,8 +20,16 @@ from autoremat.recorded.entries import Mark, Span
 
 
 @contextlib.contextmanager
-def taken_over(spans: list[Span], mark: Callable[[], Mark]) -> Iterator[None]:
-    """Checkpointed modules run as plain ones, and `spans` gets the outermost of them."""
+def taken_over(
+    spans: list[Span], mark: Callable[[], Mark], is_in_charge: Callable[[], bool]
+) -> Iterator[None]:
+    """Checkpointed modules run as plain ones, and `spans` gets the outermost of them.
+
+    A checkpoint is left alone unless the pass `is_in_charge` of what autograd saves at that moment.
+    """
+
+    def can_take(function: Any) -> bool:
+        return is_in_charge() and _can_run_once(function)
 
     def span() -> Iterator[None]:
         start, count = mark(), len(spans)
@@ -30,11 +38,11 @@ def taken_over(spans: list[Span], mark: Callable[[], Mark]) -> Iterator[None]:
 
     def begin(original: Any, function: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
         usual = any(x is noop_context_fn for x in (kwargs.get("context_fn"), *args[:2]))
-        return span() if usual and _can_run_once(function) else original(function, *args, **kwargs)
+        return span() if usual and can_take(function) else original(function, *args, **kwargs)
 
     def reentrant(original: Any, kind: type, function: Any, preserve: bool, *args: Any) -> Any:
         differentiable = any(isinstance(x, Tensor) and x.requires_grad for x in args)
-        if kind is not CheckpointFunction or not (differentiable and _can_run_once(function)):
+        if kind is not CheckpointFunction or not (differentiable and can_take(function)):
             return original(kind, function, preserve, *args)
         with contextlib.contextmanager(span)():
             return function(*args)
@@ -49,10 +57,8 @@ def taken_over(spans: list[Span], mark: Callable[[], Mark]) -> Iterator[None]:
 def _can_run_once(function: Any) -> bool:
     """True of modules with no running statistics. For anything else the second run could show."""
     module = _module_behind(function)
-    return (
-        isinstance(module, nn.Module)
-        and _torch.own_hooks_innermost()
-        and not any(m.training and _torch.has_persistent_buffers(m) for m in module.modules())
+    return isinstance(module, nn.Module) and not any(
+        m.training and _torch.has_persistent_buffers(m) for m in module.modules()
     )
 
 

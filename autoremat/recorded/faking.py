@@ -14,6 +14,7 @@ from autoremat import _torch
 from autoremat.capture.ir import Layout
 from autoremat.recorded.storages import as_bytes, fake_like
 from autoremat.recorded.traits import traits_of
+from autoremat.undo import undoing
 
 
 @contextlib.contextmanager
@@ -23,13 +24,10 @@ def faking() -> Iterator[None]:
     def quiet(_: logging.LogRecord) -> bool:  # PyTorch logs each refusal, with a traceback
         return False
 
-    log.addFilter(quiet)
-    try:
-        fake = _torch.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        with fake, _RealKernels():
-            yield
-    finally:
-        log.removeFilter(quiet)
+    fake = _torch.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    with undoing(log.removeFilter, quiet), _torch.only_modes([fake, _RealKernels()]):
+        log.addFilter(quiet)
+        yield
 
 
 class _RealKernels(_torch.TorchDispatchMode):

@@ -18,14 +18,13 @@ class Known:
     """Lists are in order of last use, latest first. They are replaced, so threads can read them."""
 
     def __init__(self) -> None:
-        self._steps: list[Step] = []
         self._fits: list[Fit] = []
         self._latest: dict[Step, Fit] = {}
         self._runs: dict[Inputs, tuple[Fit, int]] = {}
         """For recent inputs, their fit and how many passes had it, or -1 if they have varied."""
 
     def step(self, kind: Hashable, tokens: list[Token], ending: Ending) -> Step | None:
-        alike = (s for s in self._steps if s.kind == kind and s.ending == ending)
+        alike = (s for s in self._latest if s.kind == kind and s.ending == ending)
         return next((step for step in alike if step.tokens == tokens), None)
 
     def fit(self, step: Step, sizes: tuple[int, ...]) -> Fit | None:
@@ -45,8 +44,8 @@ class Known:
 
     def remember(self, fit: Fit, inputs: Inputs) -> None:
         step = fit.step
-        self._steps = [step, *(s for s in self._steps if s is not step)][:_MOST_STEPS]
-        self._latest = {s: fit if s is step else self._latest[s] for s in self._steps}
+        steps = [step, *(s for s in self._latest if s is not step)][:_MOST_STEPS]
+        self._latest = {s: fit if s is step else self._latest[s] for s in steps}
         others = (f for f in self._fits if f is not fit and f.step in self._latest)
         self._fits = [fit, *others][:_MOST_FITS]
         last, count = self._runs.get(inputs, (fit, 0))

@@ -11,21 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from autoremat._torch import (
-    entered_by_any_thread,
-    next_sequence_number,
-    no_dispatch_modes,
-    saved_tensor_hooks,
-    view_base,
-)
+from autoremat import _torch
+from autoremat._torch import next_sequence_number, no_dispatch_modes, view_base
 from autoremat.capture.ir import Ref
 from autoremat.recorded import checkpoints, sharding, storages
 from autoremat.recorded.entries import Mark, Slot, Span
 from autoremat.recorded.handles import Handle
 from autoremat.recorded.playback import Playback
 from autoremat.recorded.replay import Replayer
+from autoremat.recorded.running import as_running, running_pass
 from autoremat.recorded.tape import Tape
 from autoremat.run.session import CLEARED, Stats
+from autoremat.undo import locked, undoing
 
 
 class Pass:
@@ -54,7 +51,8 @@ class Pass:
         self.clears_casts = False
         self._stats, self._untaped = stats, untaped
         self._handles: list[weakref.ref[Handle]] = []
-        self._modes = contextlib.ExitStack()
+        self._depth = 0
+        """How many dispatch modes are outside the tape."""
         self._lock = threading.RLock()
         self._cleared = False
 
@@ -67,15 +65,51 @@ class Pass:
         def mark() -> Mark:
             return Mark(len(tape.entries), len(self._handles))
 
+        def is_in_charge() -> bool:
+            return running_pass() is self and _torch.innermost_hooks() == self._hooks
+
         with (
-            saved_tensor_hooks(self._pack, self._unpack),
-            checkpoints.taken_over(self.checkpoints, mark),
+            as_running(self),
+            _torch.saved_tensor_hooks(self._hooks),
+            checkpoints.taken_over(self.checkpoints, mark, is_in_charge),
             sharding.followed(model, tape, self.units, mark),
-            self._modes,
+            undoing(_torch.set_dispatch_modes, _torch.dispatch_modes()),
         ):
+            self._depth = len(_torch.dispatch_modes())
             if self._untaped is None:
                 self._start()
             yield
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Within `running`, lets code run as it would outside."""
+        assert self.tape is not None
+        with (
+            as_running(None),
+            _torch.without_hooks(self._hooks),
+            _torch.without_mode(self.tape),
+            self.tape.trusting(),
+        ):
+            yield
+
+    def shed(self) -> None:
+        """Drop what can be made again. That costs time, when it is next needed."""
+        if self.tape is not None:
+            self.tape.kept.clear()
+        elif self.playback is not None:
+            locked(self._lock, self.playback.shed)
+
+    def forward_bytes(self) -> int:
+        """What the running forward pass holds, with what FSDP holds for it."""
+        assert self.tape is not None
+        untaped = sum(x.nbytes() for x in _storages(self._saved_activations(self.started_at)))
+        return self.tape.live_bytes + untaped + sharding.reserved_bytes(self.units)
+
+    def saved_bytes(self) -> int:
+        """What plain autograd would hold for the handles that are alive."""
+        slots = {slot_of(h) for h in filter(None, self.handles()) if h.tensor is None}
+        untaped = _storages(self._saved_activations(self.started_at))
+        return sum(slot.nbytes for slot in slots) + sum(x.nbytes() for x in untaped)
 
     def handles(self) -> list[Handle | None]:
         """In the order of saving, with None for those that autograd has let go."""
@@ -98,20 +132,27 @@ class Pass:
         held = _storages([*self._saved_activations(), *read]) - _storages(inputs)
         return sum(storage.nbytes() for storage in held)
 
-    def _saved_activations(self) -> list[Tensor]:
-        handles = (h for h in filter(None, self.handles()) if self.numels[h.index])
+    def _saved_activations(self, count: int | None = None) -> list[Tensor]:
+        """Those that the first `count` handles hold themselves."""
+        handles = (h for h in filter(None, self.handles()[:count]) if self.numels[h.index])
         return [handle.tensor for handle in handles if handle.tensor is not None]
 
     def clear(self) -> None:
-        with self._lock:
-            self._cleared, self.playback = True, None
-            for handle in filter(None, self.handles()):
-                handle.clear()
+        locked(self._lock, self._clear)
+
+    def _clear(self) -> None:
+        self._cleared, self.playback = True, None
+        for handle in filter(None, self.handles()):
+            handle.clear()
+
+    @property
+    def _hooks(self) -> _torch.Hooks:
+        return self._pack, self._unpack
 
     def _start(self) -> None:
-        assert self.tape is not None
         self.started_at = len(self._handles)
-        self._modes.enter_context(entered_by_any_thread(self.tape))
+        modes = _torch.dispatch_modes()
+        _torch.set_dispatch_modes([*modes[: self._depth], self.tape, *modes[self._depth :]])
 
     def _pack(self, tensor: Tensor) -> Handle:
         index, tape = len(self._handles), self.tape
@@ -132,20 +173,22 @@ class Pass:
     def _unpack(self, handle: Handle) -> Tensor:
         if self.surveyor is not None:
             return self.surveyor.unpack(handle)
-        with self._lock:
-            if self._cleared:
-                raise RuntimeError(CLEARED)
-            handle.require_unchanged()
-            if handle.tensor is not None:
-                return handle.tensor
-            assert handle.ref is not None
-            if self.playback is None:
-                return self._unpack_early(handle.ref)
-            if self.clears_casts:  # the plan counts on autocast having ended
-                self.clears_casts = False
-                torch.clear_autocast_cache()
-            storage = self.playback.open(handle.index, slot_of(handle), self._alive)
-            return storages.window(storage, handle.ref.layout)
+        return locked(self._lock, self._open, handle)
+
+    def _open(self, handle: Handle) -> Tensor:
+        if self._cleared:
+            raise RuntimeError(CLEARED)
+        handle.require_unchanged()
+        if handle.tensor is not None:
+            return handle.tensor
+        assert handle.ref is not None
+        if self.playback is None:
+            return self._unpack_early(handle.ref)
+        if self.clears_casts:  # the plan counts on autocast having ended
+            self.clears_casts = False
+            torch.clear_autocast_cache()
+        storage = self.playback.open(handle.index, slot_of(handle), self._alive)
+        return storages.window(storage, handle.ref.layout)
 
     def _unpack_early(self, ref: Ref) -> Tensor:
         """For a backward pass that runs inside the forward pass."""

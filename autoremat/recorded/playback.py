@@ -30,8 +30,15 @@ class Playback:
         self._position = -1
         self._task = _NO_BACKWARD
         self._unopened: set[int] = set()
+        self._astray = False
+        """Whether what is held may differ from the plan for the present stage."""
         self._useful: set[int] | None = None
         """After a jump, the entries that can still lead to a live handle."""
+
+    def shed(self) -> None:
+        """Drop every held value. The next handle to be opened rebuilds the planned state."""
+        self._astray = True
+        self.replayer.held.clear()
 
     def open(
         self, handle: int, slot: Slot, alive: Callable[[], Iterable[tuple[int, Slot]]]
@@ -43,7 +50,8 @@ class Playback:
         if position is None:
             self._surprised(Reach.EVERYTHING)
             return self.replayer.get(slot)
-        if position > self._position or (task != self._task and handle not in self._unopened):
+        again = task != self._task and handle not in self._unopened
+        if position > self._position or again or self._astray:
             self._go(position, alive)
         self._task = task
         storage = self.replayer.get(slot)
@@ -58,9 +66,10 @@ class Playback:
 
     def _go(self, position: int, alive: Callable[[], Iterable[tuple[int, Slot]]]) -> None:
         self._release()
-        if position != self._position + 1:
-            if self._position < 0:
-                self._surprised(Reach.RETURNED)
+        if position > 0 > self._position:
+            self._surprised(Reach.RETURNED)
+        jumps, self._astray = self._astray or position != self._position + 1, True
+        if jumps:
             self._jump(position, alive())
         stage = self._program.stages[position]
         self._position, self._unopened = position, set(stage.handles)
@@ -68,6 +77,7 @@ class Playback:
         if self._useful is not None:
             orders = tuple(order for order in orders if order.entry in self._useful)
         self.replayer.carry_out(orders)
+        self._astray = False
 
     def _release(self) -> None:
         if self._position >= 0:

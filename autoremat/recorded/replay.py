@@ -89,7 +89,9 @@ class Replayer:
             raise RuntimeError(_CHANGED.format(what="A result that cannot be computed again"))
         operands: dict[Any, UntypedStorage] = {slot: self._operand(slot) for slot in entry.reads}
         for old, _ in call.writes:
-            if not self._may_destroy(old, order):
+            if self._may_destroy(old, order):
+                self.held.pop(old.index, None)  # type: ignore[attr-defined]
+            else:
                 operands[old] = storages.copy(operands[old])
         result = _call(entry, call, operands)
 

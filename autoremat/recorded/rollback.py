@@ -17,7 +17,7 @@ from torch import Tensor
 
 from autoremat._torch import (
     OpOverload,
-    TorchDispatchMode,
+    ThreadMode,
     set_version,
     version,
 )
@@ -30,7 +30,7 @@ _LEFT_ALONE = {"autoremat", "logging", "threading", "queue", "multiprocessing"}
 _SHARED = (type, types.ModuleType, types.FunctionType, Tensor)
 
 
-def rollback(undo: contextlib.ExitStack, *roots: object) -> TorchDispatchMode:
+def rollback(undo: contextlib.ExitStack, *roots: object) -> ThreadMode:
     """Make `undo` restore random streams, and attributes and containers reachable from `roots`.
 
     It also restores the tensors that are written under the returned mode.
@@ -100,7 +100,7 @@ def _refill(container: Any, items: list[Any]) -> None:
     (container.update if isinstance(container, (dict, set)) else container.extend)(items)
 
 
-class _Journal(TorchDispatchMode):
+class _Journal(ThreadMode):
     """Saves each older storage before its first write, and each generator before its first draw."""
 
     def __init__(self, undo: contextlib.ExitStack) -> None:

@@ -25,10 +25,12 @@ from autoremat.recorded.playback import Playback
 from autoremat.recorded.rehearsal import Rehearsal
 from autoremat.recorded.rollback import rollback
 from autoremat.recorded.roots import Reach
+from autoremat.recorded.running import running_pass
 from autoremat.recorded.sources import watch_results
 from autoremat.recorded.steps import Fit
 from autoremat.recorded.tape import Tape
 from autoremat.run.session import Session
+from autoremat.undo import locked, undoing
 
 log = logging.getLogger("autoremat")
 
@@ -51,11 +53,14 @@ class Recorded:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str] = ()
     ) -> Any:
         """Run one forward pass. Raises `BudgetError` at its end if no plan fits."""
-        if _torch.inside_saved_tensor_hooks():  # an enclosing model plans for this one too
+        if running_pass() is not None:  # an enclosing model plans for this one too
             return self._forward(*args, **kwargs)
         if _torch.inside_func_transform():
             warnings.warn(_TRANSFORMED, stacklevel=1)
             return self._forward(*args, **kwargs)
+        return _leaving_no_state(self._run, args, kwargs, notes)
+
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str]) -> Any:
         session, inputs = self._session, Inputs.of(args, kwargs)
         room_bytes = session.planner.room_bytes()
         rehearsal = Rehearsal.find(self._known, inputs, room_bytes)
@@ -80,6 +85,9 @@ class Recorded:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str] = ()
     ) -> Plan:
         """Plan from a trial forward pass that keeps almost nothing, and undo that pass."""
+        return _leaving_no_state(self._plan, args, kwargs, notes)
+
+    def _plan(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str]) -> Plan:
         fake, (args, kwargs) = dry_run(self._session.model, (args, kwargs))
         session, inputs = self._session, Inputs.of(args, kwargs)
         guide = Guide(session.model, inputs, (), None)
@@ -109,13 +117,15 @@ class Recorded:
             tape.freed_at[slot] = min(position, tape.freed_at.get(slot, position))
         remains = Remains(tape, output, self._reach, nodes)
         ending = remains.ending(tape, run)
-        with session.lock:
-            fit = Fitting(session, run, inputs, remains, ending).find(
-                self._known, notes, untaped_bytes
-            )
+        fitting = Fitting(session, run, inputs, remains, ending)
+
+        def find() -> Fit:
+            fit = fitting.find(self._known, notes, untaped_bytes)
             self._known.remember(fit, inputs)
             session.latest = fit.plan
-        return remains, fit
+            return fit
+
+        return remains, locked(session.lock, find)
 
     def _prepare(self, run: Pass, fit: Fit, remains: Remains) -> None:
         """Bring the pass to the state that its program starts from."""
@@ -140,6 +150,17 @@ class Recorded:
 
     def _widen(self, reach: Reach) -> None:
         self._reach = max(self._reach, reach)
+
+
+def _leaving_no_state(action: Callable[..., Any], *args: Any) -> Any:
+    """`action(*args)`, after which this thread is as it was, wherever an interrupt has landed."""
+    restore = _torch.thread_state()
+    try:
+        with undoing(), undoing(_torch.set_dispatch_modes, _torch.dispatch_modes()):
+            return action(*args)
+    except BaseException:
+        restore()
+        raise
 
 
 def _report_overshoot(run: Pass, fit: Fit, untaped_bytes: int) -> None:

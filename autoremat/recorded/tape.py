@@ -16,6 +16,7 @@ from autoremat._torch import (
     OpOverload,
     next_sequence_number,
     tensor_count,
+    version,
     view_base,
 )
 from autoremat.capture import operators
@@ -63,7 +64,7 @@ class Tape(Recorder):
         """A tensor for each external storage and offset, since each may count its own versions."""
         self.copies: list[Slot] = []
         """Externals that were copied because the step overwrote them after reading them."""
-        self.live_bytes = self.peak_bytes = 0
+        self._live_bytes = self.peak_bytes = 0
         self._checksums: dict[Slot, Tensor] = {}
 
     def __torch_dispatch__(
@@ -81,10 +82,16 @@ class Tape(Recorder):
         call = Call(func, operands.convert(named), operands.options(kwargs), ())
         return self._record(call, traits, operands, args, kwargs)
 
+    @property
+    def live_bytes(self) -> int:
+        """Of the storages that the pass has made, and that exist now."""
+        self._bury()
+        return self._live_bytes
+
     def slot(self, tensor: Tensor) -> Slot:
         """The current version of a dense tensor's storage. One not seen before is external."""
         storage = tensor.untyped_storage()
-        slot: Slot | None = self._live.get(id(storage))  # type: ignore[assignment]
+        slot: Slot | None = self._version(storage)
         if slot is None:
             slot = self._add(Slot(Layout.of(tensor), storage.nbytes(), True))
             slot.trains = tensor.requires_grad
@@ -113,9 +120,9 @@ class Tape(Recorder):
 
     def readmit(self, slot: Slot, storage: UntypedStorage) -> None:
         """Follow a value that was made again for a backward pass inside the forward pass."""
-        if id(storage) not in self._live:
+        if self._version(storage) is None:
             self._follow(storage, slot)
-            self.live_bytes += slot.nbytes
+            self._live_bytes += slot.nbytes
         if not slot.exposed:
             tripwire.arm(storages.as_bytes(storage))
 
@@ -127,6 +134,18 @@ class Tape(Recorder):
             yield
         finally:
             self._pauses -= 1
+
+    @contextlib.contextmanager
+    def trusting(self) -> Iterator[None]:
+        """Surrounds unrecorded operators, which take pointers but count their writes."""
+        named = (slot.tensor() for slot, _ in self.live() if slot.tensor and not self.fake)
+        armed = [x for x in named if x is not None and not tripwire.tripped(x)]
+        versions = [(weakref.ref(x), version(x)) for x in armed if not x.is_inference()]
+        del armed
+        yield
+        for ref, before in versions:
+            if (tensor := ref()) is not None and version(tensor) == before:
+                tripwire.arm(tensor)
 
     def pin_since(self, position: int) -> None:
         """Keep the values in use that were made from this entry on, and never make them again."""
@@ -160,7 +179,7 @@ class Tape(Recorder):
                 return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)
         if func is _UNSAFE_VIEW and storages.is_dense(result, self.fake):  # it outlives its base
-            slot: Any = self._live.get(id(result.untyped_storage()))
+            slot = self._version(result.untyped_storage())
             if slot is not None:
                 slot.tensor = weakref.ref(result)
         return result
@@ -261,7 +280,7 @@ class Tape(Recorder):
         new.trains, new.parameter, new.tensor = old.trains, old.parameter, old.tensor
         old.successor = self._live[id(storage)] = self._add(new)
         if not old.external:
-            self.live_bytes += new.nbytes - old.nbytes
+            self._live_bytes += new.nbytes - old.nbytes
         self._place(entry, new, storage)
         return old, new
 
@@ -274,14 +293,14 @@ class Tape(Recorder):
                 self._made(entry, part)
             return None
         storage = result.untyped_storage()
-        if id(storage) in self._live:
+        if self._version(storage) is not None:
             return None
         slot = self._add(Slot(Layout.of(result), storage.nbytes()))
         slot.tensor = weakref.ref(result)
         slot.exposed = not (self.fake or tripwire.arm(result))
         self._follow(storage, slot)
-        self.live_bytes += slot.nbytes
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        self._live_bytes += slot.nbytes
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
         self._place(entry, slot, storage)
         return slot
 
@@ -321,13 +340,15 @@ class Tape(Recorder):
         return slot
 
     def _append(self, entry: Entry) -> None:
+        if self._dead:
+            self._bury()
         self.entries.append(entry)
         self.calls.append(entry.call)
 
     def _died(self, value: Value) -> None:
         super()._died(value)
         if not value.external:
-            self.live_bytes -= value.nbytes
+            self._live_bytes -= value.nbytes
 
 
 class _Operands:
