@@ -16,6 +16,13 @@ class Reserve:
     """Needed between the end of the forward pass and the start of the backward pass."""
     lasting_bytes: int = 0
     """Needed from then until the backward pass ends. Not part of `turn_bytes`."""
+    unplanned_bytes: int = 0
+    """What the same work would need at the turn without a plan, which the baseline includes."""
+
+    @property
+    def unplanned(self) -> Reserve:
+        """The reserve to add to the step as eager runs it."""
+        return Reserve(self.unplanned_bytes)
 
     def added_to(self, problem: Problem) -> Problem:
         """The problem with room for this. Its ops and tensors, and so its schedules, stay."""
