@@ -135,6 +135,15 @@ def restore(model: Model) -> Model:
     return model
 
 
+def options_in_force(model: nn.Module) -> Options | None:
+    """Those that `optimize` gave the model, with a share as the bytes that it has become."""
+    if (own := _beneath_wrappers(vars(model).get("forward"))) is None:
+        return None
+    if settled_bytes := own.runner.session.planner.budget_bytes:
+        return dataclasses.replace(own.options, budget=Budget("bytes", settled_bytes))
+    return own.options
+
+
 def budget_and_plan(budget: BudgetLike) -> tuple[Budget, Plan | None]:
     """Any form of budget, and the saved plan from which it comes if there is one."""
     if isinstance(budget, os.PathLike) or (isinstance(budget, str) and budget.endswith(".json")):

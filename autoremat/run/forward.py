@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from autoremat import _modules
 from autoremat.options import Options
 from autoremat.run.runner import Runner, inside_a_step
 
 _COMPILE_INSTEAD = "Call autoremat.optimize(model, budget, compile=True) in place of torch.compile."
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """A context in which every optimized model runs its original code."""
+    entered = inside_a_step.set(True)
+    try:
+        yield
+    finally:
+        inside_a_step.reset(entered)
+
+
+@torch.compiler.assume_constant_result
+def runs_as_written() -> bool:
+    """Whether an enclosing plan covers this call, or the model is being converted."""
+    return (
+        inside_a_step.get()
+        or torch.compiler.is_exporting()
+        or torch.jit.is_tracing()
+        or _modules.is_symbolically_traced()
+    )
 
 
 class Forward:
@@ -51,8 +74,11 @@ class Forward:
     def runner(self) -> Runner:
         return Runner(self.model, self.__wrapped__, self.options)
 
-    @torch.compiler.disable(reason=_COMPILE_INSTEAD)  # a trace would bypass the plan
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if inside_a_step.get() or self.restored:
+        if runs_as_written() or self.restored:
             return self.__wrapped__(*args, **kwargs)
+        return self._run(args, kwargs)
+
+    @torch.compiler.disable(reason=_COMPILE_INSTEAD)  # a trace would bypass the plan
+    def _run(self, args: Any, kwargs: Any) -> Any:
         return self.runner.run(args, kwargs)
