@@ -79,7 +79,7 @@ class Fitting:
         weights = Weights.of(
             self._session.model, list(dict.fromkeys(map(view_base, tape.externals.values())))
         )
-        estimate = lowering.problem(eager=True)
+        estimate = current_reserve().unplanned.added_to(lowering.problem(eager=True))
         estimate_bytes = simulate(estimate, unplanned(estimate)).peak_bytes
         limit_bytes = self._planner.foresee(estimate_bytes, costs.device, weights.trainable_bytes)
         lowering.measure(float("inf") if limit_bytes is None else limit_bytes)
@@ -91,10 +91,11 @@ class Fitting:
         planner, problem = self._planner, current_reserve().added_to(step.problem)
         if untaped_bytes:
             problem = replace(problem, reserved_bytes=problem.reserved_bytes + untaped_bytes)
-        planner.settle(step.baseline_peak_bytes, step.costs.device, step.weights.trainable_bytes)
+        baseline_bytes = step.unplanned_peak_bytes(step.eager)
+        planner.settle(baseline_bytes, step.costs.device, step.weights.trainable_bytes)
         slack_bytes = step.incoming_bytes(problem)
         for attempt in range(_MOST_SOLVES):
-            found = self._fastest(step, problem, slack_bytes)
+            found = self._fastest(step, problem, slack_bytes, baseline_bytes)
             solution = _as_run(step, problem, found)
             peak_bytes = max(solution.peak_bytes, self._catch_up_bytes(step, problem, solution))
             if found.status == "over budget" or planner.budget_bytes is None:
@@ -107,7 +108,7 @@ class Fitting:
             slack_bytes += excess_bytes << attempt
         else:
             solution = replace(solution, status="over budget")
-        return self._conclude(step, problem, solution, slack_bytes, step.baseline_peak_bytes)
+        return self._conclude(step, problem, solution, slack_bytes, baseline_bytes)
 
     def _refit(self, step: Step) -> Fit | None:
         planner = self._planner
@@ -120,7 +121,7 @@ class Fitting:
         bare = step.at(self._sizes)
         problem = current_reserve().added_to(bare)
         slack_bytes = step.incoming_bytes(problem) + rescaling_slack_bytes(problem)
-        own_bytes = simulate(bare, step.own_schedule).peak_bytes
+        own_bytes = step.unplanned_peak_bytes(bare)
         if (found := planner.refit(problem, self._ceiling(step, own_bytes, slack_bytes))) is None:
             return None
         solution = _as_run(step, problem, found)
@@ -153,8 +154,10 @@ class Fitting:
             return slack_bytes
         return max(slack_bytes, planner.budget_bytes - planner.needed_bytes(baseline_bytes))
 
-    def _fastest(self, step: Step, problem: Problem, slack_bytes: int) -> Solution:
-        ceiling = self._ceiling(step, step.baseline_peak_bytes, slack_bytes)
+    def _fastest(
+        self, step: Step, problem: Problem, slack_bytes: int, baseline_bytes: int
+    ) -> Solution:
+        ceiling = self._ceiling(step, baseline_bytes, slack_bytes)
         found, room_bytes = (
             self._planner.solve(problem, ceiling),
             self._planner.room_bytes(slack_bytes),

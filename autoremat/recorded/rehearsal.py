@@ -8,6 +8,7 @@ from autoremat.plan import Plan
 from autoremat.recorded.inputs import Inputs
 from autoremat.recorded.known import Known
 from autoremat.recorded.steps import Fit
+from autoremat.reserve import current_reserve
 from autoremat.solve.simulate import simulate
 
 _AMPLE = 2  # a step that varies runs without a tape only if this many of it would fit
@@ -51,7 +52,9 @@ class Rehearsal:
             for nbytes, itemsize in zip(fit.sizes, fit.step.itemsizes, strict=True)
         ]
         problem = fit.step.at(sizes)
+        baseline_bytes = fit.step.unplanned_peak_bytes(problem)
+        problem = current_reserve().added_to(problem)
         peak_bytes = simulate(problem, fit.plan.schedule).peak_bytes
         return replace(
-            fit.plan, problem=problem, peak_bytes=peak_bytes, baseline_peak_bytes=peak_bytes
+            fit.plan, problem=problem, peak_bytes=peak_bytes, baseline_peak_bytes=baseline_bytes
         )

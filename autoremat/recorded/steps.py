@@ -16,7 +16,7 @@ from autoremat.recorded.listing import listing
 from autoremat.recorded.lower import Lowering
 from autoremat.recorded.program import Order, Program, Stage, work_back
 from autoremat.recorded.sharding import groups_around
-from autoremat.reserve import Reserve
+from autoremat.reserve import Reserve, current_reserve
 from autoremat.run.session import Weights
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
@@ -55,9 +55,9 @@ class Step:
         self._programs: dict[Schedule, Program] = {}
         self._listings: dict[Schedule, str] = {}
 
-    @cached_property
-    def baseline_peak_bytes(self) -> int:
-        return simulate(self.eager, self.own_schedule).peak_bytes
+    def unplanned_peak_bytes(self, problem: Problem) -> int:
+        """The peak of the model's own schedule, with the work beside it as eager would run it."""
+        return simulate(current_reserve().unplanned.added_to(problem), self.own_schedule).peak_bytes
 
     @cached_property
     def own_schedule(self) -> Schedule:

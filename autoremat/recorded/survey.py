@@ -126,6 +126,7 @@ class Survey:
         if node.name() in _IDENTITIES:
             return gradients
         if (count := getattr(node, "planned_gradients", None)) is not None:  # a deferred head's
+            count = count if any(gradient is not None for gradient in gradients) else 0
             edges = enumerate(node.next_functions)
             return [_expected(*edge) if at < count and edge[0] else None for at, edge in edges]
         work = self._work

@@ -8,9 +8,12 @@ from torch import nn
 
 import autoremat
 from autoremat import _torch
+from autoremat.budget import parse_budget
 from autoremat.peak import measure_peak_bytes
-from autoremat.recorded import aside, running_bytes, shed_running
+from autoremat.recorded import Recorded, aside, running_bytes, shed_running
 from autoremat.recorded.running import running_pass
+from autoremat.reserve import Reserve, reserving
+from autoremat.run.session import Session
 
 pytestmark = pytest.mark.usefixtures("recorded")
 
@@ -79,3 +82,15 @@ def test_shedding_costs_only_time(when):
         planned.zero_grad()
         assert measure_peak_bytes(step) <= autoremat.get_plan(planned).budget_bytes
         assert torch.equal(planned[0][0].weight.grad, eager[0][0].weight.grad)
+
+
+@pytest.mark.parametrize("budget", ["1GiB", "min"])
+def test_work_beside_the_step_counts_in_its_baseline(budget):
+    session = Session(model := Net(), parse_budget(budget))
+    run, beside_bytes = Recorded(session, model), 100 * ROW_BYTES
+    for rows in (1024, 1024, 1024, 512):
+        with reserving(Reserve(unplanned_bytes=beside_bytes)):
+            run((torch.randn(rows, 32),), {}).backward()
+        saved_bytes = 12 * ROW_BYTES * rows // 1024
+        assert session.latest.baseline_peak_bytes == pytest.approx(beside_bytes + saved_bytes, 0.01)
+        assert session.latest.peak_bytes < 20 * ROW_BYTES
