@@ -59,5 +59,6 @@ def check(model, budget, *inputs, rounding=0.0, context=contextlib.nullcontext, 
     plan = autoremat.get_plan(planned)
     assert_same(ours, eager, rounding)
     assert ours.peak_bytes <= plan.budget_bytes
-    assert abs(ours.peak_bytes - plan.peak_bytes) <= 0.02 * ours.peak_bytes + (16 << 10)
+    unspent = plan.problem.reserved_bytes  # for copies that are made only if an input is changed
+    assert abs(ours.peak_bytes - plan.peak_bytes) <= 0.02 * ours.peak_bytes + (16 << 10) + unspent
     return plan, ours.peak_bytes, eager.peak_bytes

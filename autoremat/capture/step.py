@@ -48,6 +48,8 @@ class Step:
     saved: frozenset[Value] = frozenset()
     """What eager's backward pass reads."""
     notes: tuple[str, ...] = ()
+    assumptions: tuple[sympy.Basic, ...] = ()
+    """Relations between sizes on which a pass relied. The step is right only where they hold."""
 
     @property
     def results(self) -> list[Value]:

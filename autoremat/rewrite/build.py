@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import sympy
 import torch
 
 from autoremat.capture.ir import Call, Layout, Ref, Value
@@ -14,6 +15,12 @@ aten = torch.ops.aten
 def new_value(layout: Layout) -> Value:
     """A storage that `layout` fills without gaps."""
     return Value(layout, layout.numel * layout.dtype.itemsize)
+
+
+def fills(ref: Ref) -> bool:
+    """Whether a tensor is all of its storage, at every size."""
+    spare = ref.value.nbytes - ref.layout.numel * ref.layout.dtype.itemsize
+    return spare == 0 or (not isinstance(spare, int) and sympy.expand(spare) == 0)
 
 
 class Builder:

@@ -6,7 +6,8 @@ A chain's forward calls become one loop and its backward calls another, which fi
 interior values again. No interior value ever exists whole.
 
 If the chain ends in the step's scalar loss, one loop does both. It takes the loss's gradient to be
-one, and the backward pass scales what it found, so the chain is computed only once.
+one, and the backward pass scales what it found, so the chain is computed only once. That needs a
+proof that the chain's backward calls are linear in that gradient.
 """
 
 from __future__ import annotations
@@ -14,95 +15,84 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import networkx as nx
 import torch
 
-from autoremat.capture.ir import Call, Evaluate, Layout, Ref, Size, Value
+from autoremat.capture.ir import Call, Evaluate, Ref, Size, Value
 from autoremat.capture.step import INCOMING, Loop, Step, needed_for, substituted
 from autoremat.rewrite.build import Builder
 from autoremat.rewrite.dimensions import rule
-from autoremat.rewrite.loop import NotRowWise, make_loop
+from autoremat.rewrite.grains import Grain, activations
+from autoremat.rewrite.linearity import proportional
+from autoremat.rewrite.loop import NotRowWise, Split, make_loop
 from autoremat.rewrite.splittable import splittable
 from autoremat.rewrite.tidy import has_effect, without_dead_calls
 
 aten = torch.ops.aten
 
-_SMALLEST_CHUNK = 1 << 17  # elements; below this, overhead outweighs the memory
-_LONGEST_SEED = 32  # calls
+_LONGEST_SEED = 64  # calls
 _CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
-_GAP = 2  # between the classes of size that count as wide and those that do not
 
-
-@dataclass(frozen=True)
-class Grain:
-    """Values of over `wide` elements are split, into chunks of about `chunk` elements."""
-
-    wide: int
-    chunk: int
-    lone_convolutions: bool = False
-    """Whether to split even a convolution in no chain, since its workspace grows with its batch."""
-
-
-def grains(step: Step, evaluate: Evaluate) -> list[Grain]:
-    """Ways to chunk the step, from the widest tensors alone to finer ones."""
-    numels = sorted(
-        {evaluate(v.layout.numel) for v in _activations(step, forward=True)}, reverse=True
-    )
-    found: list[Grain] = []
-    for larger, smaller in itertools.pairwise([*numels, 0]):
-        if larger >= _GAP * max(smaller, _SMALLEST_CHUNK):
-            most_chunks = 64 if found else 16
-            found.append(Grain(smaller, max(smaller, numels[0] // most_chunks, _SMALLEST_CHUNK)))
-    return found
+Rewrite = dict[Call, list[Call]]
+"""For each call of a chain, the calls that take its place."""
 
 
 def chunk(step: Step, grain: Grain, evaluate: Evaluate) -> Step | None:
     """The step with its chains in loops, or None if it has none at this grain."""
     step = splittable(step, lambda layout: evaluate(layout.numel) > grain.wide)
-    chunker = _Chunker(step, grain, evaluate)
-    rewrites = [rewrite for chain in chunker.chains() if (rewrite := chunker.rewrite(chain))]
-    while rewrites:
-        graph = _dependencies(step, rewrites)
+    knots: Counter[Call] = Counter()
+    while rewrites := _Chunker(step, grain, evaluate).rewrites(knots):
+        graph = _dependencies(step, list(rewrites.values()))
         with contextlib.suppress(nx.NetworkXUnfeasible):
             ranks = nx.get_node_attributes(graph, "rank")
             calls = list(nx.lexicographical_topological_sort(graph, ranks.__getitem__))
-            notes = (*step.notes, _note(calls, evaluate))
-            return without_dead_calls(replace(step, calls=tuple(calls), notes=notes))
-        # A call outside a chain both needs it and feeds it.
-        knotted = {
-            c for part in nx.strongly_connected_components(graph) if len(part) > 1 for c in part
-        }
-        rewrites = [r for r in rewrites if knotted.isdisjoint(itertools.chain(*r.values()))]
+            return _with_loops(step, calls, evaluate)
+        # Loops need each other's results.
+        parts = (part for part in nx.strongly_connected_components(graph) if len(part) > 1)
+        knotted = set().union(*parts)
+        culprits = [
+            first
+            for first, rewrite in rewrites.items()
+            if not knotted.isdisjoint(itertools.chain(*rewrite.values()))
+        ]
+        knots.update(culprits or list(rewrites))
     return None
 
 
-Rewrite = dict[Call, list[Call]]
-"""For each call of a chain, the calls that take its place."""
+def _with_loops(step: Step, calls: list[Call], evaluate: Evaluate) -> Step:
+    bodies = (call.func.body for call in calls if isinstance(call.func, Loop))
+    assumed = dict.fromkeys(each for body in (step, *bodies) for each in body.assumptions)
+    notes = (*step.notes, _note(calls, evaluate))
+    chunked = replace(step, calls=tuple(calls), notes=notes, assumptions=tuple(assumed))
+    return without_dead_calls(chunked)
 
 
 class _Chunker:
     def __init__(self, step: Step, grain: Grain, evaluate: Evaluate) -> None:
         self.step, self.grain, self.evaluate = step, grain, evaluate
         self.results = set(step.results)
+        self.positions = {call: position for position, call in enumerate(step.calls)}
         self.makers = {value: call for call in step.calls for value in call.makes}
         self.readers: dict[Value, list[Call]] = defaultdict(list)
         for call in step.calls:
             for value in call.reads:
                 self.readers[value].append(call)
-        wide = [v for v in _activations(step) if evaluate(v.layout.numel) > grain.wide]
-        divisible = {call for value in wide for call in self._touching(value) if rule(call)}
+        self.wide = {v for v in activations(step) if evaluate(v.layout.numel) > grain.wide}
+        touching = {call for value in self.wide for call in self._touching(value)}
+        divisible = set(filter(rule, touching))
         self.interior = {
             value
-            for value in wide
+            for value in self.wide
             if value not in self.results and divisible.issuperset(self._touching(value))
         }
-        self.wide = set(wide)
         for call in step.calls:  # a storage that is whole before a write is whole after it
             self.interior -= {new for old, new in call.writes if old not in self.interior}
+        self.claimed: set[Call] = set()
+        """The calls that belong to some chain."""
 
     def _touching(self, value: Value) -> list[Call]:
         return [self.makers[value], *self.readers[value]]
@@ -118,17 +108,47 @@ class _Chunker:
                 chains[joined[call]].append(call)
         return list(chains.values())
 
-    def rewrite(self, chain: list[Call]) -> Rewrite | None:
-        """Split into the most rows that work: tokens if possible, else heads, else samples."""
-        wide = self._wide_values(chain)
-        chunks = -(-max(self.evaluate(value.layout.numel) for value in wide) // self.grain.chunk)
-        if chunks < 2:
-            return None
-        for rows in self._row_counts(wide):
-            count = _dividing(chunks, rows)
-            with contextlib.suppress(NotRowWise):
-                return self._one_pass(chain, rows, count) or self._two_passes(chain, rows, count)
+    def rewrites(self, knots: Counter[Call]) -> dict[Call, Rewrite]:
+        """By each chain's first call. One knot costs a chain its one pass, and two its loops."""
+        chains = self.chains()
+        self.claimed.update(*chains)
+        found = {}
+        for chain in chains:
+            if knots[chain[0]] < 2 and (rewrite := self._rewrite(chain, not knots[chain[0]])):
+                found[chain[0]] = rewrite
+                self.claimed.update(rewrite)
+        return found
+
+    def _rewrite(self, chain: list[Call], in_one_pass: bool) -> Rewrite | None:
+        for split in self._splits(chain):
+            for attempt in (self._one_pass, self._two_passes)[not in_one_pass :]:
+                with contextlib.suppress(NotRowWise):
+                    return attempt(chain, split)
         return None
+
+    def _splits(self, chain: list[Call]) -> Iterator[Split]:
+        """Into the most rows first: tokens if possible, else heads, else samples."""
+        wide, grain = self._wide_values(chain), self.grain
+        chunks = -(-max(self.evaluate(value.layout.numel) for value in wide) // grain.chunk)
+        for rows in self._row_counts(wide) if chunks > 1 else ():
+            yield Split(rows, _dividing(chunks, rows), max(grain.wide, grain.chunk))
+
+    def _closed(self, calls: list[Call]) -> list[Call]:
+        """The calls, and those on narrow values that both need them and feed them."""
+        if not calls:
+            return calls
+        span = self.step.calls[self.positions[calls[0]] : self.positions[calls[-1]] + 1]
+        inside = set(calls)
+        feeding = set(needed_for(span, (value for call in calls for value in call.reads)))
+        reached: set[Value] = set()
+        closed = []
+        for call in span:
+            if call in inside or (call in feeding and not reached.isdisjoint(call.reads)):
+                if call not in inside and (call in self.claimed or has_effect(call)):
+                    raise NotRowWise
+                reached.update(call.makes)
+                closed.append(call)
+        return closed
 
     def _wide_values(self, calls: list[Call]) -> list[Value]:
         return [v for call in calls for v in (*call.reads, *call.makes) if v in self.wide]
@@ -153,80 +173,83 @@ class _Chunker:
             and (value in self.results or not inside.issuperset(self.readers[value]))
         }
 
-    def _two_passes(self, chain: list[Call], rows: Size, chunks: int) -> Rewrite:
-        forward = [call for call in chain if call.forward]
-        backward = chain[len(forward) :]
+    def _two_passes(self, chain: list[Call], split: Split) -> Rewrite:
+        forward = self._closed([call for call in chain if call.forward])
+        backward = self._closed([call for call in chain if not call.forward])
         again = _made_inside(forward, backward, self.interior)
-        rewrite: Rewrite = {call: [] for call in chain}
-        for calls, replayed in ((forward, []), (backward, again)):
-            if exported := self._exported(calls):
-                loop, outputs = make_loop(
-                    [*replayed, *calls], exported, rows, chunks, self.evaluate, replayed
+        kept = {value for call in again for value in call.reads} & _made_by(forward)
+        halves = (
+            (forward, [], self._exported(forward) | (kept - _made_by(again))),
+            (backward, again, self._exported(backward)),
+        )
+        rewrite: Rewrite = {call: [] for call in (*forward, *backward)}
+        for calls, replayed, exported in halves:
+            if exported:
+                body, last = [*replayed, *calls], calls[-1]
+                rewrite[last] = _finished(
+                    *make_loop(body, exported, split, self.evaluate, last, replayed)
                 )
-                rewrite[calls[-1]] = _finished(loop, outputs)
         return rewrite
 
-    def _one_pass(self, chain: list[Call], rows: Size, chunks: int) -> Rewrite | None:
-        forward = [call for call in chain if call.forward]
-        backward = chain[len(forward) :]
-        seed = self._seed(chain, backward) if forward and backward else None
-        if seed is None:
-            return None
-        incoming, *prelude = seed
-        (gradient,) = incoming.makes
-        twins = {value: replace(value) for call in seed for value in call.makes}
+    def _one_pass(self, chain: list[Call], split: Split) -> Rewrite:
+        if not chain[0].forward or chain[-1].forward:
+            raise NotRowWise
+        incoming, *seed = self._seed(chain)
+        (gradient,), members = incoming.makes, self._closed(chain)
+        rewrite: Rewrite = {call: [] for call in members}
+        prelude = [call for call in seed if call not in rewrite]
+        scaling = proportional(self._in_order({*members, *prelude}), gradient, self.makers)
+        if scaling is None:
+            raise NotRowWise
+        twins = {value: replace(value) for value in _made_by([incoming, *prelude])}
         calls: list[Call] = []
-        Builder(calls, forward[-1]).full(gradient.layout, 1, after=twins[gradient])
+        Builder(calls, chain[0]).full(gradient.layout, 1, after=twins[gradient])
         calls += [replace(substituted(call, twins), forward=True) for call in prelude]
-        body = [*forward, *(substituted(call, twins) for call in backward)]
-        loop, outputs = make_loop(body, self._exported(chain), rows, chunks, self.evaluate)
+        body = [substituted(call, twins) for call in members]
+        loop, outputs = make_loop(body, self._exported(members), split, self.evaluate, chain[0])
 
-        rewrite: Rewrite = {call: [] for call in chain}
-        linear = _downstream([*prelude, *backward], gradient)
-        for value in [value for value in outputs if value in linear]:
-            build = Builder(rewrite[self.makers[value]], self.makers[value])
-            unscaled = outputs.pop(value)
-            same_type = unscaled.layout.dtype == value.layout.dtype
-            result = value if same_type else unscaled.layout
-            scaled = build.call(aten.mul.Tensor, result, Ref.whole(unscaled), Ref.whole(gradient))
-            if not same_type:
-                build.cast(scaled, value.layout.dtype, value)
-        loop = replace(loop, forward=True, module=forward[0].module, source=forward[0].source)
-        rewrite[forward[-1]] = [*calls, *_finished(loop, outputs)]
+        for value in [value for value in outputs if value in scaling]:
+            maker = self.makers[value]
+            _scale(Builder(rewrite[maker], maker), outputs.pop(value), gradient, value)
+        last = next(call for call in reversed(members) if call.forward)
+        rewrite[last] = [*calls, *_finished(loop, outputs)]
+        for call in calls:  # so that a later loop exports what they read
+            for value in call.reads:
+                self.readers[value].append(call)
         return rewrite
 
-    def _seed(self, chain: list[Call], backward: list[Call]) -> list[Call] | None:
-        """The few calls from the loss's gradient to the chain, if they can run ahead of it."""
+    def _seed(self, chain: list[Call]) -> list[Call]:
+        """The few backward calls from the gradient of a scalar loss to the chain."""
         inside = set(chain)
-        pending = [v for call in backward for v in call.reads if self.makers.get(v) not in inside]
+        pending = [value for call in chain if not call.forward for value in call.reads]
         seed: set[Call] = set()
         while pending:
-            value = pending.pop()
-            maker = self.makers.get(value)
-            if maker in inside:
-                return None
-            if maker is not None and not maker.forward and maker not in seed:
-                if len(seed) > _LONGEST_SEED or self.evaluate(value.layout.numel) > self.grain.wide:
-                    return None
-                seed.add(maker)
-                pending += maker.reads
-        calls = [call for call in self.step.calls if call in seed]
-        scalar = [call for call in calls if has_effect(call)] == calls[:1] and calls[:1] != []
-        if not scalar or calls[0].func is not INCOMING or calls[0].makes[0].layout.shape != ():
-            return None
-        # Unscaled gradients would underflow in the type for which loss scaling exists.
-        if any(value.layout.dtype == torch.float16 for call in backward for value in call.makes):
-            return None
-        ahead = needed_for(
-            self.step.calls,
-            [
-                v
-                for call in (*calls, *backward)
-                for v in call.reads
-                if self.makers.get(v) not in inside
-            ],
-        )
-        return calls if inside.isdisjoint(ahead) else None
+            maker = self.makers.get(value := pending.pop())
+            if maker is None or maker.forward or maker in inside or maker in seed:
+                continue
+            too_wide = self.evaluate(value.layout.numel) > self.grain.wide
+            if too_wide or len(seed) > _LONGEST_SEED or maker in self.claimed:
+                raise NotRowWise
+            seed.add(maker)
+            pending += maker.reads
+        effects = list(filter(has_effect, seed))
+        if len(effects) != 1 or effects[0].func is not INCOMING or effects[0].makes[0].layout.shape:
+            raise NotRowWise
+        return effects + self._in_order(seed - {effects[0]})
+
+    def _in_order(self, calls: set[Call]) -> list[Call]:
+        return sorted(calls, key=self.positions.__getitem__)
+
+
+def _scale(build: Builder, unscaled: Value, gradient: Value, result: Value) -> None:
+    factor, layout = Ref.whole(gradient), unscaled.layout
+    if not layout.shape and factor.layout.dtype != layout.dtype:  # two scalars would promote
+        factor = build.cast(factor, layout.dtype)
+    if layout.dtype == result.layout.dtype:
+        build.call(aten.mul.Tensor, result, Ref.whole(unscaled), factor)
+    else:
+        scaled = build.call(aten.mul.Tensor, layout, Ref.whole(unscaled), factor)
+        build.cast(scaled, result.layout.dtype, result)
 
 
 def _dividing(chunks: int, rows: Size) -> int:
@@ -235,15 +258,8 @@ def _dividing(chunks: int, rows: Size) -> int:
     return next((count for count in counts if rows % count == 0), chunks)
 
 
-def _activations(step: Step, forward: bool = False) -> list[Value]:
-    """The values that are not shaped like a weight, as its casts and its gradient are."""
-    weights = {_unordered(value.layout) for value in step.parameters}
-    made = (v for call in step.calls if call.forward or not forward for v in call.makes)
-    return [v for v in made if not v.external and _unordered(v.layout) not in weights]
-
-
-def _unordered(layout: Layout) -> tuple[str, ...]:
-    return tuple(sorted(map(str, layout.shape)))
+def _made_by(calls: Sequence[Call]) -> set[Value]:
+    return {value for call in calls for value in call.makes}
 
 
 def _made_inside(forward: list[Call], backward: list[Call], interior: set[Value]) -> list[Call]:
@@ -257,18 +273,11 @@ def _made_inside(forward: list[Call], backward: list[Call], interior: set[Value]
     return found[::-1]
 
 
-def _downstream(calls: Iterable[Call], source: Value) -> set[Value]:
-    reached = {source}
-    for call in calls:
-        if not reached.isdisjoint(call.reads):
-            reached.update(call.makes)
-    return reached
-
-
-def _finished(loop: Call, outputs: dict[Value, Value]) -> list[Call]:
+def _finished(calls: list[Call], outputs: dict[Value, Value]) -> list[Call]:
     """The loop making the values that its outputs stand for, with casts where types differ."""
+    *before, loop = calls
     alike = {new: old for old, new in outputs.items() if new.layout.dtype == old.layout.dtype}
-    calls = [substituted(loop, alike)]
+    calls = [*before, substituted(loop, alike)]
     for old, new in outputs.items():
         if new not in alike:
             Builder(calls, loop).cast(Ref.whole(new), old.layout.dtype, old)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,15 +11,17 @@ import torch
 
 from autoremat.capture.ir import Call, Evaluate, Layout, Ref, Value
 from autoremat.capture.step import Step, substituted
-from autoremat.rewrite.build import Builder
+from autoremat.rewrite.assumptions import Assumptions
+from autoremat.rewrite.build import Builder, fills
+from autoremat.rewrite.tidy import without_dead_calls
 
 aten = torch.ops.aten
 
 Unpack = Callable[[Builder], Value]
 
 _WORTHWHILE_BYTES = 1 << 18
+_RELUS = aten.relu.default, aten.relu_.default
 _POOLS = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indices.default: 3}
-_DRAWS_A_MASK = {aten.bernoulli_.float, aten.native_dropout.default}
 
 # Eight mask bytes, read as one little-endian integer and multiplied by this, leave their bits side
 # by side in its top byte. One such byte, multiplied by it, leaves each bit on top of its own byte.
@@ -26,7 +29,7 @@ _SPREAD = 0x8040201008040201 - (1 << 64)
 _LOW_BITS = 0x0101010101010101
 
 
-def narrow_noise(step: Step) -> Step:
+def narrow_noise(step: Step) -> Step | None:
     """Draw the CPU's dropout noise as bytes and cast it, so that a plan can keep the bytes.
 
     Drawing takes far longer than the cast, and gives the same stream whatever the type.
@@ -41,80 +44,91 @@ def narrow_noise(step: Step) -> Step:
         build.cast(
             build.write(call.func, empty, *call.args[1:], **call.kwargs), noise.layout.dtype, noise
         )
-    return step.with_calls(calls)
+    return without_dead_calls(step.with_calls(calls)) if len(calls) > len(step.calls) else None
 
 
 def _fills_floats_on_cpu(call: Call) -> bool:
-    (target,) = call.refs
-    layout = target.layout
-    whole = layout == target.value.layout and not target.value.external
-    return whole and layout.device.type == "cpu" and layout.dtype.is_floating_point
+    layout = call.refs[0].layout
+    return _makes_all(call) and layout.device.type == "cpu" and layout.dtype.is_floating_point
+
+
+def _makes_all(call: Call) -> bool:
+    """Whether a call with one result decides every byte of a storage of the step's own."""
+    (value,) = call.makes
+    in_part = call.writes and call.refs[0].layout != value.layout
+    return not in_part and not value.external and fills(Ref.whole(value))
 
 
 def compact(step: Step, evaluate: Evaluate) -> Step | None:
     """Masks as bits, a ReLU's mask for its output, and short pooling indices, if any."""
-    readers: dict[Value, list[Call]] = defaultdict(list)
+    packer = _Packer(step, evaluate)
     for call in step.calls:
-        for value in call.reads:
-            readers[value].append(call)
-    calls: list[Call] = []
-    unpackers: dict[Value, Unpack] = {}
-    unpacked: dict[Value, Value] = {}
-    results = set(step.results)
-    for call in step.calls:
-        for value in call.reads if not call.forward else ():
-            if value in unpackers:
-                unpacked[value] = unpackers.pop(value)(Builder(calls, call))
-        changes = not unpacked.keys().isdisjoint(call.reads)
-        calls.append(substituted(call, unpacked) if changes else call)
-        for value in call.makes if call.forward else ():
-            if (
-                value not in results
-                and not value.external
-                and evaluate(value.nbytes) >= _WORTHWHILE_BYTES
-            ):
-                _pack(call, value, readers[value], calls, unpackers, unpacked)
-    if len(calls) == len(step.calls):
+        packer.add(call)
+    if len(packer.calls) == len(step.calls):
         return None
-    note = "Masks and pooling indices are kept in smaller, lossless forms."
-    return replace(step, calls=tuple(calls), notes=(*step.notes, note))
+    return replace(
+        step,
+        calls=tuple(packer.calls),
+        notes=(*step.notes, "Masks and pooling indices are kept in smaller, lossless forms."),
+        assumptions=(*step.assumptions, *packer.sizes.relations),
+    )
 
 
-def _pack(
-    maker: Call,
-    value: Value,
-    readers: list[Call],
-    calls: list[Call],
-    unpackers: dict[Value, Unpack],
-    unpacked: dict[Value, Value],
-) -> None:
-    later = [call for call in readers if not call.forward]
-    build, whole, dtype = Builder(calls, maker), Ref.whole(value), value.layout.dtype
-    if maker.func in _DRAWS_A_MASK and dtype in (torch.bool, torch.uint8) and _in_octets(value):
-        unpack = _as_bits(build, whole)
-        if maker.func is aten.native_dropout.default:
-            unpackers[value] = unpack
-        else:  # its reader is the cast to noise, which a plan can repeat
-            unpacked[value] = unpack(build)
-    elif later and maker.func in _POOLS and dtype == torch.int64:
-        plane = maker.refs[0].layout._replace(
-            shape=maker.refs[0].layout.shape[-_POOLS[maker.func] :]
-        )
-        small = isinstance(plane.numel, int) and plane.numel <= 1 << 15
-        short = build.cast(whole, torch.int16 if small else torch.int32)
-        unpackers[value] = lambda build: build.cast(short, dtype).value
-    elif later and maker.func in (aten.relu.default, aten.relu_.default):
-        is_mask = all(
-            c.func is aten.threshold_backward.default and c.args[0].value is not value
-            for c in later
-        )
-        if is_mask and maker.refs[0].layout == value.layout:
-            mask = build.cast(whole, torch.bool)
-            unpackers[value] = lambda build: build.cast(_viewed(mask, torch.uint8), dtype).value
+class _Packer:
+    def __init__(self, step: Step, evaluate: Evaluate) -> None:
+        self.calls: list[Call] = []
+        self.sizes = Assumptions(evaluate)
+        self._readers: dict[Value, list[Call]] = defaultdict(list)
+        for call in step.calls:
+            for value in call.reads:
+                self._readers[value].append(call)
+        self._left_alone = {*step.results, *(old for c in step.calls for old, _ in c.writes)}
+        self._unpackers: dict[Value, Unpack] = {}
+        self._unpacked: dict[Value, Value] = {}
+
+    def add(self, call: Call) -> None:
+        for value in call.reads if not call.forward else ():
+            if value in self._unpackers:
+                self._unpacked[value] = self._unpackers.pop(value)(Builder(self.calls, call))
+        changes = not self._unpacked.keys().isdisjoint(call.reads)
+        self.calls.append(substituted(call, self._unpacked) if changes else call)
+        if call.forward and call.makes:
+            value = call.makes[-1]  # masks and indices are second results
+            worthwhile = self.sizes.evaluate(value.nbytes) >= _WORTHWHILE_BYTES
+            if worthwhile and not value.external and value not in self._left_alone:
+                self._pack(call, value)
+
+    def _pack(self, maker: Call, value: Value) -> None:
+        later = [call for call in self._readers[value] if not call.forward]
+        build, whole, dtype = Builder(self.calls, maker), Ref.whole(value), value.layout.dtype
+        in_octets = dtype in (torch.bool, torch.uint8) and value.nbytes % 8 == 0
+        if maker.func is aten.bernoulli_.float and in_octets and _makes_all(maker):
+            # Its reader is the cast to noise, which a plan can repeat.
+            self._unpacked[value] = _as_bits(build, whole)(build)
+        elif later and maker.func is aten.native_dropout.default and in_octets:
+            self._unpackers[value] = _as_bits(build, whole)
+        elif later and maker.func in _POOLS and (index_type := self._index_type(maker)):
+            short = build.cast(whole, index_type)
+            self._unpackers[value] = lambda build: build.cast(short, dtype).value
+        elif later and maker.func in _RELUS and _makes_all(maker) and _only_signs(later, value):
+            mask = _viewed(build.cast(whole, torch.bool), torch.uint8)
+            self._unpackers[value] = lambda build: build.cast(mask, dtype).value
+
+    def _index_type(self, pool: Call) -> torch.dtype | None:
+        plane = math.prod(pool.refs[0].layout.shape[-_POOLS[pool.func] :])
+        if isinstance(plane, int) and plane <= 1 << 15:
+            return torch.int16
+        return torch.int32 if self.sizes.less(plane, 1 << 31) else None
 
 
-def _in_octets(value: Value) -> bool:
-    return value.nbytes % 8 == 0
+def _only_signs(readers: list[Call], value: Value) -> bool:
+    """Whether these calls ask of `value` only where it is above zero."""
+    return all(
+        call.func is aten.threshold_backward.default
+        and call.args[0].value is not value
+        and call.args[2] == 0
+        for call in readers
+    )
 
 
 def _viewed(ref: Ref, dtype: torch.dtype) -> Ref:

@@ -2,16 +2,18 @@
 
 A rule labels the dimensions of a call's tensor arguments, in order, and of its results. The work
 splits along a label, and a result without that label is the sum of the parts. `None` marks a
-dimension that must stay whole.
+dimension that must stay whole. A label splits only where its dimensions have the same size, or
+size one, which broadcasts.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Hashable
 
 import torch
 
-from autoremat._torch import OpOverload
+from autoremat._torch import OpOverload, schema
 from autoremat.capture.ir import Call
 from autoremat.capture.operators import argument, is_random
 
@@ -19,24 +21,45 @@ aten = torch.ops.aten
 
 Labels = tuple[Hashable, ...]
 Rule = tuple[list[Labels], list[Labels]]
+Labeller = Callable[[Call], Rule | None]
 
 MEAN, SUM = 1, 2
 """ATen's codes for the reduction of a loss."""
 
-SIZE_ARGUMENT = {aten.slice_backward.default: 1, aten.select_backward.default: 1}
+SIZE_ARGUMENT = {
+    aten.full.default: 0,
+    aten.ones.default: 0,
+    aten.zeros.default: 0,
+    aten.select_backward.default: 1,
+    aten.slice_backward.default: 1,
+}
 """Where an operator is told the shape of its result."""
 
 
 def rule(call: Call) -> Rule | None:
     """None for a call that cannot be split. A random one would draw other numbers in parts."""
-    if not isinstance(call.func, OpOverload) or is_random(call):
+    labeller = _labeller(call.func)
+    if labeller is None or is_random(call) or any(old.external for old, _ in call.writes):
         return None
-    if any(before.external for before, _ in call.writes):
+    return labeller(call)
+
+
+def is_elementwise(call: Call) -> bool:
+    return _labeller(call.func) is _elementwise
+
+
+def _labeller(func: object) -> Labeller | None:
+    return _aten_labeller(func) if isinstance(func, OpOverload) else None
+
+
+@functools.cache
+def _aten_labeller(func: OpOverload) -> Labeller | None:
+    """An extension's tags are only its author's word, so they count for nothing."""
+    if func.namespace != "aten" or any(argument.is_out for argument in schema(func).arguments):
         return None
-    labeller = _RULES.get(call.func.overloadpacket)
-    if labeller is None and torch.Tag.pointwise in call.func.tags:
-        labeller = _elementwise
-    return labeller(call) if labeller else None
+    if torch.Tag.pointwise in func.tags and torch.Tag.data_dependent_output not in func.tags:
+        return _elementwise
+    return _RULES.get(func.overloadpacket)
 
 
 def _ranks(call: Call) -> tuple[list[int], list[int]]:
@@ -60,6 +83,22 @@ def _elementwise(call: Call, whole: Collection[int] = ()) -> Rule:
 
 def _along_dim(call: Call) -> Rule:
     return _elementwise(call, [argument(call, "dim")])
+
+
+def _indexed(call: Call) -> Rule:
+    """An index does not broadcast: with one row, it touches the first row alone."""
+    sizes = zip(*(ref.layout.shape for ref in call.refs), strict=False)
+    short = [dim for dim, each in enumerate(sizes) if 1 in each and len(set(each)) > 1]
+    return _elementwise(call, [argument(call, "dim"), *short])
+
+
+def _concatenation(call: Call) -> Rule | None:
+    """`cat` ignores an empty vector, whatever the rank of the others."""
+    return _along_dim(call) if len(set(_ranks(call)[0])) == 1 else None
+
+
+def _elementwise_loss(call: Call) -> Rule | None:
+    return None if argument(call, "reduction") == MEAN else _elementwise(call)
 
 
 def _product(call: Call) -> Rule:
@@ -130,24 +169,27 @@ def _select_backward(call: Call) -> Rule:
     return [tuple(label for label in labels if label is not None)], [labels]
 
 
-def _table(
-    *rows: tuple[Callable[[Call], Rule | None], str],
-) -> dict[object, Callable[[Call], Rule | None]]:
+def _table(*rows: tuple[Labeller, str]) -> dict[object, Labeller]:
     return {getattr(aten, name): labeller for labeller, names in rows for name in names.split()}
 
 
 _RULES = _table(
-    (_elementwise, "_to_copy clone copy_ empty_strided fill_ masked_fill_ zero_"),
-    (_elementwise, "gelu gelu_backward hardswish hardswish_backward hardtanh_backward"),
-    (_elementwise, "leaky_relu_backward native_dropout_backward"),
+    (_elementwise, "_to_copy clone copy_ empty_strided fill_ full masked_fill_ ones zero_ zeros"),
+    (_elementwise, "elu_backward gelu gelu_backward hardsigmoid_backward hardswish"),
+    (_elementwise, "hardswish_backward hardtanh_backward leaky_relu_backward mish_backward"),
+    (_elementwise, "native_dropout_backward softplus_backward"),
+    (_elementwise_loss, "binary_cross_entropy_with_logits huber_loss huber_loss_backward"),
+    (_elementwise_loss, "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward"),
     (_along_dim, "_softmax _softmax_backward_data _safe_softmax"),
-    (_along_dim, "_log_softmax _log_softmax_backward_data"),
-    (_along_dim, "cat gather scatter_add scatter_add_ slice_backward"),
+    (_along_dim, "_log_softmax _log_softmax_backward_data cumsum slice_backward sort topk"),
+    (_concatenation, "cat"),
+    (_indexed, "gather scatter scatter_ scatter_add scatter_add_"),
     (_select_backward, "select_backward"),
     (_embedding, "embedding"),
     (_embedding_backward, "embedding_dense_backward"),
     (_product, "mm addmm bmm baddbmm"),
-    (_reduction, "sum mean amax argmax logsumexp"),
+    (_reduction, "all amax amin any argmax argmin linalg_vector_norm logsumexp max mean min"),
+    (_reduction, "std sum var var_mean"),
     (_layer_norm, "native_layer_norm native_layer_norm_backward"),
     (_nll_loss, "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward"),
     (_convolution, "convolution convolution_backward"),

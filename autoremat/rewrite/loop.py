@@ -1,14 +1,15 @@
 """Turns calls into one call that runs them on a chunk of rows at a time.
 
 A row is one of `rows` equal, consecutive slabs of each storage that the calls make: a token, say,
-or a whole sample where tokens attend to each other.
+or a whole sample where tokens attend to each other. Whatever is decided by comparing sizes goes
+into the body's `assumptions`, unless it holds at all sizes.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -26,7 +27,8 @@ from autoremat.capture.ir import (
     map_operands,
 )
 from autoremat.capture.step import ROWS, START, Loop, Step
-from autoremat.rewrite.build import Builder, new_value
+from autoremat.rewrite.assumptions import Assumptions
+from autoremat.rewrite.build import Builder, fills, new_value
 from autoremat.rewrite.dimensions import SIZE_ARGUMENT, Labels, rule
 
 aten = torch.ops.aten
@@ -36,42 +38,65 @@ class NotRowWise(Exception):
     """The calls do not work row by row, for this number of rows."""
 
 
+def _require(condition: bool) -> None:
+    if not condition:
+        raise NotRowWise
+
+
+@dataclass(frozen=True)
+class Split:
+    rows: Size
+    chunks: int
+    largest_copy: int
+    """The most elements that an operand may have, if it must be copied to put its rows in line."""
+
+
 def make_loop(
     calls: Sequence[Call],
     exported: Collection[Value],
-    rows: Size,
-    chunks: int,
+    split: Split,
     evaluate: Evaluate,
+    beside: Call,
     replayed: Collection[Call] = (),
-) -> tuple[Call, dict[Value, Value]]:
-    """The loop, and for each of the `exported` values the output of the loop that stands for it.
+) -> tuple[list[Call], dict[Value, Value]]:
+    """Calls that end in the loop, and for each `exported` value the output that stands for it.
 
-    Such an output is a new value. Where it is a sum, it has at least single precision.
+    Such an output is a new value. Where it is a sum, it has at least single precision. The calls
+    have the pass and the labels of the call `beside`.
     """
-    body = _Body(exported, rows, evaluate)
+    made: list[Call] = []
+    outside = Builder(made, beside)
+    body = _Body(exported, split, evaluate, outside)
     for call in calls:
         body.add(call, is_replay=call in replayed)
-    outer = [*body.operands, *body.outputs.values()]
+    symbols, outer = body.symbols(), [*body.operands, *body.outputs.values()]
     step = Step(
-        inputs=(START, ROWS, *body.symbols(), *(body.mirrors[value] for value in outer)),
+        inputs=(START, ROWS, *symbols, *(body.mirrors[value] for value in outer)),
         input_names=(
-            "start", "rows", *map(str, body.symbols()),
+            "start", "rows", *map(str, symbols),
             *(f"in_{n}" for n in range(len(body.operands))),
             *(f"out_{n}" for n in range(len(body.outputs))),
         ),
         calls=tuple(body.calls),
+        assumptions=tuple(body.sizes.relations),
     )  # fmt: skip
-    outputs = tuple(body.outputs.values())
     sums = frozenset(n for n, value in enumerate(body.outputs) if value in body.sums)
-    loop = Loop(step, rows, chunks, sums)
-    args = (*body.symbols(), *map(Ref.whole, body.operands))
-    last = calls[-1]
-    return Call(loop, args, {}, outputs, (), last.forward, last.module, last.source), body.outputs
+    loop = Loop(step, split.rows, split.chunks, sums)
+    args = (*symbols, *map(Ref.whole, body.operands))
+    made.append(Call(loop, args, {}, tuple(body.outputs.values()), (), *outside.labels))
+    return made, body.outputs
+
+
+RowSizes = dict[Hashable, Size]
+"""The labels along which a call is split, outermost first, each with its size."""
 
 
 class _Body:
-    def __init__(self, exported: Collection[Value], rows: Size, evaluate: Evaluate) -> None:
-        self.exported, self.rows, self.evaluate = exported, rows, evaluate
+    def __init__(
+        self, exported: Collection[Value], split: Split, evaluate: Evaluate, outside: Builder
+    ) -> None:
+        self.exported, self.split, self.evaluate, self.outside = exported, split, evaluate, outside
+        self.sizes = Assumptions(evaluate)
         self.calls: list[Call] = []
         self.chunks: dict[Value, Value] = {}
         """For each value made in the loop, the part of it that one trip makes."""
@@ -80,12 +105,14 @@ class _Body:
         self.outputs: dict[Value, Value] = {}
         self.mirrors: dict[Value, Value] = {}
         """Operands and outputs as the body sees them, which is as externals."""
+        self._copies: dict[Ref, Value] = {}
+        self._per_row: dict[Size, Size | None] = {}
 
     def symbols(self) -> list[sympy.Symbol]:
-        sizes = [getattr(x, "layout", x) for call in self.calls for x in (*call.refs, *call.args)]
-        sizes += [*(value.layout for value in self.mirrors.values())]
-        sizes += [value.layout for value in self.chunks.values()]
-        return sorted(free_symbols(sizes) - {START, ROWS}, key=str)
+        operands = [(*call.refs, *call.args, *call.kwargs.values()) for call in self.calls]
+        values = *self.mirrors.values(), *self.chunks.values()
+        sizes = [getattr(x, "layout", x) for each in (*operands, values) for x in each]
+        return sorted(free_symbols([*sizes, *self.sizes.relations]) - {START, ROWS}, key=str)
 
     def add(self, call: Call, is_replay: bool) -> None:
         labelled = rule(call)
@@ -93,10 +120,10 @@ class _Body:
             raise NotRowWise
         results = [value for value in call.outputs if value is not None]
         operand_labels, result_labels = labelled
-        row_labels, extent = self._row_labels(call, operand_labels, results, result_labels)
+        rows = self._row_sizes(call, operand_labels, results, result_labels)
         chunked = iter(
             [
-                self._operand(ref, labels, row_labels, extent)
+                self._operand(ref, labels, rows)
                 for ref, labels in zip(call.refs, operand_labels, strict=True)
             ]
         )
@@ -104,7 +131,7 @@ class _Body:
             lambda x: next(chunked) if type(x) is Ref else x, (call.args, call.kwargs)
         )
         for value, labels in zip(results, result_labels, strict=True):
-            self._declare(value, labels, row_labels)
+            self._declare(value, labels, rows)
         for before, after in call.writes:
             self.chunks[after] = replace(self.chunks[before])
 
@@ -121,14 +148,13 @@ class _Body:
             if value in self.exported and not is_replay:
                 self._export(value, part)
 
-    def _row_labels(
+    def _row_sizes(
         self,
         call: Call,
         operand_labels: list[Labels],
         results: list[Value],
         result_labels: list[Labels],
-    ) -> tuple[Labels, Size]:
-        """The labels along which `call` is split, outermost first, and their joint extent."""
+    ) -> RowSizes:
         tensors = [
             pair
             for pair in zip(call.refs, operand_labels, strict=True)
@@ -136,76 +162,103 @@ class _Body:
         ]
         tensors += zip(map(Ref.whole, results), result_labels, strict=True)
         ref, labels = tensors[0]
-        dims = self._row_dims(ref)
-        row_labels = tuple(labels[dim] for dim in dims)
-        if None in row_labels:
-            raise NotRowWise
-        return row_labels, math.prod(ref.layout.shape[dim] for dim in dims)
+        rows = {labels[dim]: ref.layout.shape[dim] for dim in self._row_dims(ref)}
+        _require(None not in rows)
+        return rows
 
     def _row_dims(self, ref: Ref) -> list[int]:
         """The dimensions of `ref` that run over all rows of its storage, outermost first."""
-        shape, strides, offset, dtype, _ = ref.layout.at(self.evaluate)
-        numel = self.evaluate(ref.value.nbytes) // dtype.itemsize
-        pitch, remainder = divmod(numel, self.evaluate(self.rows))
-        dims = [d for d, n in enumerate(shape) if n > 1 and n * strides[d] > pitch]
-        dims.sort(key=lambda dim: -strides[dim])
-        if remainder or not dims or ref.value in self.sums:
-            raise NotRowWise
+        shape, strides, offset, dtype, _ = ref.layout
+        now, nbytes = ref.layout.at(self.evaluate), ref.value.nbytes
+        pitch = self.evaluate(nbytes) // dtype.itemsize // self.evaluate(self.split.rows)
+        dims = [d for d, n in enumerate(now.shape) if n > 1 and n * now.strides[d] > pitch]
+        dims.sort(key=lambda dim: -now.strides[dim])
+        _require(bool(dims) and ref.value not in self.sums)
         innermost = strides[dims[-1]]
         reach = offset + sum((n - 1) * strides[d] for d, n in enumerate(shape) if d not in dims)
-        if (
-            math.prod(shape[d] for d in dims) * innermost != numel
-            or pitch % innermost
-            or reach >= innermost
-        ):
-            raise NotRowWise
+        covered = math.prod(shape[dim] for dim in dims) * innermost * dtype.itemsize
+        _require(self.sizes.equal(covered, nbytes) and self.sizes.less(reach, innermost))
+        _require(self._in_line([shape[d] for d in dims], [strides[d] for d in dims]))
         return dims
 
-    def _operand(self, ref: Ref, labels: Labels, row_labels: Labels, extent: Size) -> Ref:
-        dims = [labels.index(label) for label in row_labels if label in labels]
-        if ref.value in self.chunks:
-            if dims != self._row_dims(ref) or len(dims) != len(row_labels):
-                raise NotRowWise
-            return Ref(self.chunks[ref.value], self._narrowed(ref.layout, dims, first_row=0))
-        self.operands[ref.value] = None
-        own_extent = self.evaluate(math.prod(ref.layout.shape[dim] for dim in dims))
-        if own_extent == 1:  # the same for every row
-            return Ref(self._mirror(ref.value), ref.layout)
-        if own_extent != self.evaluate(extent):
-            raise NotRowWise
-        return Ref(self._mirror(ref.value), self._narrowed(ref.layout, dims, START))
+    def _in_line(self, sizes: Iterable[Size], strides: Iterable[Size]) -> bool:
+        """Whether nested dimensions can be walked with one stride."""
+        pairs = pairwise(zip(sizes, strides, strict=True))
+        return all(self.sizes.equal(outer, size * inner) for (_, outer), (size, inner) in pairs)
 
-    def _declare(self, value: Value, labels: Labels, row_labels: Labels) -> None:
-        dims = [labels.index(label) for label in row_labels if label in labels]
-        if not dims:
+    def _chunk_layout(self, ref: Ref, labels: Labels, rows: RowSizes) -> Layout:
+        """The part of a tensor in a storage of which the loop makes a chunk at a time."""
+        dims = self._row_dims(ref)
+        _require([labels[dim] for dim in dims] == list(rows))
+        _require(all(self.sizes.equal(ref.layout.shape[dim], rows[labels[dim]]) for dim in dims))
+        return self._narrowed(ref.layout, dims, first_row=0)
+
+    def _operand(self, ref: Ref, labels: Labels, rows: RowSizes) -> Ref:
+        if ref.value in self.chunks:
+            return Ref(self.chunks[ref.value], self._chunk_layout(ref, labels, rows))
+        shape, strides = ref.layout.shape, ref.layout.strides
+        dims = [labels.index(label) for label in rows if label in labels]
+        varying = {labels[dim]: dim for dim in dims if shape[dim] != 1}
+        _require(all(self.sizes.equal(shape[dim], rows[label]) for label, dim in varying.items()))
+        steps = [strides[varying[label]] if label in varying else 0 for label in rows]
+        if not any(step != 0 for step in steps):
+            layout = self._repeated(ref.layout, varying, rows)
+        else:
+            _require(len(dims) == len(rows))
+            if not self._in_line(rows.values(), steps):
+                ref = self._lined_up(ref, dict(zip(dims, rows.values(), strict=True)))
+            layout = self._narrowed(ref.layout, dims, START)
+        self.operands[ref.value] = None
+        return Ref(self._mirror(ref.value), layout)
+
+    def _repeated(self, layout: Layout, dims: dict[Hashable, int], rows: RowSizes) -> Layout:
+        """A chunk of an operand that is the same for every row."""
+        shape, (*_, innermost) = list(layout.shape), rows
+        for label, dim in dims.items():
+            shape[dim] = self._chunk_extent(rows.values()) if label == innermost else 1
+        return layout._replace(shape=tuple(shape))
+
+    def _lined_up(self, ref: Ref, rows: dict[int, Size]) -> Ref:
+        """A copy in which the rows follow one another, as those of `labels[:, 1:]` do not."""
+        old, rank = ref.layout, len(ref.layout.shape)
+        shape = tuple(rows.get(dim, size) for dim, size in enumerate(old.shape))
+        others = [dim for dim in range(rank) if dim not in rows and old.strides[dim] != 0]
+        order = [*rows, *sorted(others, key=lambda dim: -self.evaluate(old.strides[dim]))]
+        dense = Layout.contiguous(tuple(shape[dim] for dim in order), old)
+        _require(self.evaluate(dense.numel) <= self.split.largest_copy)
+        steps = tuple(0 if old.shape[dim] == 1 else old.strides[dim] for dim in order)
+        source = Ref(ref.value, old._replace(shape=dense.shape, strides=steps))
+        if source not in self._copies:
+            copy = self.outside.write(aten.copy_.default, self.outside.empty(dense), source)
+            self._copies[source] = copy.value
+        strides = tuple(dense.strides[order.index(d)] if d in order else 0 for d in range(rank))
+        return Ref(self._copies[source], dense._replace(shape=shape, strides=strides))
+
+    def _declare(self, value: Value, labels: Labels, rows: RowSizes) -> None:
+        if rows.keys().isdisjoint(labels):
             self.sums.add(value)
             self.chunks[value] = replace(value)
-        elif len(dims) == len(row_labels) and dims == self._row_dims(Ref.whole(value)):
-            self.chunks[value] = new_value(self._narrowed(value.layout, dims, first_row=0))
         else:
-            raise NotRowWise
+            _require(fills(Ref.whole(value)))
+            self.chunks[value] = new_value(self._chunk_layout(Ref.whole(value), labels, rows))
 
     def _narrowed(self, layout: Layout, dims: list[int], first_row: Size) -> Layout:
         """ROWS rows of `layout`, all along the last of `dims`, so that its rank stays."""
         shape, strides, last = list(layout.shape), list(layout.strides), dims[-1]
-        at = layout.at(self.evaluate)
-        if any(at.strides[a] != at.shape[b] * at.strides[b] for a, b in pairwise(dims)):
-            raise NotRowWise
-        per_row = self._per_row(math.prod(shape[dim] for dim in dims))
-        shape[last] = ROWS * per_row
+        shape[last] = self._chunk_extent(layout.shape[dim] for dim in dims)
         for dim in dims[:-1]:
             shape[dim], strides[dim] = 1, shape[last] * strides[last]
-        offset = layout.offset + (first_row * per_row * strides[last] if first_row != 0 else 0)
+        skipped = first_row * (shape[last] / ROWS) * strides[last] if first_row != 0 else 0
+        offset = layout.offset + skipped
         return layout._replace(shape=tuple(shape), strides=tuple(strides), offset=offset)
 
-    def _per_row(self, extent: Size) -> Size:
-        ratio = sympy.cancel(sympy.sympify(extent) / self.rows)
-        if sympy.denom(ratio) == 1:
-            return ratio
-        # Ids and labels have symbols of their own, but the operator that joins them equates those.
-        if self.evaluate(extent) == self.evaluate(self.rows):
-            return 1
-        raise NotRowWise
+    def _chunk_extent(self, sizes: Iterable[Size]) -> Size:
+        """How much of these nested dimensions belongs to ROWS rows."""
+        extent = math.prod(sizes)
+        if extent not in self._per_row:
+            self._per_row[extent] = self.sizes.quotient(extent, self.split.rows)
+        _require(bool(self._per_row[extent]))
+        return ROWS * self._per_row[extent]
 
     def _resized(self, call: Call, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if call.func is aten.empty_strided.default:

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 import torch
 
+from autoremat._torch import schema
 from autoremat.capture.ir import Call, Layout, Ref
+from autoremat.capture.operators import argument
 from autoremat.capture.step import Step
 from autoremat.rewrite.build import Builder
 from autoremat.rewrite.dimensions import MEAN, SUM
@@ -19,7 +21,7 @@ def splittable(step: Step, is_wide: Callable[[Layout], bool]) -> Step:
     calls: list[Call] = []
     for call in step.calls:
         respell = _RESPELLINGS.get(call.func)
-        wide = respell and is_wide(call.refs[0].layout)
+        wide = respell and any(is_wide(ref.layout) for ref in call.refs)
         if respell and wide and call.makes[0].layout.dtype != torch.float16:  # sums would overflow
             respell(call, Builder(calls, call))
         else:
@@ -32,6 +34,33 @@ def _mean(call: Call, build: Builder) -> None:
     (mean,) = call.makes
     total = build.call(aten.sum.default, mean.layout, *call.args, **call.kwargs)
     build.call(aten.div.Scalar, mean, total, call.args[0].layout.numel)
+
+
+def _mean_loss(call: Call, build: Builder) -> None:
+    scores, target = call.args[:2]
+    if argument(call, "reduction") != MEAN or scores.layout.shape != target.layout.shape:
+        build.calls.append(call)
+        return
+    (mean,) = call.makes
+    total = replace(mean)
+    build.calls.append(replace(_summing(call), outputs=(total,)))
+    build.call(aten.div.Scalar, mean, Ref.whole(total), scores.layout.numel)
+
+
+def _mean_loss_gradient(call: Call, build: Builder) -> None:
+    gradient, scores, *rest = call.args
+    if argument(call, "reduction") != MEAN or gradient.layout.shape != ():
+        build.calls.append(call)
+        return
+    scalar = Layout.contiguous((), gradient.layout)
+    share = build.call(aten.div.Scalar, scalar, gradient, scores.layout.numel)
+    build.calls.append(_summing(replace(call, args=(share, scores, *rest))))
+
+
+def _summing(call: Call) -> Call:
+    names = (declared.name for declared in schema(call.func).arguments)
+    args = tuple(SUM if name == "reduction" else argument(call, name) for name in names)
+    return replace(call, args=args, kwargs={})
 
 
 def _embedding_gradient(call: Call, build: Builder) -> None:
@@ -47,13 +76,21 @@ def _likelihood(call: Call, build: Builder) -> None:
     """The count, which the backward pass reads, comes from the labels and needs no logits."""
     logits, target, weight, reduction, ignored = call.args
     loss, count = call.makes
+    if target.layout.dtype != torch.int64:  # bytes would index as a mask
+        build.calls.append(call)
+        return
     labels = Layout.contiguous(target.layout.shape, target.layout)
-    counted = build.call(aten.ne.Scalar, labels._replace(dtype=torch.bool), target, ignored)
-    if weight is not None:
+    if not labels.agrees_with(target.layout.strides):
+        target = build.write(aten.copy_.default, build.empty(labels), target)
+    mask = labels._replace(dtype=torch.bool)
+    if weight is None:
+        counted = build.call(aten.ne.Scalar, mask, target, ignored)
+    else:
+        skipped = build.call(aten.eq.Scalar, mask, target, ignored)
+        valid = build.call(aten.masked_fill.Scalar, labels, target, skipped, 0)
         weights = labels._replace(dtype=weight.layout.dtype)
-        valid = build.call(aten.mul.Tensor, labels, target, counted)
         picked = build.call(aten.index.Tensor, weights, weight, (valid,))
-        counted = build.call(aten.mul.Tensor, weights, picked, counted)
+        counted = build.call(aten.masked_fill.Scalar, weights, picked, skipped, 0)
     build.call(aten.sum.default, count, counted, dtype=count.layout.dtype)
     if reduction != MEAN:
         build.calls.append(replace(call, outputs=(loss, replace(count))))
@@ -66,6 +103,13 @@ def _likelihood(call: Call, build: Builder) -> None:
 _RESPELLINGS = {
     aten.embedding_dense_backward.default: _embedding_gradient,
     aten.mean.default: _mean,
+    aten.binary_cross_entropy_with_logits.default: _mean_loss,
+    aten.huber_loss.default: _mean_loss,
+    aten.mse_loss.default: _mean_loss,
+    aten.smooth_l1_loss.default: _mean_loss,
+    aten.huber_loss_backward.default: _mean_loss_gradient,
+    aten.mse_loss_backward.default: _mean_loss_gradient,
+    aten.smooth_l1_loss_backward.default: _mean_loss_gradient,
     aten.nll_loss_forward.default: _likelihood,
     aten.nll_loss2d_forward.default: _likelihood,
 }

@@ -2,59 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from autoremat.capture.ir import Evaluate
 from autoremat.capture.joint import Joint
 from autoremat.capture.step import Loop, Step
+from autoremat.errors import Untraceable
 from autoremat.fuse import fuse
 from autoremat.manual import Manual
 from autoremat.options import Options
-from autoremat.rewrite.chunk import Grain, chunk, grains
+from autoremat.rewrite.chunk import chunk
 from autoremat.rewrite.compact import compact, narrow_noise
-from autoremat.rewrite.tidy import tidy, without_dead_calls
+from autoremat.rewrite.grains import grains
+from autoremat.rewrite.tidy import tidy
+from autoremat.rewrite.wellformed import Checker
 
-_MOST_GRAINS = 3
+log = logging.getLogger(__name__)
 
 
 def variants(joint: Joint, evaluate: Evaluate, options: Options) -> Iterator[Step]:
     """The plainest first, then forms with ever smaller working sets and more overhead."""
-    if options.compile:
-        plain = _narrowed(tidy(joint.rearranged, evaluate))
-        forms = _forms(plain, joint.rearranged, evaluate, options.exact)
-        return (fuse(step, evaluate, options.manual or Manual()) for step in forms)
-    return _forms(tidy(joint.step, evaluate), joint.rearranged, evaluate, options.exact)
+    passes = _Passes(evaluate)
+    start = joint.rearranged if options.compile else joint.step
+    plain = passes.run(tidy, start, evaluate)
+    if plain is None:
+        raise Untraceable("autoremat failed to rewrite its graph")
+    narrowed = passes.narrowed(plain)
+
+    def chunked() -> Iterator[Step]:
+        if start is joint.rearranged:
+            yield from passes.chunked(narrowed)
+        elif rearranged := passes.run(tidy, joint.rearranged, evaluate):
+            yield from passes.chunked(passes.narrowed(rearranged))
+
+    chunks = iter(()) if options.exact else chunked()
+    for step in passes.forms(narrowed if options.compile else plain, narrowed, chunks):
+        fused = options.compile and passes.run(fuse, step, evaluate, options.manual or Manual())
+        yield fused or step
 
 
-def _forms(plain: Step, rearranged: Step, evaluate: Evaluate, exact: bool) -> Iterator[Step]:
-    yield plain
-    narrowed = _narrowed(plain)
-    if narrowed.calls != plain.calls:
-        yield narrowed
-    chunked = iter(()) if exact else _chunked(_narrowed(tidy(rearranged, evaluate)), evaluate)
-    coarsest = next(chunked, narrowed)
-    if coarsest is not narrowed:
-        yield coarsest
-    if compacted := compact(coarsest, evaluate):
-        yield compacted
-    for finer in chunked:
-        yield compact(finer, evaluate) or finer
+class _Passes:
+    def __init__(self, evaluate: Evaluate) -> None:
+        self._evaluate, self._checker = evaluate, Checker()
 
+    def run(self, rewrite: Callable[..., Step | None], step: Step, *args: Any) -> Step | None:
+        """What a pass makes of the step. None if it does not apply, or if it goes wrong."""
+        try:
+            if (result := rewrite(step, *args)) is not None:
+                self._checker.check(result)
+        except Untraceable:
+            raise
+        except Exception:
+            message = "autoremat plans without its pass `%s`, which failed. Please report this."
+            log.exception(message, rewrite.__name__)
+            return None
+        return result
 
-def _narrowed(step: Step) -> Step:
-    return without_dead_calls(narrow_noise(step))
+    def forms(self, plain: Step, narrowed: Step, chunked: Iterator[Step]) -> Iterator[Step]:
+        yield plain
+        if narrowed is not plain:
+            yield narrowed
+        coarsest = next(chunked, narrowed)
+        if coarsest is not narrowed:
+            yield coarsest
+        if compacted := self.run(compact, coarsest, self._evaluate):
+            yield compacted
+        for finer in chunked:
+            yield self.run(compact, finer, self._evaluate) or finer
 
+    def narrowed(self, step: Step) -> Step:
+        return self.run(narrow_noise, step) or step
 
-def _chunked(step: Step, evaluate: Evaluate) -> Iterator[Step]:
-    coarse_to_fine = grains(step, evaluate)[:_MOST_GRAINS]
-    coarse_to_fine += [Grain(last.wide, last.chunk // 2, True) for last in coarse_to_fine[-1:]]
-    seen = []
-    for grain in coarse_to_fine:
-        if chunked := chunk(step, grain, evaluate):
-            loops = [call.func for call in chunked.calls if isinstance(call.func, Loop)]
-            shape = [
-                (len(loop.body.calls), min(loop.chunks, evaluate(loop.rows))) for loop in loops
-            ]
-            if shape not in seen:
-                seen.append(shape)
-                yield chunked
+    def chunked(self, step: Step) -> Iterator[Step]:
+        evaluate, seen = self._evaluate, []
+        for grain in grains(step, evaluate):
+            if chunked := self.run(chunk, step, grain, evaluate):
+                loops = [call.func for call in chunked.calls if isinstance(call.func, Loop)]
+                shape = [(len(x.body.calls), -(-evaluate(x.rows) // x.chunks)) for x in loops]
+                if shape not in seen:
+                    seen.append(shape)
+                    yield chunked
