@@ -147,7 +147,7 @@ class Using(nn.Module):
         return loss + probed.square().mean() if self.uses_probe else loss
 
 
-def test_outputs_beside_the_loss_compile_until_one_is_used(x):
+def test_outputs_beside_the_loss_compile_also_once_one_is_used(x):
     plain = Using(LossAndFeatures())
     model = copy.deepcopy(plain)
     autoremat.optimize(model.net, "50%", (x,), compile=True)
@@ -163,8 +163,8 @@ def test_outputs_beside_the_loss_compile_until_one_is_used(x):
     assert model.net.probe.weight.grad is None
     model.uses_probe = plain.uses_probe = True
     step_matches()
-    with pytest.warns(UserWarning, match="compiles nothing"):
-        step_matches()
+    step_matches()
+    assert is_fused(autoremat.get_plan(model.net))
 
 
 @pytest.mark.parametrize("order", ["compile last", "compile first", "in place"])

@@ -137,7 +137,7 @@ def test_both_hold_under_a_tight_budget(capture, x):
     assert not any(module.startswith("blocks.3.mlp") for module in held_for_backward(plan))
 
 
-def test_a_model_with_two_outputs_is_recorded_and_obeys(x):
+def test_a_model_with_two_outputs_obeys(x):
     model = TwoOutputs()
     planned = autoremat.optimize(copy.deepcopy(model), LOOSE, keep="head", recompute="*.mlp")
 
@@ -151,7 +151,7 @@ def test_a_model_with_two_outputs_is_recorded_and_obeys(x):
         ours = observed(planned)
         assert_same(ours, eager)
         assert ours.peak_bytes <= eager.peak_bytes - 2 * (DEPTH - 1) * HIDDEN_BYTES
-    assert autoremat.get_plan(planned).capture == "recorded"
+    assert autoremat.get_plan(planned).capture == "traced"
 
 
 def test_the_choice_holds_as_shapes_change(capture):

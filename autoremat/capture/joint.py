@@ -7,20 +7,22 @@ eager's too.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from autoremat import _dynamo, _torch
+from autoremat import _torch
+from autoremat.capture.backward import trace_backward
 from autoremat.capture.channels_last import channels_last, means_the_same
 from autoremat.capture.interpret import FakeRecorder, handle_of, run_forward, stand_in
-from autoremat.capture.ir import Ref, plain
+from autoremat.capture.ir import Value, plain
 from autoremat.capture.labels import input_names
 from autoremat.capture.lifetimes import Lifetimes
-from autoremat.capture.step import INCOMING, Step
+from autoremat.capture.outputs import Outputs, Seeds
+from autoremat.capture.step import Step
 from autoremat.capture.tokens import by_token
 from autoremat.errors import Untraceable
 from autoremat.planner import require_plannable
@@ -34,59 +36,82 @@ class Joint:
     lifetimes: Lifetimes
     rearranged: Step
     """The same step, or one that differs from it by rounding, and splits or runs better."""
+    outputs: Outputs
+    seeds: Seeds
+
+    def backward_only(self) -> Joint:
+        """For a forward pass that runs a second time, and so has no outputs to make."""
+        step, rearranged = (replace(each, outputs=()) for each in (self.step, self.rearranged))
+        return replace(self, step=step, rearranged=rearranged)
+
+
+Choose = Callable[[Outputs], Seeds]
 
 
 def trace_joint(
-    module: fx.GraphModule, inputs: Sequence[Any], loss_only: bool = False, relayout: bool = False
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    choose: Choose = Outputs.every,
+    relayout: bool = False,
 ) -> Joint:
-    """For a Dynamo backend to call. Raises `Untraceable`.
+    """Traces a graph of Dynamo's, under the present grad mode and autocast. Raises `Untraceable`.
 
-    With `loss_only`, a scalar output is taken to be the only one from which gradients will flow.
-    With `relayout`, the rearranged step may keep its images channels-last.
+    `choose` says which outputs get gradients. With `relayout`, the rearranged step may keep its
+    images channels-last.
     """
     require_plannable(len(module.graph.nodes))
-    step, lifetimes = _trace(module, inputs, loss_only)
+    joint = _trace(module, inputs, choose)
+
+    def alike(changed: fx.GraphModule) -> Step:
+        return _trace(changed, inputs, lambda _: joint.seeds).step
+
     tokenwise = by_token(module)
-    rearranged = _trace(tokenwise, inputs, loss_only)[0] if tokenwise else step
+    rearranged = alike(tokenwise) if tokenwise else joint.step
     if relayout and (relaid := channels_last(tokenwise or module)):
         with contextlib.suppress(RuntimeError, ValueError):  # a view that needs eager's strides
-            changed, _ = _trace(relaid, inputs, loss_only)
+            changed = alike(relaid)
             rearranged = changed if means_the_same(changed, rearranged) else rearranged
-    return Joint(step, lifetimes, rearranged)
+    return replace(joint, rearranged=rearranged)
 
 
-def _trace(
-    module: fx.GraphModule, inputs: Sequence[Any], loss_only: bool
-) -> tuple[Step, Lifetimes]:
+def _trace(module: fx.GraphModule, inputs: Sequence[Any], choose: Choose) -> Joint:
     placeholders = module.graph.find_nodes(op="placeholder")
     examples = [node.meta["example_value"] for node in placeholders]
     recorder = FakeRecorder()
-    with _dynamo.fake_mode():
+    with _fake_mode(module):
         fakes = [stand_in(example, real) for example, real in zip(examples, inputs, strict=True)]
         handles = tuple(handle_of(fake, recorder) for fake in fakes)
         with recorder:
-            outputs = run_forward(module, fakes, recorder)
-            refs = tuple(recorder.ref(x) if isinstance(x, Tensor) else plain(x) for x in outputs)
+            results = run_forward(module, fakes, recorder)
+            refs = tuple(recorder.ref(x) if isinstance(x, Tensor) else plain(x) for x in results)
             turn = len(recorder.calls)
-            differentiable = _differentiable(outputs, recorder)
-            scalars = {i: x for i, x in differentiable.items() if x.dim() == 0}
-            roots = scalars if loss_only and len(scalars) == 1 else differentiable
-            gradients = _backward(roots, fakes, recorder)
+            differentiable = _differentiable(results, recorder)
+            outputs = Outputs.of(results, fakes)
+            seeds = choose(outputs)
+            gradients = trace_backward(differentiable, seeds, fakes, recorder)
             freed_at = dict(recorder.freed_at)
     pairs = zip(handles, inputs, strict=True)
+    saved = (value for call in recorder.calls[turn:] for value in call.reads)
     step = Step(
         inputs=handles,
         input_names=input_names(placeholders),
         calls=tuple(recorder.calls),
         outputs=refs,
         gradients=gradients,
-        bystanders=tuple(index for index in differentiable if index not in roots),
+        bystanders=tuple(index for index in differentiable if index not in seeds.roots),
         constants=recorder.constants,
         parameters=frozenset(value for value, real in pairs if isinstance(real, nn.Parameter)),
-        saved=frozenset(value for call in recorder.calls[turn:] for value in call.reads),
+        # With no backward pass nothing is recomputed, and no input needs a protective copy.
+        saved=frozenset(saved if seeds.roots else (x for x in handles if isinstance(x, Value))),
     )
     _require_known_externals(step)
-    return step, Lifetimes.of(step, freed_at, recorder.checkpoints)
+    return Joint(step, Lifetimes.of(step, freed_at, recorder.checkpoints), step, outputs, seeds)
+
+
+def _fake_mode(module: fx.GraphModule) -> _torch.FakeTensorMode:
+    """That of Dynamo's trace, which knows the symbolic sizes."""
+    examples = (node.meta.get("example_value") for node in module.graph.nodes)
+    return next(x.fake_mode for x in examples if isinstance(x, _torch.FakeTensor))
 
 
 def _require_known_externals(step: Step) -> None:
@@ -104,20 +129,3 @@ def _differentiable(outputs: Sequence[Any], recorder: FakeRecorder) -> dict[int,
     if any(recorder.ref(output).value.external for output in found.values()):
         raise Untraceable("it returns a differentiable input, or a view of one")
     return found
-
-
-def _backward(roots: dict[int, Tensor], fakes: list[Any], recorder: FakeRecorder) -> dict[int, Ref]:
-    wanted = {i: x for i, x in enumerate(fakes) if isinstance(x, Tensor) and x.requires_grad}
-    if not roots:
-        return {}
-    recorder.forward = False
-    incoming = []
-    for index, root in roots.items():
-        incoming.append(torch.empty_like(root))
-        recorder.calls[-1] = replace(recorder.calls[-1], func=INCOMING, args=(index,), kwargs={})
-    with _torch.no_autocast(), torch.autograd.set_multithreading_enabled(False):
-        gradients = torch.autograd.grad(
-            list(roots.values()), list(wanted.values()), incoming, allow_unused=True
-        )
-    pairs = zip(wanted, gradients, strict=True)
-    return {index: recorder.ref(gradient) for index, gradient in pairs if gradient is not None}

@@ -23,7 +23,10 @@ class Marker:
 
 
 INCOMING = Marker("incoming gradient")
-"""Makes the gradient of the output whose index is its argument."""
+"""Makes the gradient of the output whose index is its first argument.
+
+Any further arguments are the gradients that the step itself sends to that output. The backward pass
+stops here, for autograd to add them up and call the output's hooks."""
 
 EXPECT = Marker("expected branch")
 """States that its first argument has the truth value of its second, as it had when traced."""

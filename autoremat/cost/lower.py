@@ -109,7 +109,9 @@ class Lowering:
 
     def incoming_bytes(self, sizes: Sizes) -> int:
         """The gradients that the caller hands in, and may hold until the backward pass ends."""
-        incoming = [call.makes[0].nbytes for call in self.step.calls if call.func is INCOMING]
+        calls = [call for call in self.step.calls if call.func is INCOMING]
+        retained = [call for call in calls if call.reads]  # a hook may keep a copy of these
+        incoming = [call.makes[0].nbytes for call in calls + retained]
         outputs = (output.layout for output in self.step.outputs if type(output) is Ref)
         upcast = [_UPCAST_BYTES * x.numel for x in outputs if will_be_upcast(x.dtype, x.device)]
         return sum(map(evaluator(sizes), incoming + upcast))

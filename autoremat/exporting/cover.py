@@ -20,6 +20,7 @@ from autoremat.api import restore
 from autoremat.capture.ir import Value
 from autoremat.capture.joint import Joint
 from autoremat.capture.lifetimes import Lifetimes
+from autoremat.capture.outputs import Seeds
 from autoremat.capture.step import EXPECT, Step, evaluator, needed_for
 from autoremat.cost.costs import Costs
 from autoremat.errors import BudgetError, Untraceable
@@ -218,7 +219,7 @@ def updated_then_read(step: Step) -> set[Value]:
 def _without_backward(joint: Joint) -> Joint:
     calls = tuple(call for call in joint.step.calls if call.forward)
     step = replace(joint.step, calls=calls, gradients={}, saved=frozenset())
-    return Joint(step, Lifetimes({}, {}), step)
+    return Joint(step, Lifetimes({}, {}), step, joint.outputs, Seeds(frozenset()))
 
 
 def _alike(first: Trace, second: Trace) -> bool:

@@ -156,7 +156,7 @@ class _Plan:
     def __init__(self, planned: Planned, operands: _Operands) -> None:
         lowering, traced = planned.choice.lowering, planned.trace
         self.step = step = lowering.step
-        program = rewrite(lowering, planned.choice.solution.schedule)
+        program = rewrite(lowering, planned.choice.solution.schedule, exported=True)
         self.places = [operands.index(x) for x in (*traced.operands, *program.constants)]
         self.names = ["batch_size", *operands.input_names, *(w["name"] for w in operands.weights)]
         self.origins = origins(step)

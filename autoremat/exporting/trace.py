@@ -15,6 +15,7 @@ from autoremat import _dynamo
 from autoremat.capture.dynamo import Tracer
 from autoremat.capture.ir import plain
 from autoremat.capture.joint import Joint, trace_joint
+from autoremat.capture.outputs import Outputs, Seeds
 from autoremat.capture.step import INCOMING
 from autoremat.errors import Untraceable
 from autoremat.exporting.composites import keep_batch_symbolic
@@ -52,7 +53,7 @@ def trace(model: nn.Module, examples: Examples, any_data: bool) -> Trace:
         result = _Result(module)
         keep_batch_symbolic(module)
         joint = trace_joint(module, inputs)
-        loss_only = trace_joint(module, inputs, loss_only=True) if _has_one_loss(joint) else None
+        loss_only = trace_joint(module, inputs, _the_loss) if _has_one_loss(joint) else None
         names = {id(tensor): name for name, tensor in examples.tensors.items()}
         operands = tuple(names.get(id(x), x) for x in inputs)
         sizes = _batch_symbols(module, operands, examples)
@@ -139,6 +140,10 @@ class _Result:
 def _has_one_loss(joint: Joint) -> bool:
     shapes = [call.makes[0].layout.shape for call in joint.step.calls if call.func is INCOMING]
     return len(shapes) > 1 and shapes.count(()) == 1
+
+
+def _the_loss(outputs: Outputs) -> Seeds:
+    return Seeds(outputs.scalars)
 
 
 def _batch_symbols(

@@ -31,6 +31,8 @@ from autoremat.solve.simulate import simulate, unplanned
 
 _REGIONS = 32  # so that about 3% of the gradients wait to be handed over, at most
 
+PARTS = "parts"
+
 
 @dataclass(frozen=True)
 class Region:
@@ -40,6 +42,8 @@ class Region:
     delivers: tuple[int, ...] = ()
     """The inputs whose gradients a backward region returns."""
     recomputed_ops: int = 0
+    stop: int | None = None
+    """The output at which it stops. It leaves that output's partial gradients in `kept[PARTS]`."""
 
     @property
     def modules(self) -> list[fx.GraphModule]:
@@ -56,8 +60,7 @@ class Program:
     backward: tuple[Region, ...]
     """In the order in which they run."""
     incoming: dict[int, str]
-    """For each differentiable output, the key under which its gradient must be put in `kept`.
-    Where there are several, `kept["given"]` is the set of those whose gradients are not zeros."""
+    """For each output that takes a gradient, the key under which that must be put in `kept`."""
     kept_outputs: tuple[int, ...]
     """The outputs that the backward pass reads, and that therefore must not change."""
     constants: tuple[Tensor, ...]
@@ -72,12 +75,21 @@ class Program:
         return "\n\n\n".join(parts) + "\n"
 
 
-def rewrite(lowering: Lowering, schedule: Schedule, transfers: Sequence[Transfer] = ()) -> Program:
-    return _Rewriter(lowering, schedule, Splicer(transfers, lowering.values)).program()
+def rewrite(
+    lowering: Lowering,
+    schedule: Schedule,
+    transfers: Sequence[Transfer] = (),
+    exported: bool = False,
+) -> Program:
+    """An `exported` program cannot be planned again for other outputs, and so serves any subset:
+    `kept["given"]` is the set of those whose gradients are not zeros."""
+    return _Rewriter(lowering, schedule, Splicer(transfers, lowering.values), exported).program()
 
 
 class _Rewriter:
-    def __init__(self, lowering: Lowering, schedule: Schedule, splicer: Splicer) -> None:
+    def __init__(
+        self, lowering: Lowering, schedule: Schedule, splicer: Splicer, exported: bool
+    ) -> None:
         self.lowering, self.step, self.splicer = lowering, lowering.step, splicer
         self.calls = [self.step.calls[index] for index in schedule]
         self.turn = sum(call.forward for call in self.step.calls)
@@ -86,8 +98,13 @@ class _Rewriter:
         values = lowering.values
         self.overwritten = {at: values[tensor] for at, tensor in simulation.overwritten.items()}
         self.results = set(self.step.results)
-        self.origins = origins(self.step)
-        self.joining = joining(self.step, self.origins)
+        self.origins = origins(self.step) if exported else {}
+        self.joining = joining(self.step, self.origins) if exported else set()
+        self.stops = {
+            at + 1: call.args[0]
+            for at, call in enumerate(self.calls)
+            if call.func is INCOMING and call.reads
+        }
         self.slots = self._input_slots()
         self.keys = {value: f"t{index}" for index, value in enumerate(values)}
         self.state_keys = {call: f"random{index}" for index, call in enumerate(self.step.calls)}
@@ -105,8 +122,8 @@ class _Rewriter:
         """For each value made so far, the last position at which its current copy is needed."""
 
     def program(self) -> Program:
-        ends = self._region_ends()
-        forward = self._region("forward", range(self.turn), ())
+        ends = dict(sorted((dict.fromkeys(self.stops, ()) | self._region_ends()).items()))
+        forward = self._region("forward", range(self.turn), None)
         kept_outputs = tuple(
             index
             for index, output in enumerate(self.step.outputs)
@@ -167,7 +184,7 @@ class _Rewriter:
                 waiting, waiting_bytes = [], 0
         return ends
 
-    def _region(self, name: str, span: range, delivers: tuple[int, ...]) -> Region:
+    def _region(self, name: str, span: range, delivers: tuple[int, ...] | None) -> Region:
         reads: dict[int, fx.Node] = {}
 
         def fetch(wanted: Any) -> fx.Node:
@@ -185,13 +202,15 @@ class _Rewriter:
             self.splicer.before(at, emitter, kept)
             self._run(emitter, kept, at)
             self.splicer.after(at, emitter, kept)
-        results = [self.step.gradients[i] for i in delivers] if delivers else self.step.outputs
+        gradients = self.step.gradients
+        results = self.step.outputs if delivers is None else [gradients[i] for i in delivers]
         returned = map_operands(emitter.operand, results)
         for value, tensor in list(emitter.tensors.items()):
             if self.live.get(value, -1) >= span.stop and value not in self.splicer.away:
                 emitter.node(operator.setitem, kept, self.keys[value], tensor)
-        recomputed_ops = sum(map(self._is_replay, span))
-        return Region(emitter.module(returned, name), tuple(reads), delivers, recomputed_ops)
+        module, recomputed_ops = emitter.module(returned, name), sum(map(self._is_replay, span))
+        stop = self.stops.get(span.stop)
+        return Region(module, tuple(reads), delivers or (), recomputed_ops, stop)
 
     def _input_name(self, handle: Any, index: int) -> str:
         if isinstance(handle, sympy.Symbol):
@@ -209,6 +228,9 @@ class _Rewriter:
             self._run_random(emitter, kept, at)
         elif call.func is not INCOMING:
             self._run_plain(emitter, call, self.overwritten.get(at))
+        elif call.reads:
+            parts = map_operands(emitter.operand, call.args[1:])
+            emitter.node(operator.setitem, kept, PARTS, parts)
         emitter.tensors.update(first_copies)
         for value in made:
             if value in self.joining:

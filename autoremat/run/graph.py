@@ -1,37 +1,32 @@
-"""One traced graph: its plans and programs, for each set of input sizes."""
+"""One graph from Dynamo, traced and planned for the outputs that get gradients."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor, fx
 
-from autoremat.budget import Budget, format_bytes
 from autoremat.capture import operators
-from autoremat.capture.joint import trace_joint
-from autoremat.capture.step import EXPECT, INCOMING, Step, needed_for
-from autoremat.cost.lower import Lowering
+from autoremat.capture.ambient import Ambient
+from autoremat.capture.joint import Choose, Joint, trace_joint
+from autoremat.capture.outputs import Seeds
+from autoremat.capture.step import EXPECT, Step, needed_for
+from autoremat.cost.lower import Sizes
 from autoremat.errors import Untraceable
-from autoremat.offload.transfers import Transfer
 from autoremat.options import Options
 from autoremat.plan import Plan
-from autoremat.recorded import Reach, Recorded
-from autoremat.reserve import current_reserve
-from autoremat.rewrite.regions import rewrite, straight_line
+from autoremat.reserve import Reserve, current_reserve, reserving
+from autoremat.rewrite.regions import straight_line
 from autoremat.rewrite.tidy import has_effect
-from autoremat.run.autograd import Pass, Runnable
-from autoremat.run.choose import Choice, Chooser
+from autoremat.run.passes import Pass
+from autoremat.run.programs import Prepared, Programs
 from autoremat.run.session import Session, Weights
-from autoremat.solve import Schedule
-from autoremat.timeline import Timeline, highest_bytes
 
-_REMEMBERED_SIZES = 64
-_SEVERAL_OUTPUTS = "it has several differentiable outputs"
+_NEGLIGIBLE_BYTES = 4 << 10  # a few scalars, for which every plan's margin has room
 
 
 class OtherBranch(Exception):
@@ -39,143 +34,126 @@ class OtherBranch(Exception):
 
 
 class Graph:
-    """One graph from Dynamo, with a plan and a program for each set of sizes seen lately."""
+    """Plans each forward pass for the outputs that got gradients in the last backward pass.
+
+    `expected` names the output positions to plan for at first. One that then gets no gradient
+    causes no new plan, provided that it lies upstream of one that does.
+    """
 
     def __init__(
-        self, module: fx.GraphModule, inputs: Sequence[Any], session: Session, options: Options
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        session: Session,
+        options: Options,
+        expected: Collection[int] = (),
     ) -> None:
-        self._session, self._options = session, options
-        self._joint = trace_joint(
-            module, inputs, loss_only=options.compile, relayout=options.compile
-        )
-        self.step = step = self._joint.step
-        _require_repeatable(step)
-        self._device = step.device
-        session.costs(self._device).lend(inputs)
-        self._eager = _with_current_autocast(module, self._device)
-        self._conditions, self._outcomes = _conditions(step)
-        self._symbols = {i: x for i, x in enumerate(step.inputs) if isinstance(x, sympy.Symbol)}
+        self.module, self.session, self._options = module, session, options
+        joint = self._trace(inputs, lambda outputs: outputs.likely(expected))
+        self.step, self.outputs, self.seeds = joint.step, joint.outputs, joint.seeds
+        if self.outputs.order:
+            _require_repeatable(self.step)
+        if self.outputs.overlap:
+            raise Untraceable("one of its differentiable outputs is a view of another")
+        self.refusal: str | None = None
+        """Why no further forward pass may run as this graph."""
+        self.ambient = Ambient.now(self.step.device)
+        session.costs(self.step.device).lend(inputs)
+        self._conditions, self._outcomes = _conditions(self.step)
+        handles = enumerate(self.step.inputs)
+        self._symbols = {i: x for i, x in handles if isinstance(x, sympy.Symbol)}
         self._weights = Weights.of(session.model, [x for x in inputs if isinstance(x, Tensor)])
-        self._detour = _Detour(session)
-        self._chooser: Chooser | None = None
-        self._plans: OrderedDict[Hashable, tuple[Plan, Runnable]] = OrderedDict()
-        self._runnables: dict[Hashable, tuple[Runnable, str]] = {}
+        self._programs = {self.seeds: self._planning(joint)}
+        self._reruns: dict[Seeds, Programs] = {}
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        if self._detour.taken:
-            raise Untraceable(_SEVERAL_OUTPUTS)
-        _, runnable = self._prepared(inputs)
-        return Pass(runnable, inputs, self._session).forward()
+        return self.start(inputs)[0]
+
+    def start(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Pass]:
+        """Runs the forward pass. Returns its outputs, and what it keeps for the backward pass."""
+        sizes = self._sizes(inputs)
+        prepared = self._prepared(inputs, sizes)
+        terms = Terms(self, sizes, current_reserve(), self.session.planner.budget_bytes)
+        state = Pass(terms, prepared, inputs)
+        return state.forward(), state
 
     def plan(self, inputs: Sequence[Any]) -> Plan:
-        plan, chooser = self._prepared(inputs)[0], self._chooser
-        if chooser is None or self._session.planner.budget_bytes in (None, plan.budget_bytes):
-            return plan
-        choice = chooser.choose(self._weights.trainable_bytes)  # a sweep has changed the budget
-        return self._conclude(choice, chooser.baseline(chooser.sizes))[0]
+        return self._prepared(inputs, self._sizes(inputs), fastest=True).plan
 
-    def _prepared(self, inputs: Sequence[Any]) -> tuple[Plan, Runnable]:
+    def baseline_peak_bytes(self, inputs: Sequence[Any]) -> int:
+        """The peak of the unplanned step. Nothing is measured or solved."""
+        return self.programs(self.seeds, inputs).baseline_peak_bytes(self._sizes(inputs))
+
+    def programs(self, seeds: Seeds, inputs: Sequence[Any]) -> Programs:
+        if seeds not in self._programs:
+            with self.session.planning(), self.ambient.restored():
+                self._programs[seeds] = self._planning(self._trace(inputs, lambda _: seeds))
+        return self._programs[seeds]
+
+    def reruns(self, seeds: Seeds, inputs: Sequence[Any]) -> Programs:
+        """Programs whose forward pass serves only the backward pass."""
+        if seeds not in self._reruns:
+            joint = self.programs(seeds, inputs).joint
+            self._reruns[seeds] = self._planning(joint.backward_only())
+        return self._reruns[seeds]
+
+    def _trace(self, inputs: Sequence[Any], choose: Choose) -> Joint:
+        return trace_joint(self.module, inputs, choose, relayout=self._options.compile)
+
+    def _planning(self, joint: Joint) -> Programs:
+        return Programs(joint, self.session, self._options, self._weights)
+
+    def _sizes(self, inputs: Sequence[Any]) -> Sizes:
+        return {symbol: inputs[index] for index, symbol in self._symbols.items()}
+
+    def _prepared(self, inputs: Sequence[Any], sizes: Sizes, fastest: bool = False) -> Prepared:
+        if self.refusal:
+            raise Untraceable(self.refusal)
         if self._outcomes:
             found = self._conditions.forward([*inputs, *self.step.constants.values()])
             if tuple(map(bool, found)) != self._outcomes:
                 raise OtherBranch
-        sizes = {symbol: inputs[index] for index, symbol in self._symbols.items()}
-        key = *sizes.values(), current_reserve()
-        if (prepared := self._plans.get(key)) is None:
-            with self._session.planning():
-                prepared = self._plans[key] = self._prepare(sizes)
-                if len(self._plans) > _REMEMBERED_SIZES:
-                    self._plans.popitem(last=False)
-        self._session.latest = prepared[0]
+        prepared = self.programs(self.seeds, inputs).at(sizes, fastest)
+        self.session.latest = prepared.plan
         return prepared
 
-    def _prepare(self, sizes: dict[sympy.Symbol, int]) -> tuple[Plan, Runnable]:
-        session = self._session
-        choice = self._chooser and self._chooser.refit(sizes)
-        chooser = self._chooser
-        if not choice or not chooser:
-            chooser = Chooser(
-                self._joint, sizes, session.costs(self._device), session.planner, self._options
-            )
-            choice = chooser.choose(self._weights.trainable_bytes)
-            if choice.fits:
-                self._chooser = chooser
-                for schedule in chooser.ladder() if sizes else ():
-                    self._runnable(choice.lowering, schedule)
-        return self._conclude(choice, chooser.baseline(sizes))
 
-    def _conclude(self, choice: Choice, baseline: Timeline) -> tuple[Plan, Runnable]:
-        lowering, solution = choice.lowering, choice.solution
-        if not choice.fits:
-            raise self._session.planner.refuse(choice.problem, solution, choice.slack_bytes)
-        runnable, code = self._runnable(lowering, solution.schedule, choice.transfers)
-        seconds = sum(op.seconds for op in choice.problem.ops)
-        rewriting_seconds = seconds * max(0.0, 1 - 1 / choice.overhead)
-        plan = self._session.conclude(
-            choice.problem,
-            replace(
-                solution,
-                extra_seconds=solution.extra_seconds + rewriting_seconds,
-                bound_seconds=solution.bound_seconds + rewriting_seconds,
-            ),
-            costs=lowering.costs,
-            capture="traced",
-            baseline_peak_bytes=highest_bytes(baseline),
-            baseline_timeline=baseline,
-            baseline_seconds=seconds - rewriting_seconds,
-            weights=self._weights,
-            slack_bytes=choice.slack_bytes,
-            notes=(*lowering.step.notes, *_offload_notes(choice)),
-            code=code,
-        )
-        return plan, runnable
+@dataclass(frozen=True)
+class Terms:
+    """What a forward pass was planned under, and its backward pass must be too."""
 
-    def _runnable(
-        self, lowering: Lowering, schedule: Schedule, transfers: tuple[Transfer, ...] = ()
-    ) -> tuple[Runnable, str]:
-        key = lowering, schedule, transfers
-        if key not in self._runnables:
-            step, program = lowering.step, rewrite(lowering, schedule, transfers)
-            written = {before for call in step.calls for before, _ in call.writes}
-            random = (call for call in step.calls if operators.is_random(call))
-            runnable = Runnable(
-                program,
-                self._eager,
-                copied=tuple(
-                    i for i, x in enumerate(step.inputs) if x in lowering.protection.copied
-                ),
-                written=tuple(i for i, x in enumerate(step.inputs) if x in written),
-                random_devices=tuple({call.makes[0].layout.device for call in random}),
-                bystanders=step.bystanders,
-                detour=self._detour,
-            )
-            self._runnables[key] = runnable, program.code
-        return self._runnables[key]
+    graph: Graph
+    sizes: Sizes
+    reserve: Reserve
+    budget_bytes: int | None
 
+    def rerun(
+        self, first: Prepared, seeds: Seeds, inputs: Sequence[Any], held_bytes: int
+    ) -> Prepared:
+        """What runs the forward pass again, while so much is held beyond the `first` plan."""
+        graph, session = self.graph, self.graph.session
+        fits = held_bytes <= max(first.spare_bytes, _NEGLIGIBLE_BYTES)
+        if fits and graph.outputs.serves(first.runnable.seeds, seeds):
+            return first
+        with self._restored(held_bytes):
+            prepared = graph.reruns(seeds, inputs).at(self.sizes)
+        session.latest = max(prepared.plan, first.plan, key=lambda plan: plan.budget_bytes)
+        return prepared
 
-def _offload_notes(choice: Choice) -> list[str]:
-    sizes = [choice.problem.tensor_bytes[transfer.tensor] for transfer in choice.transfers]
-    note = f"{len(sizes)} saved tensors, {format_bytes(sum(sizes))}, wait in pinned host memory."
-    return [note] if sizes else []
-
-
-class _Detour:
-    """Serves the backward pass that shows the loss not to be the only output in use."""
-
-    def __init__(self, session: Session) -> None:
-        self._planner, self.taken = session.planner, False
-
-    def __call__(self, function: Callable[..., Any], held_bytes: int) -> Callable[..., Any]:
-        self.taken, limit = True, self._planner.budget_bytes
-        budget = Budget("min") if limit is None else Budget("bytes", limit - held_bytes)
-        recorded = Recorded(Session(function, budget), function, Reach.RETURNED)
-        return lambda *inputs: recorded(inputs, {})
+    @contextlib.contextmanager
+    def _restored(self, held_bytes: int) -> Iterator[None]:
+        """The work that needed `turn_bytes` is over by the time that a backward pass starts."""
+        session, reserve = self.graph.session, Reserve(0, self.reserve.lasting_bytes + held_bytes)
+        with session.lock, reserving(reserve):
+            present, session.planner.budget_bytes = session.planner.budget_bytes, self.budget_bytes
+            try:
+                yield
+            finally:
+                session.planner.budget_bytes = present
 
 
 def _require_repeatable(step: Step) -> None:
-    """Regions serve one differentiable output, whose forward pass can be run a second time."""
-    if sum(call.func is INCOMING for call in step.calls) > 1:
-        raise Untraceable(_SEVERAL_OUTPUTS)
+    """A backward pass may have to run the forward pass a second time."""
     updated = {
         value for call in step.calls for pair in call.writes for value in pair if value.external
     }
@@ -193,14 +171,3 @@ def _conditions(step: Step) -> tuple[fx.GraphModule, tuple[bool, ...]]:
         raise Untraceable("it branches on random data, or on data that it changes")
     module = straight_line(calls, [*step.inputs, *step.constants], [pair[0] for pair in expected])
     return module, tuple(outcome for _, outcome in expected)
-
-
-def _with_current_autocast(module: fx.GraphModule, device: torch.device) -> Callable[..., Any]:
-    kind = device.type
-    state = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-
-    def run(*inputs: Any) -> Any:
-        with torch.autocast(kind, *state):
-            return module(*inputs)
-
-    return run

@@ -1,0 +1,93 @@
+"""One backward pass through a traced step, as the engine's calls of its nodes drive it.
+
+Usually nothing looks at the gradient of an output that others are computed from. Every output's
+node then runs at once with the caller's gradient alone, and one program takes them all. Otherwise
+the program stops at each such output, and goes on with what autograd hands back.
+
+Work starts at the first demand for a gradient. If a gradient comes that the program does not take,
+it starts over with one that does.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from autoremat import _autograd, _torch
+from autoremat.capture.outputs import Seeds
+from autoremat.errors import Untraceable
+from autoremat.run.executors import Executor, PlannedExecutor, UnplannedExecutor
+
+if TYPE_CHECKING:
+    from autoremat.run.passes import Pass
+
+
+class Backward:
+    def __init__(self, state: Pass) -> None:
+        self._state, self._outputs = state, state.graph.outputs
+        self.arrived: set[int] = set()
+        """The outputs whose nodes have run."""
+        self._given: dict[int, Tensor] = {}
+        self._reached: set[int] = set()
+        """The outputs upstream of those that were given a gradient."""
+        self._handed: set[int] = set()
+        """The outputs whose gradients include the part from inside the step."""
+        self._executor: Executor | None = None
+
+    @property
+    def kept(self) -> dict[str, Any]:
+        return self._executor.kept if self._executor else {}
+
+    def arrive(self, position: int, gradient: Tensor | None) -> None:
+        self.arrived.add(position)
+        if gradient is not None:
+            self._given[position] = gradient
+            if position not in self._reached:
+                self._reached |= self._outputs.upstream[position]
+        if self._executor and not self._executor.takes(position, gradient):
+            self._executor = None
+
+    def toward(self, position: int, seen: bool) -> Sequence[Tensor]:
+        """The step's own gradients for an output. None are needed, unless they can be `seen`."""
+        if not (self._executor and self._executor.stops_at(position)):
+            if not seen or position not in self._reached:
+                return ()
+            self._executor = None
+            self._executor = self._start(self._reached - self.arrived)
+        if parts := self._executor.toward(position):
+            self._handed.add(position)
+        return parts
+
+    def gradients(self, indices: Sequence[int]) -> Sequence[Tensor | None]:
+        if self._executor is None:
+            if not self._given:
+                return [None] * len(indices)
+            self._executor = self._start(set())
+        if self._given and not self._awaits_outputs():
+            self._given = {}
+        return self._executor.gradients(indices)
+
+    def _start(self, stops: set[int]) -> Executor:
+        state, given = self._state, self._given
+        seeds = Seeds(frozenset(given.keys() - self._handed), frozenset(stops | self._handed))
+        if not torch.is_grad_enabled() and not any(map(_torch.is_batched, given.values())):
+            try:
+                return PlannedExecutor(state, seeds, given)
+            except Untraceable as refusal:
+                state.graph.refusal = str(refusal)
+                warnings.warn(_UNPLANNED.format(refusal), stacklevel=1)
+        return UnplannedExecutor(state, seeds, given)
+
+    def _awaits_outputs(self) -> bool:
+        nodes = (ref() for at, ref in self._state.nodes.items() if at not in self.arrived)
+        return any(node is not None and _autograd.will_run(node) for node in nodes)
+
+
+_UNPLANNED = (
+    "This backward pass runs outside the budget: a gradient reached an output that had none "
+    "before, and {}. Later steps are recorded, and keep the budget."
+)

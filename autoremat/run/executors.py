@@ -1,0 +1,179 @@
+"""The two ways to find a traced step's gradients: its planned regions, or ordinary autograd."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor
+
+from autoremat import _torch
+from autoremat.capture.outputs import Seeds
+from autoremat.rewrite.regions import PARTS, Region
+
+if TYPE_CHECKING:
+    from autoremat.run.passes import Pass
+
+
+class Executor(Protocol):
+    """Made with the gradients given so far. Outputs are named by position, and inputs by index."""
+
+    kept: dict[str, Any]
+
+    def takes(self, position: int, gradient: Tensor | None) -> bool:
+        """Whether its results hold, now that an output's gradient has turned out to be this."""
+
+    def stops_at(self, position: int) -> bool: ...
+
+    def toward(self, position: int) -> Sequence[Tensor]:
+        """The step's own gradients for an output at which it stops."""
+
+    def gradients(self, indices: Sequence[int]) -> Sequence[Tensor | None]: ...
+
+
+class PlannedExecutor:
+    """Runs backward regions, as far as each demand needs."""
+
+    def __init__(self, state: Pass, seeds: Seeds, given: Mapping[int, Tensor]) -> None:
+        self._state, (self._prepared, self.kept) = state, state.resume(seeds)
+        self._program = program = self._prepared.runnable.program
+        self._inputs = [*state.inputs, *program.constants]
+        self._regions = deque(program.backward)
+        self._due = {index for region in program.backward for index in region.delivers}
+        self._found: dict[int, Tensor] = {}
+        self._totals = {at: given[at] for at in seeds.stops if at in given}
+        self._stops = {r.stop for r in program.backward if r.stop is not None} - set(self._totals)
+        self._waiting: int | None = None
+        self._passed: set[int] = set()
+        """Stops that the engine had not come to. No demand so far depended on their gradients."""
+        for position in self._prepared.runnable.seeds.roots:
+            self._feed(position, given.get(position))
+
+    def takes(self, position: int, gradient: Tensor | None) -> bool:
+        if position != self._waiting:
+            return gradient is None and position not in self._passed
+        self._waiting = None
+        self._feed(position, gradient)
+        return True
+
+    def stops_at(self, position: int) -> bool:
+        return position in self._stops
+
+    def toward(self, position: int) -> Sequence[Tensor]:
+        while self._waiting != position:
+            self._advance()
+        return self.kept.pop(PARTS)
+
+    def gradients(self, indices: Sequence[int]) -> Sequence[Tensor | None]:
+        while not self._due.isdisjoint(indices):
+            self._advance()
+        return [self._found.pop(index, None) for index in indices]
+
+    def _advance(self) -> None:
+        if (position := self._waiting) is not None:
+            self.kept.pop(PARTS, None)
+            if position not in self._totals:
+                self._passed.add(position)
+            self._feed(position, self._totals.pop(position, None))
+        region, stats = self._regions.popleft(), self._state.graph.session.stats
+        self._state.require_unchanged(region)
+        stats.regions_recomputed += region.recomputed_ops > 0
+        stats.ops_recomputed += region.recomputed_ops
+        gradients = run_region(region, self.kept, self._inputs)
+        self._found.update(zip(region.delivers, gradients, strict=True))
+        self._due.difference_update(region.delivers)
+        self._waiting = region.stop
+        self._stops.discard(region.stop)  # type: ignore[arg-type]
+
+    def _feed(self, position: int, gradient: Tensor | None) -> None:
+        shape, strides, _, dtype, device = layout = self._prepared.incoming[position]
+        if gradient is None or not layout.agrees_with(gradient.stride()):
+            laid_out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            gradient = laid_out.zero_() if gradient is None else laid_out.copy_(gradient)
+        self.kept[self._program.incoming[position]] = gradient
+
+
+class UnplannedExecutor:
+    """Runs the whole step again under autograd, as `create_graph=True` and batched gradients need.
+
+    It cannot stop, so it counts on each stop's gradient coming back as it was sent.
+    """
+
+    def __init__(self, state: Pass, seeds: Seeds, given: Mapping[int, Tensor]) -> None:
+        self.kept: dict[str, Any] = {}
+        create_graph = torch.is_grad_enabled()
+        state.shed()
+        wanted, outputs = _forward_again(state)
+        for position in seeds.stops.intersection(given):
+            outputs[position].register_hook(_Replacement(given[position]))
+        stops = sorted(seeds.stops.difference(given))
+        found = torch.autograd.grad(
+            [outputs[position] for position in seeds.roots],
+            [*wanted.values(), *(outputs[position] for position in stops)],
+            [given[position] for position in seeds.roots],
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+        self._found = dict(zip(wanted, found, strict=False))
+        self._sent = dict(zip(stops, found[len(wanted) :], strict=True))
+
+    def takes(self, position: int, gradient: Tensor | None) -> bool:
+        return gradient is self._sent.pop(position, None)
+
+    def stops_at(self, position: int) -> bool:
+        return position in self._sent
+
+    def toward(self, position: int) -> Sequence[Tensor]:
+        return () if (gradient := self._sent[position]) is None else (gradient,)
+
+    def gradients(self, indices: Sequence[int]) -> Sequence[Tensor | None]:
+        return [self._found.pop(index) for index in indices]
+
+
+class _Replacement:
+    """A hook for one backward pass. A later one, of a higher order, goes by untouched."""
+
+    def __init__(self, gradient: Tensor) -> None:
+        self._gradients = [gradient]
+
+    def __call__(self, _: Tensor) -> Tensor | None:
+        return self._gradients.pop() if self._gradients else None
+
+
+def _forward_again(state: Pass) -> tuple[dict[int, Tensor], Sequence[Any]]:
+    """The outputs, from aliases of the inputs: no hook fires, and no input leads to another."""
+    graph, forward = state.graph, state.prepared.runnable.program.forward
+    with torch.enable_grad(), _torch.no_vmap(), state.as_at_first(forward) as inputs:
+        for index in graph.outputs.trainers:
+            live, edited = state.live[index], state.changed(index)
+            inputs[index] = inputs[index] + (live - live.detach()) if edited else live.view_as(live)
+        with graph.ambient.restored():
+            outputs = graph.module(*inputs)
+    return {index: inputs[index] for index in graph.outputs.trainers}, outputs
+
+
+def run_region(region: Region, kept: dict[str, Any], inputs: Sequence[Any]) -> Any:
+    try:
+        with torch.no_grad(), _torch.no_autocast():
+            return region.module.forward(kept, *[inputs[i] for i in region.reads])
+    except Exception as error:
+        kept.clear()
+        _name_the_place(error, region)
+        raise
+
+
+def _name_the_place(error: Exception, region: Region) -> None:
+    """Add the user's module and line, found from the innermost generated line that failed."""
+    modules = {module.forward.__code__: module for module in region.modules}
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    for module, number in ((modules[f.f_code], n) for f, n in frames if f.f_code in modules):
+        name = re.split(r"\W", module.code.splitlines()[number - 1].strip())[0]
+        for node in module.graph.nodes:
+            if node.name == name and "module" in node.meta:
+                place = f"`{node.meta['module']}`" if node.meta["module"] else "the top module"
+                error.add_note(f"Raised in {place}, at {node.meta['source']}.")
+        return

@@ -1,0 +1,189 @@
+"""The plans and programs of one traced step, for each set of input sizes."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from autoremat.budget import format_bytes
+from autoremat.capture import operators
+from autoremat.capture.ir import Layout, Ref
+from autoremat.capture.joint import Joint
+from autoremat.capture.outputs import Outputs, Seeds
+from autoremat.capture.step import INCOMING, evaluator
+from autoremat.cost.lower import Lowering, Sizes
+from autoremat.offload.transfers import Transfer
+from autoremat.options import Options
+from autoremat.plan import Plan
+from autoremat.reserve import current_reserve
+from autoremat.rewrite.regions import Program, rewrite
+from autoremat.run.choose import Choice, Chooser
+from autoremat.run.session import Session, Weights
+from autoremat.solve import Schedule
+from autoremat.timeline import Timeline, highest_bytes
+
+_REMEMBERED_SIZES = 64
+
+
+class Delivery(NamedTuple):
+    """The inputs whose gradients one autograd node hands over."""
+
+    trainers: frozenset[int]
+    """The outputs that lead to them, with no other output in between."""
+    inputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Runnable:
+    """A program, and how to join it to autograd and to guard and repeat its inputs."""
+
+    program: Program
+    code: str
+    seeds: Seeds
+    deliveries: tuple[Delivery, ...]
+    """In the order in which the program completes them, and then those that it never does."""
+    copied: tuple[int, ...]
+    """Inputs that the backward pass reads from copies."""
+    written: tuple[int, ...]
+    """Inputs that the forward pass updates, and whose values decide nothing else."""
+    made: tuple[int, ...]
+    """The outputs that have memory of their own."""
+    saved: tuple[int, ...]
+    """The outputs that eager's backward pass reads."""
+    random_devices: tuple[torch.device, ...]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What runs a step at one set of sizes."""
+
+    plan: Plan
+    runnable: Runnable
+    incoming: Mapping[int, Layout]
+    """For each output that takes a gradient, the layout in which the program reads it."""
+    spare_bytes: int
+    """What the plan leaves of its budget."""
+
+
+class Programs:
+    """Plans one `Joint`. Sizes that were seen lately cost one lookup."""
+
+    def __init__(self, joint: Joint, session: Session, options: Options, weights: Weights) -> None:
+        self.joint, self._session, self._options, self._weights = joint, session, options, weights
+        self._costs = session.costs(joint.step.device)
+        self._chooser: Chooser | None = None
+        self._chosen_for: Hashable = None
+        self._prepared: OrderedDict[Hashable, Prepared] = OrderedDict()
+        self._runnables: dict[Hashable, Runnable] = {}
+
+    def at(self, sizes: Sizes, fastest: bool = False) -> Prepared:
+        """Under the present budget and reserve. Raises `BudgetError`.
+
+        A known schedule is taken if it fits, unless only the budget is new and `fastest` is set.
+        """
+        key = self._key(sizes)
+        if (prepared := self._prepared.get(key)) is None:
+            with self._session.planning():
+                again = fastest and key[:-1] == self._chosen_for
+                prepared = self._prepare(sizes, again)
+                self._prepared[self._key(sizes)] = prepared  # a share has now become bytes
+                if len(self._prepared) > _REMEMBERED_SIZES:
+                    self._prepared.popitem(last=False)
+        return prepared
+
+    def baseline_peak_bytes(self, sizes: Sizes) -> int:
+        if self._chooser:
+            return self._chooser.baseline_peak_bytes(sizes)
+        eager = Lowering(self.joint.step, sizes, self._costs)
+        return highest_bytes(eager.eager_timeline(self.joint.lifetimes, sizes))
+
+    def _key(self, sizes: Sizes) -> tuple[Hashable, ...]:
+        return *sizes.values(), current_reserve(), self._session.planner.budget_bytes
+
+    def _prepare(self, sizes: Sizes, again: bool) -> Prepared:
+        chooser, trainable_bytes = self._chooser, self._weights.trainable_bytes
+        choice = chooser and (chooser.choose(trainable_bytes) if again else chooser.refit(sizes))
+        if not choice or not chooser:
+            chooser = Chooser(self.joint, sizes, self._costs, self._session.planner, self._options)
+            choice = chooser.choose(trainable_bytes)
+            if choice.fits:
+                self._chooser, self._chosen_for = chooser, self._key(sizes)[:-1]
+                for schedule in chooser.ladder() if sizes else ():
+                    self._runnable(choice.lowering, schedule)
+        return self._conclude(choice, sizes, chooser.baseline(sizes))
+
+    def _conclude(self, choice: Choice, sizes: Sizes, baseline: Timeline) -> Prepared:
+        lowering, solution, planner = choice.lowering, choice.solution, self._session.planner
+        if not choice.fits:
+            raise planner.refuse(choice.problem, solution, choice.slack_bytes)
+        runnable = self._runnable(lowering, solution.schedule, choice.transfers)
+        seconds = sum(op.seconds for op in choice.problem.ops)
+        rewriting_seconds = seconds * max(0.0, 1 - 1 / choice.overhead)
+        plan = self._session.conclude(
+            choice.problem,
+            replace(
+                solution,
+                extra_seconds=solution.extra_seconds + rewriting_seconds,
+                bound_seconds=solution.bound_seconds + rewriting_seconds,
+            ),
+            costs=lowering.costs,
+            capture="traced",
+            baseline_peak_bytes=highest_bytes(baseline),
+            baseline_timeline=baseline,
+            baseline_seconds=seconds - rewriting_seconds,
+            weights=self._weights,
+            slack_bytes=choice.slack_bytes,
+            notes=(*lowering.step.notes, *_offload_notes(choice)),
+            code=runnable.code,
+        )
+        evaluate, calls = evaluator(sizes), lowering.step.calls
+        incoming = {c.args[0]: c.makes[0].layout.at(evaluate) for c in calls if c.func is INCOMING}
+        spare_bytes = plan.budget_bytes - planner.needed_bytes(plan.peak_bytes, choice.slack_bytes)
+        return Prepared(plan, runnable, incoming, spare_bytes)
+
+    def _runnable(
+        self, lowering: Lowering, schedule: Schedule, transfers: tuple[Transfer, ...] = ()
+    ) -> Runnable:
+        key = lowering, schedule, transfers
+        if key not in self._runnables:
+            step, program = lowering.step, rewrite(lowering, schedule, transfers)
+            written = {before for call in step.calls for before, _ in call.writes}
+            random = (call for call in step.calls if operators.is_random(call))
+            traced = self.joint.step
+            outputs = {i: x.value for i, x in enumerate(traced.outputs) if type(x) is Ref}
+            self._runnables[key] = Runnable(
+                program,
+                program.code,
+                self.joint.seeds,
+                _deliveries(program, self.joint.outputs),
+                copied=tuple(
+                    i for i, x in enumerate(step.inputs) if x in lowering.protection.copied
+                ),
+                written=tuple(i for i, x in enumerate(step.inputs) if x in written),
+                made=tuple(i for i, value in outputs.items() if not value.external),
+                saved=tuple(i for i, value in outputs.items() if value in traced.saved),
+                random_devices=tuple({call.makes[0].layout.device for call in random}),
+            )
+        return self._runnables[key]
+
+
+def _deliveries(program: Program, outputs: Outputs) -> tuple[Delivery, ...]:
+    delivered = [region.delivers for region in program.backward]
+    others = sorted(set(outputs.trainers).difference(*delivered))
+    found: list[Delivery] = []
+    for indices in (*delivered, others):
+        groups: dict[frozenset[int], list[int]] = {}
+        for index in indices:
+            groups.setdefault(outputs.trainers[index], []).append(index)
+        found += (Delivery(trainers, tuple(group)) for trainers, group in groups.items())
+    return tuple(found)
+
+
+def _offload_notes(choice: Choice) -> list[str]:
+    sizes = [choice.problem.tensor_bytes[transfer.tensor] for transfer in choice.transfers]
+    note = f"{len(sizes)} saved tensors, {format_bytes(sum(sizes))}, wait in pinned host memory."
+    return [note] if sizes else []
