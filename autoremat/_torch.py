@@ -320,6 +320,12 @@ def has_global_module_hooks() -> bool:
     return bool(torch.nn.modules.module._has_any_global_hook())
 
 
+def accumulation_hooks(leaf: torch.Tensor) -> list[Any]:
+    """What runs when a leaf's `.grad` is complete. PyTorch's optimizers in backward count too."""
+    hooks = list((leaf._post_accumulate_grad_hooks or {}).values())
+    return hooks + [(lambda x: x.zero_grad()) for _ in getattr(leaf, "_in_backward_optimizers", ())]
+
+
 def has_persistent_buffers(module: torch.nn.Module) -> bool:
     transient = module._non_persistent_buffers_set
     return any(x is not None and name not in transient for name, x in module._buffers.items())

@@ -6,10 +6,10 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from autoremat.capture.ir import Call, Value
+from autoremat.draws import Draw
 
 Token = tuple[Any, tuple[int, ...]]
 """An operator and the slots that it reads, whatever their sizes."""
@@ -57,8 +57,7 @@ class Entry:
     """That of the latest autograd node, which is the call's own if it has one."""
     measurable: bool = False
     """Whether the call may run on made-up data."""
-    draw: tuple[torch.Generator, torch.Generator] | None = None
-    """The generator of a random call, and a copy of it from before the call."""
+    draw: Draw | None = None
 
 
 class Mark(NamedTuple):

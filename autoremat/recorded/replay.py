@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +11,11 @@ from torch import UntypedStorage
 
 from autoremat._torch import no_autocast, no_function_modes, no_vmap
 from autoremat.capture.ir import Call, Layout, Ref, leaves, map_operands
+from autoremat.draws import redraw
 from autoremat.recorded import storages
 from autoremat.recorded.entries import Entry, Slot
 from autoremat.recorded.program import Order, ancestry, route
 from autoremat.recorded.storages import Witness
-from autoremat.recorded.tape import DRAWING
 from autoremat.run.session import Stats
 
 
@@ -133,21 +132,7 @@ def _call(entry: Entry, call: Call, operands: dict[Any, UntypedStorage]) -> Any:
         return storages.stand_in(operand) if type(operand) is Layout else operand
 
     args, kwargs = map_operands(tensor, (call.args, call.kwargs))
-    if entry.draw is None:
-        return call.func(*args, **kwargs)
-    with _rewound(*entry.draw):
-        return call.func(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _rewound(generator: torch.Generator, then: torch.Generator) -> Iterator[None]:
-    with DRAWING:
-        now = generator.clone_state()
-        generator.set_state(then.get_state())
-        try:
-            yield
-        finally:
-            generator.set_state(now.get_state())
+    return redraw(entry.draw, call.func, *args, **kwargs)
 
 
 def _whereabouts(call: Call) -> str:

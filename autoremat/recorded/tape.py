@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -22,12 +21,11 @@ from autoremat._torch import (
 from autoremat.capture import operators
 from autoremat.capture.ir import Call, Layout, Ref, Value, leaves
 from autoremat.capture.recorder import Recorder
+from autoremat.checksums import checksum
+from autoremat.draws import draw
 from autoremat.recorded import storages, tripwire
 from autoremat.recorded.entries import PINNED, UNSEEN, Entry, Event, Slot
 from autoremat.recorded.traits import Traits, traits_of
-
-DRAWING = threading.RLock()
-"""Held from reading a generator's state until the draw, so that threads cannot come between."""
 
 _CONSTANTS = {
     type(None), bool, int, float, complex, str,
@@ -235,7 +233,7 @@ class Tape(Recorder):
     def _first_read(self, slot: Slot) -> None:
         slot.read = True
         if not (slot.external or self.fake) and slot in self.fixed:
-            self._checksums[slot] = tripwire.checksum(self.fixed[slot])
+            self._checksums[slot] = checksum(self.fixed[slot])
 
     def _replayable_write(self, call: Call, targets: dict[Slot, UntypedStorage]) -> Call | None:
         if not any(slot in self.fixed for slot in targets):
@@ -249,11 +247,8 @@ class Tape(Recorder):
         call = entry.call
         if operators.argument(call, "dropout_p") == 0:
             return call.func(*args, **kwargs)
-        generator = operators.argument(call, "generator")
-        generator = generator or operators.default_generator(operands.device(kwargs))
-        with DRAWING:
-            entry.draw = generator, generator.clone_state()
-            return call.func(*args, **kwargs)
+        result, entry.draw = draw(call.func, operands.device(kwargs), *args, **kwargs)
+        return result
 
     def _spare(self, slot: Slot, storage: UntypedStorage) -> None:
         """Before a write, copy the version that it destroys if that is still wanted."""
@@ -318,7 +313,7 @@ class Tape(Recorder):
     def _expose(self, old: Slot, storage: UntypedStorage) -> Slot:
         """Give a storage that unseen code has reached a new version, which cannot be replayed."""
         self.kept.pop(old, None)
-        if old in self._checksums and not self._checksums[old].equal(tripwire.checksum(storage)):
+        if old in self._checksums and not self._checksums[old].equal(checksum(storage)):
             del self.fixed[old]
         return self._mark(UNSEEN, old, storage)
 

@@ -6,13 +6,9 @@ marked copy-on-write loses the mark when they do, and since it has no twin nothi
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from autoremat._torch import is_copy_on_write, lazy_clone
-from autoremat.recorded.storages import as_bytes
-
-_SAMPLE_STRIDES = (1, 3, 7)  # one sum alone would miss a permutation
 
 
 def arm(tensor: Tensor) -> bool:
@@ -30,11 +26,3 @@ def disarm(storage: UntypedStorage) -> None:
 
 def tripped(tensor: Tensor) -> bool:
     return not is_copy_on_write(tensor)
-
-
-def checksum(storage: UntypedStorage) -> Tensor:
-    """Tells a read from a write after the wire has tripped. It stays on the storage's device."""
-    data = as_bytes(storage)
-    whole = len(data) - len(data) % 8
-    words = data[:whole].view(torch.int64)
-    return torch.stack([data[whole:].sum(), *(words[::step].sum() for step in _SAMPLE_STRIDES)])
