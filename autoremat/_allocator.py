@@ -4,18 +4,34 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch._C._profiler import _ExperimentalConfig
 
 
+def is_itemized(device: torch.device) -> bool:
+    """Whether `allocations` can list this thread's allocations one by one.
+
+    That takes the profiler, which knows two kinds of device and runs once on a thread.
+    """
+    return device.type == "cpu" or (device.type == "cuda" and not _is_profiling())
+
+
 @contextlib.contextmanager
 def allocations(device: torch.device) -> Iterator[list[int]]:
-    """Yield a list that on exit holds the bytes this thread allocated (+) and freed (-), in order.
+    """Yield a list that on exit holds the bytes allocated (+) and freed (-), in order.
 
-    The legacy profiler is local to its thread, so it works beside a profiler of the user's, and it
-    leaves the CUDA allocator's peak statistics alone.
+    Where they cannot be itemized it holds their two totals, which bound the peak from above. Either
+    way the allocator's peak statistics are left alone. cudaMallocAsync reports nothing.
     """
+    with _itemized(device) if is_itemized(device) else _totals(device) as changes:
+        yield changes
+
+
+@contextlib.contextmanager
+def _itemized(device: torch.device) -> Iterator[list[int]]:
+    """The legacy profiler is local to its thread, so it works beside one on another thread."""
     autograd = torch._C._autograd
     state = torch._C._profiler.ProfilerState.CPU
     config = torch._C._profiler.ProfilerConfig(
@@ -29,3 +45,30 @@ def allocations(device: torch.device) -> Iterator[list[int]]:
         events = [event for thread in autograd._disable_profiler_legacy() for event in thread]
     on_host = device.type == "cpu"
     changes += [e.cpu_memory_usage() if on_host else e.cuda_memory_usage() for e in events]
+
+
+@contextlib.contextmanager
+def _totals(device: torch.device) -> Iterator[list[int]]:
+    def so_far() -> list[int]:
+        stats = torch.accelerator.memory_stats(device)
+        return [stats.get(f"allocated_bytes.all.{kind}", 0) for kind in ("allocated", "freed")]
+
+    changes: list[int] = []
+    allocated_before, freed_before = so_far()
+    yield changes
+    allocated, freed = so_far()
+    changes += [allocated - allocated_before, freed_before - freed]
+
+
+def _is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def cuda_settings() -> dict[str, Any]:
+    """The settings of CUDA's native allocator, as it parsed them."""
+    return torch.cuda.memory._snapshot()["allocator_settings"]
+
+
+def no_transforms() -> Any:
+    """A context in which `torch.func` transforms do not see operators."""
+    return torch._C._DisableFuncTorch()

@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from autoremat import solve
+from autoremat import refusal, solve
 from autoremat.budget import Budget, format_bytes
 from autoremat.cache import Cache, digest, source_digest
+from autoremat.cost.rounding import NO_ROUNDING, Rounding, rounding_on
 from autoremat.errors import BudgetError
 from autoremat.free_memory import free_bytes
 from autoremat.manual import Manual, allows, constrain
 from autoremat.plan import Plan
+from autoremat.refusal import Cause
 from autoremat.solve.problem import Problem, Schedule, Solution
-from autoremat.solve.simulate import simulate, unplanned
+from autoremat.solve.simulate import simulate, unplanned_peak_bytes
 
 MAX_OPS = 200_000
 """The largest step that is planned. A 126-layer Llama has about 14,000 ops."""
 
-_MARGIN_SHARE = {"cpu": 0.002, "cuda": 0.01}  # CUDA's allocator may hand out too large a block
+_MARGIN_SHARE = 0.002
 _MARGIN_BYTES = 16 << 10  # scalars, and generator states on their way in and out
 _LADDER_STEP = 0.7
 _AUTO_SHARE = 0.9  # of free memory; the rest is lost to fragmentation
-_OPTIMIZER_COPIES = 2  # Adam's moments, which do not exist yet at the first step
+_LATER_COPIES = 3  # of the weights: Adam's two moments, and gradients held for accumulation
 
 _solutions = Cache("schedules", Solution)
 
@@ -39,7 +43,11 @@ def require_plannable(op_count: int) -> None:
 
 
 class Planner:
-    """Slack, in the methods below, is memory that the step may need beyond its predicted peak."""
+    """Slack, in the methods below, is memory that the step may need beyond its predicted peak.
+
+    The schedules that it finds also fit with the allocator's blocks at their largest. Slack that is
+    given with a schedule, and not to find one, should include its `rounding_bytes`.
+    """
 
     def __init__(
         self, budget: Budget, saved: Plan | None = None, manual: Manual | None = None
@@ -47,40 +55,80 @@ class Planner:
         self.budget, self.saved, self.manual = budget, saved, manual or Manual()
         self._names_checked = self.manual.rooted
         self.budget_bytes = int(budget.amount) if budget.kind == "bytes" else None
-        """None for "min", and until `settle` has been called."""
+        """None for "min", and until `settle` has been called. It may be changed between steps."""
+        self.rounding = NO_ROUNDING
+        self.exact = False
+        """Whether the user's `exact=True` has kept a step from being chunked."""
         self._settled_on_bytes: int | None = None
         self._settled_earlier = False
-        self._margin_share = 0.0
         self._known: dict[int, dict[Schedule, None]] = {}
         self._solver: tuple[Problem, solve.Solver] | None = None
 
-    def settle(self, baseline_peak_bytes: int, device: torch.device, trainable_bytes: int) -> None:
-        """Turn a share, or "auto", into bytes. Only the first call counts."""
-        self._margin_share = _MARGIN_SHARE.get(device.type, _MARGIN_SHARE["cuda"])
+    def settle(
+        self,
+        baseline_peak_bytes: int,
+        device: torch.device,
+        trainable_bytes: int,
+        others: Iterable[torch.device] = (),
+        rounding: Rounding | None = None,
+        doubt_bytes: int = 0,
+    ) -> None:
+        """Turn a share, or "auto", into bytes. Only the first call counts.
+
+        The step computes on `device`, and on any `others`. Without a plan it may take `doubt_bytes`
+        more than its baseline, which a share of the whole has to cover.
+        """
+        self.rounding = rounding or rounding_on(device)
         self._settled_earlier = self._settled_on_bytes is not None
-        if self.budget_bytes is None and self.budget.kind != "min":
+        if self._is_unsettled:
+            whole = self.budget.kind == "share" and self.budget.amount >= 1
+            peak_bytes = baseline_peak_bytes + whole * doubt_bytes
+            self.budget_bytes = self.foresee(peak_bytes, device, trainable_bytes, others)
             self._settled_on_bytes = baseline_peak_bytes
-            self.budget_bytes = self.foresee(baseline_peak_bytes, device, trainable_bytes)
 
     def foresee(
-        self, baseline_peak_bytes: int, device: torch.device, trainable_bytes: int
+        self,
+        baseline_peak_bytes: int,
+        device: torch.device,
+        trainable_bytes: int,
+        others: Iterable[torch.device] = (),
     ) -> int | None:
         """What `settle` would make of the budget."""
-        if self.budget_bytes is not None or self.budget.kind == "min":
+        if not self._is_unsettled:
             return self.budget_bytes
         if self.budget.kind == "share":
             return int(self.budget.amount * baseline_peak_bytes)
-        return auto_bytes(free_bytes(device), trainable_bytes)
+        # A budget bounds the sum over devices, all of which a plan may keep on the fullest one.
+        devices = [device, *(other for other in others if other.type == device.type)]
+        return auto_bytes(min(map(free_bytes, devices)), trainable_bytes)
+
+    @property
+    def _is_unsettled(self) -> bool:
+        relative = self.budget.kind in ("share", "auto")
+        return relative and self.budget_bytes is None and self._settled_on_bytes is None
 
     def needed_bytes(self, peak_bytes: int, slack_bytes: int = 0) -> int:
         """The smallest budget that admits this predicted peak."""
-        return math.ceil(peak_bytes / (1 - self._margin_share)) + _MARGIN_BYTES + slack_bytes + 1
+        return math.ceil((peak_bytes + slack_bytes) / (1 - _MARGIN_SHARE)) + _MARGIN_BYTES + 1
 
     def room_bytes(self, slack_bytes: int = 0) -> int | None:
         """The largest predicted peak that the budget admits, or None for "min"."""
         if self.budget_bytes is None:
             return None
-        return int((self.budget_bytes - _MARGIN_BYTES - slack_bytes) * (1 - self._margin_share))
+        return int((self.budget_bytes - _MARGIN_BYTES) * (1 - _MARGIN_SHARE)) - slack_bytes
+
+    def rounding_bytes(self, problem: Problem, schedule: Schedule) -> int:
+        """The most that the allocator's oversized blocks can add to a schedule's peak."""
+        largest = self.rounding.at_largest(problem)
+        if largest is problem:
+            return 0
+        return simulate(largest, schedule).peak_bytes - simulate(problem, schedule).peak_bytes
+
+    def admits(self, peak_bytes: int, eager_bytes: int) -> bool:
+        """Whether a step may do without margins, since the budget would hold without any plan."""
+        if self.budget_bytes is None:
+            return False
+        return max(peak_bytes, eager_bytes) <= self.budget_bytes
 
     def check_names(self, problem: Problem) -> None:
         """A function's modules are known only from its ops, so its first problem must match."""
@@ -93,20 +141,25 @@ class Planner:
         require_plannable(len(problem.ops))
         self.check_names(problem)
         solution = self.recall(problem, slack_bytes)
-        return solution or self._solve(problem, self.room_bytes(slack_bytes))
+        if solution is None:
+            solution = self._solve(problem, self.room_bytes(slack_bytes))
+            if self.rounding.leftover_bytes:
+                peak_bytes = simulate(problem, solution.schedule).peak_bytes
+                solution = replace(solution, peak_bytes=peak_bytes)
+        return solution
 
     def recall(self, problem: Problem, slack_bytes: int = 0) -> Solution | None:
         """The saved plan's schedule, if it is one of this problem and still fits."""
         if self.saved is None or structure(self.saved.problem) != structure(problem):
             return None
         self.learn(problem, self.saved.schedule)
-        return self._fitting(problem, self.saved.schedule, slack_bytes)
+        return next(self.fitting(problem, [self.saved.schedule], slack_bytes), None)
 
     def ladder(self, problem: Problem) -> list[Schedule]:
         """Learn schedules from no recomputation down to the lowest peak, for `refit`."""
         if self.budget_bytes is None:
             return [self._solve(problem, None).schedule]
-        rungs = [self._solve(problem, simulate(problem, unplanned(problem)).peak_bytes)]
+        rungs = [self._solve(problem, unplanned_peak_bytes(self.rounding.at_largest(problem)))]
         while rungs[-1].status != "over budget" and rungs[-1].peak_bytes > 0:
             rungs.append(self._solve(problem, int(rungs[-1].peak_bytes * _LADDER_STEP)))
         return list(dict.fromkeys(rung.schedule for rung in rungs))
@@ -116,45 +169,66 @@ class Planner:
         self._known.setdefault(structure(problem), {})[schedule] = None
 
     def refit(self, problem: Problem, slack_bytes: int = 0) -> Solution | None:
-        """The shortest known schedule that fits a problem with other sizes, if there is one."""
+        """The shortest known schedule that fits at other sizes, or for "min" the smallest."""
         known = sorted(self._known.get(structure(problem), ()), key=len)
-        return next(filter(None, (self._fitting(problem, s, slack_bytes) for s in known)), None)
+        fitting = self.fitting(problem, known, slack_bytes)
+        if self.budget_bytes is None:
+            return min(fitting, key=lambda solution: solution.peak_bytes, default=None)
+        return next(fitting, None)
+
+    def fitting(
+        self, problem: Problem, schedules: Iterable[Schedule], slack_bytes: int = 0
+    ) -> Iterator[Solution]:
+        """Those of the schedules that keep the budget, and do as `keep=` and `recompute=` ask."""
+        largest, room_bytes = self.rounding.at_largest(problem), self.room_bytes(slack_bytes)
+        for schedule in schedules:
+            run = simulate(largest, schedule)
+            if room_bytes is not None and run.peak_bytes > room_bytes:
+                continue
+            if allows(problem, self.manual, schedule):
+                run = run if largest is problem else simulate(problem, schedule)
+                yield Solution(schedule, run.peak_bytes, run.extra_seconds, "feasible", 0.0, 0.0)
 
     def refuse(self, problem: Problem, smallest: Solution, slack_bytes: int = 0) -> BudgetError:
         """The error for a problem whose `smallest` schedule is over the budget."""
         assert self.budget_bytes is not None
         minimum_bytes = self.needed_bytes(smallest.peak_bytes, slack_bytes)
-        op = problem.ops[smallest.schedule[simulate(problem, smallest.schedule).peak_step]]
-        causes = ""
-        results_bytes = sum(problem.tensor_bytes[tensor] for tensor in problem.results)
-        if 2 * results_bytes > minimum_bytes:
-            causes += f" Outputs and new gradients alone take {format_bytes(results_bytes)}."
+        causes = [*refusal.causes(problem, smallest.schedule, minimum_bytes), *self._own_causes()]
+        auto = self.budget.kind == "auto"
+        remedies = [] if auto else ["raise the budget", 'use "min"']
+        remedies += [cause.remedy for cause in causes if cause.remedy]
+        if refusal.gradient_bytes(problem) < self.budget_bytes:
+            remedies.append("shrink the batch")
+        sentences = (
+            refusal.shortfall(problem, smallest.schedule, self.budget_bytes, minimum_bytes),
+            *(cause.fact for cause in causes),
+            refusal.advice(remedies),
+        )
+        return BudgetError(" ".join(sentences), minimum_bytes)
+
+    def _own_causes(self) -> Iterator[Cause]:
+        """Those that lie in what the user asked for."""
         if self.budget.kind == "share" and self._settled_earlier and self._settled_on_bytes:
-            causes += (
-                f" The budget was fixed at the first call, as {self.budget.amount:.0%} of that "
-                f"input's {format_bytes(self._settled_on_bytes)}; a larger input needs more."
+            yield Cause(
+                f"The budget was fixed at the first call, as {self.budget.amount:.0%} of that "
+                f"input's {format_bytes(self._settled_on_bytes)}; a larger input needs more.",
+                "start with the largest batch",
+            )
+        if self.budget.kind == "auto":
+            yield Cause(
+                '"auto" is nine tenths of the memory that was free at the first call, less three '
+                "copies of the trainable weights for Adam's state and accumulated gradients.",
+                "give the budget as a size if your optimizer needs less",
             )
         if self.manual:
-            causes += " That is with `keep=` and `recompute=` as given."
-        return BudgetError(
-            f"Cannot fit {format_bytes(self.budget_bytes)}. The smallest plan found needs "
-            f"{format_bytes(minimum_bytes)} ({minimum_bytes:,} bytes), peaking in "
-            f"`{op.module or 'the top module'}` at {op.name}.{causes} "
-            'Raise the budget, use "min" or shrink the batch.',
-            minimum_bytes,
-        )
-
-    def _fitting(self, problem: Problem, schedule: Schedule, slack_bytes: int) -> Solution | None:
-        run, room_bytes = simulate(problem, schedule), self.room_bytes(slack_bytes)
-        if room_bytes is not None and run.peak_bytes > room_bytes:
-            return None
-        if not allows(problem, self.manual, schedule):
-            return None
-        return Solution(schedule, run.peak_bytes, run.extra_seconds, "feasible", 0.0, 0.0)
+            yield Cause("That is with `keep=` and `recompute=` as given.", "leave those out")
+        if self.exact:
+            yield Cause("`exact=True` rules out chunking.", "allow chunking")
 
     def _solve(self, problem: Problem, room_bytes: int | None) -> Solution:
-        constrained = constrain(problem, self.manual)
-        key = digest(source_digest(Path(solve.__file__).parent), constrained, room_bytes)
+        """The solution's peak is that with the allocator's blocks at their largest."""
+        constrained = constrain(self.rounding.at_largest(problem), self.manual)
+        key = digest(_solver_digest(), constrained, room_bytes)
         if solution := _solutions.get(key):
             solution = replace(solution, solve_seconds=0.0)
         else:
@@ -166,6 +240,11 @@ class Planner:
         return solution
 
 
+@functools.cache
+def _solver_digest() -> str:
+    return source_digest(Path(solve.__file__).parent)
+
+
 def structure(problem: Problem) -> int:
     """A name for a problem's ops and edges, whatever their sizes."""
     return hash(tuple((op.name, op.inputs, op.outputs, op.recomputable) for op in problem.ops))
@@ -173,4 +252,4 @@ def structure(problem: Problem) -> int:
 
 def auto_bytes(available_bytes: int, trainable_bytes: int) -> int:
     """The budget "auto" on a device with this much free."""
-    return max(0, int(available_bytes * _AUTO_SHARE) - _OPTIMIZER_COPIES * trainable_bytes)
+    return max(0, int(available_bytes * _AUTO_SHARE) - _LATER_COPIES * trainable_bytes)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from autoremat.capture.ir import Call, Evaluate, Value
+from autoremat.capture.ir import Call, Value
 from autoremat.capture.step import Step
 
 
@@ -32,13 +32,13 @@ class Lifetimes:
             dropped |= dict.fromkeys(inside, range(span.stop, rebuilt_at))
         return cls(freed_at, dropped)
 
-    def held_bytes(self, calls: Sequence[Call], evaluate: Evaluate) -> list[int]:
+    def held_bytes(self, calls: Sequence[Call], nbytes: Callable[[Value], int]) -> list[int]:
         """What is held while each call runs."""
-        change = [sum(evaluate(v.nbytes) for v in call.outputs if v is not None) for call in calls]
+        change = [sum(nbytes(v) for v in call.outputs if v is not None) for call in calls]
         change.append(0)
         for value, position in self.freed_at.items():
-            change[position] -= 0 if value.external else evaluate(value.nbytes)
+            change[position] -= 0 if value.external else nbytes(value)
         for value, absence in self.dropped.items():
-            change[absence.start] -= evaluate(value.nbytes)
-            change[absence.stop] += evaluate(value.nbytes)
+            change[absence.start] -= nbytes(value)
+            change[absence.stop] += nbytes(value)
         return list(accumulate(change[:-1]))

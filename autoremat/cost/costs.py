@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
-from autoremat._torch import OpOverload
+from autoremat._allocator import is_itemized
+from autoremat.accelerator import require_supported
 from autoremat.cache import Cache, digest, source_digest
-from autoremat.capture.ir import Layout, leaves
-from autoremat.capture.operators import may_write
+from autoremat.capture.ir import Layout
 from autoremat.cost.devices import ROOFLINES, Roofline
 from autoremat.cost.kernel import Kernel
-from autoremat.cost.measure import Measurement, measure
-from autoremat.rewrite.primitives import default_generator
+from autoremat.cost.measure import Measurement, is_autotuned, measure
+from autoremat.cost.operands import Operands, accepts_made_up, may_borrow
+from autoremat.cost.rounding import NO_ROUNDING, Rounding, rounding_on
+from autoremat.cost.settings import backend_settings
 
 _measurements = Cache("kernels", Measurement)
+
+_SCALAR_BYTES = 2048  # workspace up to this is Python numbers wrapped in tensors
+_MOST_UNTIMED = 20_000  # measurements to remember, of the kernels at sizes that came later
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,25 +37,44 @@ class Cost:
     seconds: float
     workspace_bytes: int
     flops: int
+    surplus_bytes: tuple[int, ...] = ()
+    """What the storage of each result has beyond its layout. Empty if none has any."""
+    guessed: bool = False
+    """Whether the workspace could not be measured, and is a generous guess."""
 
 
 class Costs:
-    """Costs kernels for `device`, or for `stand_in` without running anything."""
+    """Costs kernels for `device` under one set of backend settings, or for `stand_in` unrun."""
 
     def __init__(self, device: torch.device, stand_in: Roofline | None = None) -> None:
         self.device = device
         self.measures = stand_in is None
+        if stand_in:
+            self.rounding = Rounding() if stand_in.memory_bytes else NO_ROUNDING
+        else:
+            require_supported(device)
+            self.rounding = rounding_on(device)
         self.roofline = stand_in or ROOFLINES["cpu" if device.type == "cpu" else "h100"]
         self.name = stand_in.name if stand_in else _device_name(device)
         self.measurements: dict[Kernel, Measurement | None] = {}
+        """None for a kernel that cannot run on made-up data."""
+        self.revision = 0
+        """Goes up whenever a cost changes."""
         self._costs: dict[Kernel, Cost] = {}
-        self._weights: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
+        self._estimates: dict[Kernel, Cost] = {}
+        self._untimed: dict[Kernel, None] = {}
+        self._lent: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
     def __getitem__(self, kernel: Kernel) -> Cost:
-        """The measured cost if `measure` got one, and otherwise the roofline's."""
-        if (cost := self._costs.get(kernel)) is None:
-            cost = self._costs[kernel] = self._cost(kernel)
+        """What `measure` found. Before that, the roofline's time and no workspace."""
+        cost = self._costs.get(kernel) or self._estimates.get(kernel)
+        if cost is None:
+            cost = self._estimates[kernel] = Cost(self.estimate(kernel), 0, kernel.flops)
         return cost
+
+    def knows(self, kernel: Kernel) -> bool:
+        """Whether the kernel's workspace has been measured, or guessed."""
+        return kernel in self._costs
 
     def estimate(self, kernel: Kernel) -> float:
         """The roofline's seconds."""
@@ -55,83 +82,149 @@ class Costs:
         return self.roofline.seconds(kernel.flops, kernel.moved_bytes, half)
 
     def lend(self, tensors: Iterable[object]) -> None:
-        """Let measuring read the weights among these, since a frozen one may exceed the budget."""
+        """Let measuring read these weights and inputs, since one alone may exceed the budget."""
         for x in tensors:
-            if type(x) is nn.Parameter and x.layout == torch.strided and x.is_floating_point():
-                self._weights[_key(x)] = x
+            if type(x) in (nn.Parameter, Tensor) and _can_be_lent(x):  # type: ignore[arg-type]
+                self._lent[_key(x)] = x  # type: ignore[arg-type, assignment]
 
     def allocated_bytes(self, nbytes: int) -> int:
-        """What the allocator takes for a storage of this size."""
-        return nbytes + -nbytes % self.roofline.allocation_bytes
+        """What the allocator takes for a storage of this size, at the least."""
+        return self.rounding.requested_bytes(nbytes)
 
-    def measure(self, kernels: Iterable[Kernel], limit_bytes: float) -> None:
-        """Measure the kernels that are new, except those whose tensors exceed `limit_bytes`."""
-        new = [k for k in dict.fromkeys(kernels) if k not in self.measurements]
+    def scales(self, kernel: Kernel) -> bool:
+        """Whether this kernel's cost, scaled, bounds its workspace at any other sizes."""
+        if not self.measures:
+            return True
+        cost = self[kernel]
+        simple = (kernel.is_simple or kernel.packet is None) and bool(self.measurements.get(kernel))
+        return simple and cost.workspace_bytes <= _SCALAR_BYTES and not cost.surplus_bytes
+
+    def measure(
+        self,
+        kernels: Iterable[Kernel],
+        limit_bytes: float,
+        timed: bool = True,
+        required: bool = False,
+    ) -> None:
+        """Measure the kernels that are new, each with tensors of at most `limit_bytes`.
+
+        Without `timed` a kernel runs once, for its memory alone. One that is too large gets a
+        guessed workspace if it is `required`, as does any that fails, and otherwise none.
+        """
+        new = [
+            kernel
+            for kernel in dict.fromkeys(kernels)
+            if kernel not in self.measurements or (timed and kernel in self._untimed)
+        ]
         if not self.measures or not new:
             return
-        generator = default_generator(self.device)
-        state = generator.get_state()
-        setting = _setting(self.name)
-        try:
-            with ThreadPoolExecutor(1) as thread:
-                for kernel in new:
-                    borrowed = self._borrowed(kernel)
-                    own_bytes = sum(x.span_bytes for x in kernel.layouts)
-                    if own_bytes - sum(x.span_bytes for x in borrowed) <= limit_bytes:
-                        found = thread.submit(self._measurement, kernel, setting, borrowed).result()
-                        self.measurements[kernel] = found
-                        self._costs.pop(kernel, None)
-        finally:
-            generator.set_state(state)
+        self._forget_the_oldest()
+        with _measuring_thread(self.device) as run:
+            for kernel in new:
+                operands = self._operands(kernel, limit_bytes, timed)
+                if operands.nbytes <= limit_bytes:
+                    run(self._measure, operands, timed)
+                elif required and kernel not in self.measurements:
+                    self._note(operands, None)
 
-    def _measurement(
-        self, kernel: Kernel, setting: str, borrowed: dict[Layout, Tensor]
-    ) -> Measurement | None:
-        key = digest(setting, kernel)
+    def _operands(self, kernel: Kernel, limit_bytes: float, timed: bool) -> Operands:
+        apart = Operands(kernel, self._borrowed(kernel), shared=False)
+        return apart if timed and 2 * apart.nbytes <= limit_bytes else replace(apart, shared=True)
+
+    def _measure(self, operands: Operands, timed: bool) -> None:
+        kernel = operands.kernel
+        try:
+            found = self._measurement(operands, timed) if accepts_made_up(kernel) else None
+        except torch.OutOfMemoryError:  # there may be room another time
+            return self._note(operands, self.measurements.get(kernel))
+        self.measurements[kernel] = found
+        self._untimed.pop(kernel, None)
+        if not timed:
+            self._untimed[kernel] = None
+        return self._note(operands, found)
+
+    def _measurement(self, operands: Operands, timed: bool) -> Measurement | None:
+        """Only what is slow to find, exact and the same in another process goes to the disk."""
+        if not timed or is_autotuned(operands.kernel):
+            return measure(operands, self.device, timed)
+        key = digest(self._setting, operands.kernel)
         found = _measurements.get(key)
-        if found is None and (found := measure(kernel, self.device, borrowed)):
-            _measurements.put(key, found)
+        if found is None:
+            found = measure(operands, self.device, timed)
+            if found and found.workspace_bytes is not None and is_itemized(self.device):
+                _measurements.put(key, found)
         return found
 
-    def _cost(self, kernel: Kernel) -> Cost:
-        if found := self.measurements.get(kernel):
-            return Cost(found.seconds, found.workspace_bytes, kernel.flops)
-        return Cost(self.estimate(kernel), 0, kernel.flops)
+    def _note(self, operands: Operands, found: Measurement | None) -> None:
+        kernel, workspace_bytes = operands.kernel, found.workspace_bytes if found else None
+        self.revision += 1
+        self._costs[kernel] = Cost(
+            seconds=found.seconds if found and found.seconds is not None else self.estimate(kernel),
+            workspace_bytes=_guess(operands) if workspace_bytes is None else workspace_bytes,
+            flops=kernel.flops,
+            surplus_bytes=found.surplus_bytes if found and any(found.surplus_bytes) else (),
+            guessed=workspace_bytes is None,
+        )
+
+    def _forget_the_oldest(self) -> None:
+        while len(self._untimed) > _MOST_UNTIMED:
+            kernel = next(iter(self._untimed))
+            del self._untimed[kernel], self.measurements[kernel], self._costs[kernel]
 
     def _borrowed(self, kernel: Kernel) -> dict[Layout, Tensor]:
-        """Weights that the kernel can read in place of made-up operands."""
-        if isinstance(kernel.func, OpOverload) and may_write(kernel.func):
-            return {}
-        operands = (x for x in leaves(kernel.args) if type(x) is Layout)
-        found = {x: self._weights.get((x.span_bytes, x.dtype, x.device)) for x in operands}
+        """The lent tensors that the kernel can read in place of made-up operands."""
+        wanted = kernel.operands if may_borrow(kernel) else ()
+        found = {x: self._lent.get((x.span_bytes, x.dtype, x.device)) for x in wanted}
         return {
-            layout: weight.detach()
-            for layout, weight in found.items()
-            if weight is not None and _key(weight) == (layout.span_bytes, *layout[3:])
+            layout: tensor
+            for layout, tensor in found.items()
+            if tensor is not None and _key(tensor) == (layout.span_bytes, *layout[3:])
         }
 
+    @cached_property
+    def _setting(self) -> str:
+        """A digest of everything but the kernel that a measurement depends on."""
+        return digest(
+            source_digest(Path(__file__).parent),
+            self.name,
+            platform.machine(),
+            torch.backends.cpu.get_cpu_capability(),
+            torch.__version__,
+            backend_settings(),
+            self.rounding,
+        )
 
-def _key(weight: Tensor) -> tuple[int, torch.dtype, torch.device]:
+
+@contextlib.contextmanager
+def _measuring_thread(device: torch.device) -> Iterator[Callable[..., Any]]:
+    """A way to call a function on the thread that should run this device's kernels.
+
+    An accelerator's libraries keep a current device, a stream and a workspace for each thread, so
+    that is the caller's. A CPU's allocator is seen only by a profiler, and the user may run one.
+    """
+    if device.type != "cpu":
+        yield lambda function, *args: function(*args)
+        return
+    with ThreadPoolExecutor(1) as thread:
+        yield lambda function, *args: thread.submit(function, *args).result()
+
+
+def _guess(operands: Operands) -> int:
+    """A workspace as large as the kernel's own tensors, unless it is known to need none."""
+    return 0 if operands.kernel.is_simple else replace(operands, shared=False).nbytes
+
+
+def _can_be_lent(tensor: Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not tensor.is_nested
+    return dense and tensor.is_floating_point() and 0 not in tensor.stride()
+
+
+def _key(tensor: Tensor) -> tuple[int, torch.dtype, torch.device]:
     """It changes when a weight is cast or moved, or when FSDP frees its storage."""
-    return min(weight.nbytes, weight.untyped_storage().nbytes()), weight.dtype, weight.device
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes()), tensor.dtype, tensor.device
 
 
 def _device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
-
-
-def _setting(device_name: str) -> str:
-    """A digest of everything but the kernel that a measurement depends on."""
-    backends = torch.backends
-    return digest(
-        source_digest(Path(__file__).parent),
-        device_name,
-        platform.machine(),
-        backends.cpu.get_cpu_capability(),
-        torch.__version__,
-        torch.get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-        backends.cuda.matmul.fp32_precision,
-        backends.mkldnn.enabled,
-        (backends.cudnn.enabled, backends.cudnn.benchmark, backends.cudnn.deterministic),
-    )
+    if device.type in ("cpu", "meta"):
+        return device.type.upper()
+    return torch.get_device_module(device).get_device_name(device)

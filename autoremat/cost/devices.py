@@ -16,12 +16,14 @@ class Roofline:
     memory_bytes: int | None = None
     """A GPU's own memory, less what its driver takes."""
     launch_seconds: float = 2e-6
-    allocation_bytes: int = 512
-    """The allocator rounds sizes up to a multiple of this."""
+    """What any kernel takes on the device."""
+    host_seconds: float = 9e-6
+    """What the host takes to launch one, during which the device runs the one before."""
 
     def seconds(self, flops: int, moved_bytes: int, half: bool) -> float:
         rate = self.half_flops_per_second if half else self.single_flops_per_second
-        return self.launch_seconds + max(flops / rate, moved_bytes / self.bytes_per_second)
+        work_seconds = max(flops / rate, moved_bytes / self.bytes_per_second)
+        return max(self.host_seconds, self.launch_seconds + work_seconds)
 
 
 # Round sustained rates, below the data sheets' peaks. Plans depend only on their ratios.
@@ -33,7 +35,7 @@ ROOFLINES = {
         Roofline("A100", 230e12, 17e12, 1.6e12, 78 << 30),
         Roofline("RTX4090", 150e12, 55e12, 0.9e12, 23 << 30),
         Roofline("T4", 40e12, 5e12, 0.25e12, 14 << 30),
-        Roofline("CPU", 100e9, 100e9, 10e9, launch_seconds=5e-6, allocation_bytes=1),
+        Roofline("CPU", 100e9, 100e9, 10e9, launch_seconds=5e-6, host_seconds=0.0),
     )
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import sympy
@@ -21,6 +22,13 @@ _COUNTED_AS = {
         aten._scaled_dot_product_flash_attention_backward
     ),
 }
+
+# Elementwise too, though PyTorch does not tag them so.
+_COPIES = {
+    *(aten._to_copy, aten.copy_, aten.fill_, aten.zero_),
+    *(aten.empty, aten.empty_strided, aten.full, aten.ones, aten.zeros),
+}
+_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm}
 
 
 @dataclass(frozen=True)
@@ -47,20 +55,65 @@ class Kernel:
         outputs = tuple(concrete(value and Ref.whole(value)) for value in call.outputs)
         return cls(call.func, args, tuple(kwargs.items()), outputs)
 
+    def at(self, evaluate: Evaluate) -> Kernel:
+        """A kernel that has symbolic sizes, with numbers for them."""
+
+        def concrete(operand: Any) -> Any:
+            if type(operand) is Layout:
+                return operand.at(evaluate)
+            return evaluate(operand) if isinstance(operand, sympy.Basic) else operand
+
+        return Kernel(self.func, *map_operands(concrete, (self.args, self.kwargs, self.outputs)))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.func, self.args, self.kwargs, self.outputs))
+
+    @property
+    def packet(self) -> Any:
+        """The operator with all of its overloads, or None for a fused kernel."""
+        return getattr(self.func, "overloadpacket", None)
+
+    @cached_property
+    def operands(self) -> list[Layout]:
+        return [x for x in leaves((self.args, self.kwargs)) if type(x) is Layout]
+
     @property
     def layouts(self) -> list[Layout]:
         """Those of the tensor arguments and the new tensors."""
-        return [x for x in leaves((self.args, self.kwargs, self.outputs)) if type(x) is Layout]
+        return [*self.operands, *filter(None, self.outputs)]
+
+    @property
+    def is_pointwise(self) -> bool:
+        built_in = self.packet is not None and self.func.namespace == "aten"
+        return built_in and torch.Tag.pointwise in self.func.tags
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it has one algorithm for all sizes, with no temporaries but copies of operands.
+
+        BLAS allocates nothing through PyTorch. A CPU gives large products in lower precision to
+        oneDNN, which does.
+        """
+        if self.packet not in _PRODUCTS:
+            return self.is_pointwise or self.packet in _COPIES
+        first = self.operands[0]
+        if not all(1 in x.strides[-2:] and 0 not in x.strides for x in self.operands[-2:]):
+            return False
+        full_precision = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+        return first.device.type != "cpu" or (first.dtype.itemsize >= 4 and full_precision)
 
     @property
     def moved_bytes(self) -> int:
         return sum(min(x.span_bytes, x.numel * x.dtype.itemsize) for x in self.layouts)
 
-    @property
+    @cached_property
     def flops(self) -> int:
         """By PyTorch's formulas for products, convolutions and attention; else one per element."""
-        packet: Any = getattr(self.func, "overloadpacket", None)
-        formula: Any = flop_registry.get(_COUNTED_AS.get(packet, packet))
+        formula: Any = flop_registry.get(_COUNTED_AS.get(self.packet, self.packet))
         if not hasattr(formula, "__wrapped__"):  # the others want real tensors, not shapes
             return max((layout.numel for layout in self.layouts), default=0)
         args, kwargs, outputs = map_operands(_shape, (self.args, dict(self.kwargs), self.outputs))

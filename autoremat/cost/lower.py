@@ -3,44 +3,54 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import sympy
 
 from autoremat._torch import OpOverload
-from autoremat.capture.ir import Call, Ref, Value
-from autoremat.capture.lifetimes import Lifetimes
+from autoremat.capture.ir import Call, Value
 from autoremat.capture.step import INCOMING, ROWS, START, Fused, Loop, Step, evaluator
 from autoremat.cost.costs import Cost, Costs
-from autoremat.cost.externals import protect
+from autoremat.cost.externals import Protection, protect
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.rescale import rescale
 from autoremat.reserve import NO_RESERVE, Reserve
 from autoremat.rewrite.inplace import overwritable
 from autoremat.solve.problem import Op, Problem
 from autoremat.solve.simulate import unplanned_peak_bytes
-from autoremat.stacks import will_be_upcast
-from autoremat.timeline import Timeline, timeline
 
 Sizes = Mapping[sympy.Symbol, int]
 
 _FREE = Cost(0.0, 0, 0)
-_UPCAST_BYTES = 8  # for each element of an output: its copy in fp32, and the gradient of that
 
 
 class Lowering:
-    """A step costed at given sizes. Op `i` is `step.calls[i]`, and tensor `i` is `values[i]`."""
+    """A step costed at given sizes. Op `i` is `step.calls[i]`, and tensor `i` is `values[i]`.
+
+    Unless it `recomputes`, every call is pinned, and no input has to be copied for their sake.
+    """
 
     def __init__(
-        self, step: Step, sizes: Sizes, costs: Costs, reserve: Reserve = NO_RESERVE
+        self,
+        step: Step,
+        sizes: Sizes,
+        costs: Costs,
+        reserve: Reserve = NO_RESERVE,
+        recomputes: bool = True,
     ) -> None:
         self.step, self.sizes, self.costs, self._reserve = step, sizes, costs, reserve
         self.values = [value for call in step.calls for value in call.makes if not value.external]
+        self._ids = {value: index for index, value in enumerate(self.values)}
         self._evaluate = evaluate = evaluator(sizes)
         forward = (call for call in step.calls if call.forward)
-        self.protection = protect(forward, step.saved, step.parameters, evaluate)
+        self.protection = (
+            protect(forward, step.saved, step.parameters, evaluate)
+            if recomputes
+            else Protection(frozenset(), frozenset(forward))
+        )
         self.kernels = {
             call: Kernel.of(call, evaluate)
             for call in step.calls
@@ -51,49 +61,77 @@ class Lowering:
             for call in step.calls
             if isinstance(call.func, Loop)
         }
-        self._compiled, self._measurements = False, len(costs.measurements)
+        self._compiled, self._revision = False, costs.revision
+        self._resized: tuple[Sizes, dict[Call, Kernel]] = sizes, {}
         self.problem = self._problem()
 
-    def measure(self, limit_bytes: float) -> None:
-        """Replace estimates with measurements, for the kernels that fit in `limit_bytes`."""
+    def measure(self, limit_bytes: float, required: bool = True) -> None:
+        """Replace estimates with measurements, for the kernels that fit in `limit_bytes`.
+
+        Unless they are `required`, kernels with a workspace yet to be found must leave room for it.
+        """
         for body in self.bodies.values():
-            body.measure(limit_bytes)
-        ready = (
+            body.measure(limit_bytes, required)
+        ready = [
             k for k in self.kernels.values() if self._compiled or not isinstance(k.func, Fused)
-        )
-        self.costs.measure(ready, limit_bytes)
-        if self._measurements != len(self.costs.measurements):
-            self._measurements, self.problem = len(self.costs.measurements), self._problem()
+        ]
+        if not required:
+            self.costs.measure(ready, limit_bytes / 2)
+            ready = [kernel for kernel in dict.fromkeys(ready) if kernel.is_simple]
+        self.costs.measure(ready, limit_bytes, required=required)
+        if self._revision != self.costs.revision:
+            self._revision, self.problem = self.costs.revision, self._problem()
+
+    def measure_at(self, sizes: Sizes, limit_bytes: float) -> bool:
+        """Find the workspace at other sizes, where scaling could miss it. False if all is known."""
+        bodies = [body.measure_at(at, limit_bytes) for body, at in self._bodies_at(sizes)]
+        new = [k for k in self._kernels_at(sizes).values() if not self.costs.knows(k)]
+        _compile(new)
+        self.costs.measure(new, limit_bytes, timed=False, required=True)
+        return any([bool(new), *bodies])
 
     def compile(self) -> bool:
         """Compile the fused kernels, for `measure` to include. False if there is nothing to do."""
         if self._compiled or not self.costs.measures:
             return False
         self._compiled = True
-        fused = {k: None for k in self.kernels.values() if isinstance(k.func, Fused)}
-        for kernel in fused:
-            kernel.func.compiled(kernel.args)
-        return any([bool(fused), *(body.compile() for body in self.bodies.values())])
+        fused = _compile(self.kernels.values())
+        return any([fused, *(body.compile() for body in self.bodies.values())])
 
-    def layouts_hold(self) -> bool:
+    def layouts_hold(self, sizes: Sizes) -> bool:
         """Whether each measured kernel gave the strides that the trace's views assume."""
-        for kernel in set(self.kernels.values()):
+        kernels = self.kernels if sizes == self.sizes else self._kernels_at(sizes)
+        for kernel in set(kernels.values()):
             if found := self.costs.measurements.get(kernel):
                 for layout, strides in zip(kernel.outputs, found.strides, strict=False):
                     if layout and strides and not layout.agrees_with(strides):
                         return False
-        return all(body.layouts_hold() for body in self.bodies.values())
+        return all(body.layouts_hold(at) for body, at in self._bodies_at(sizes))
+
+    def serves(self, sizes: Sizes) -> bool:
+        """Whether what the passes assumed of the sizes holds of these."""
+        return all(map(evaluator(sizes), self.step.assumptions))
 
     def at(self, sizes: Sizes, reserve: Reserve = NO_RESERVE) -> Problem:
-        """The problem at other sizes, with costs scaled from these."""
+        """The problem at other sizes. What `measure_at` has not found is scaled from these."""
+        if sizes == self.sizes:
+            return reserve.added_to(self._unreserved)
         problem = rescale(self._unreserved, self._tensor_bytes(sizes))
-        ops = list(problem.ops)
+        ops, found = list(problem.ops), self._found_at(sizes)
         for index, call in enumerate(self.step.calls):
-            if body := self.bodies.get(call):
+            if cost := found.get(call):
+                ops[index] = replace(ops[index], workspace_bytes=cost.workspace_bytes)
+            elif body := self.bodies.get(call):
                 inside = body.at(_first_chunk(call.func, sizes))
                 ops[index] = replace(ops[index], workspace_bytes=unplanned_peak_bytes(inside))
         problem = replace(problem, ops=tuple(ops), reserved_bytes=self._copied_bytes(sizes))
         return reserve.added_to(problem)
+
+    def storage_bytes(self, sizes: Sizes) -> Callable[[Value], int]:
+        """What the allocator takes for each value, by its real storage where that was measured."""
+        evaluate, allocated = evaluator(sizes), self.costs.allocated_bytes
+        surplus = self._surplus(self._found_at(sizes))
+        return lambda value: allocated(evaluate(value.nbytes) + surplus.get(value, 0))
 
     @property
     def seconds(self) -> float:
@@ -107,26 +145,16 @@ class Lowering:
         loops = self.bodies.items()
         return own + sum(self._trips(call.func) * body.estimated_seconds for call, body in loops)
 
-    def incoming_bytes(self, sizes: Sizes) -> int:
-        """The gradients that the caller hands in, and may hold until the backward pass ends."""
-        calls = [call for call in self.step.calls if call.func is INCOMING]
-        retained = [call for call in calls if call.reads]  # a hook may keep a copy of these
-        incoming = [call.makes[0].nbytes for call in calls + retained]
-        outputs = (output.layout for output in self.step.outputs if type(output) is Ref)
-        upcast = [_UPCAST_BYTES * x.numel for x in outputs if will_be_upcast(x.dtype, x.device)]
-        return sum(map(evaluator(sizes), incoming + upcast))
-
-    def eager_timeline(self, lifetimes: Lifetimes, sizes: Sizes) -> Timeline:
-        ops = (self.problem if sizes == self.sizes else self.at(sizes)).ops
-        levels = zip(lifetimes.held_bytes(self.step.calls, evaluator(sizes)), ops, strict=True)
-        return timeline(ops, [held + op.workspace_bytes for held, op in levels])
-
     def _problem(self) -> Problem:
-        ids = {value: index for index, value in enumerate(self.values)}
-        borrowed = {call.makes[0] for call in self.step.calls if call.func is INCOMING}
+        ids = self._ids
+        self._costs = {call: self._cost(call) for call in self.step.calls}
+        self._oversized = {call: cost for call, cost in self._costs.items() if cost.surplus_bytes}
+        # A result written over one of these would hold on to memory that is not its own.
+        spared = {call.makes[0] for call in self.step.calls if call.func is INCOMING}
+        oversized = self._surplus({})
 
-        def op(call: Call) -> Op:
-            cost = self._cost(call)
+        def op(call: Call, cost: Cost) -> Op:
+            targets = (v for v in overwritable(call) if call.writes or v not in oversized)
             return Op(
                 name=call.func.__name__ if call in self.kernels else call.func.name,
                 module=call.module,
@@ -137,12 +165,13 @@ class Lowering:
                 workspace_bytes=cost.workspace_bytes,
                 flops=cost.flops,
                 recomputable=call.forward and call not in self.protection.pinned,
-                overwrites=tuple(ids[v] for v in overwritable(call) if v not in borrowed),
+                overwrites=tuple(ids[value] for value in targets if value not in spared),
+                source=call.source,
             )
 
         self._unreserved = Problem(
             tensor_bytes=tuple(self._tensor_bytes(self.sizes)),
-            ops=tuple(map(op, self.step.calls)),
+            ops=tuple(op(call, cost) for call, cost in self._costs.items()),
             results=tuple(ids[value] for value in self.step.results),
             reserved_bytes=self._copied_bytes(self.sizes),
         )
@@ -157,20 +186,66 @@ class Lowering:
         flops = sum(op.flops for op in body.problem.ops)
         return Cost(body.seconds * trips, unplanned_peak_bytes(body.problem), int(flops * trips))
 
+    def _surplus(self, found: Mapping[Call, Cost]) -> dict[Value, int]:
+        """What real storages have beyond their values. A later version of one has as much."""
+        oversized = {call: cost for call, cost in found.items() if cost.surplus_bytes}
+        surplus = {
+            value: nbytes
+            for call, cost in (self._oversized | oversized).items()
+            for value, nbytes in zip(call.outputs, cost.surplus_bytes, strict=False)
+            if value and nbytes
+        }
+        for call in self.step.calls if surplus else ():
+            surplus |= {new: surplus[old] for old, new in call.writes if old in surplus}
+        return surplus
+
+    @functools.cached_property
+    def _unscalable(self) -> dict[Kernel, list[Call]]:
+        """The calls that need measuring at new sizes, by their kernel with symbols for sizes."""
+        calls = defaultdict(list)
+        for call, kernel in self.kernels.items():
+            if not self.costs.scales(kernel):
+                calls[Kernel.of(call, _unevaluated)].append(call)
+        return calls
+
+    def _kernels_at(self, sizes: Sizes) -> dict[Call, Kernel]:
+        if sizes == self.sizes:
+            return {}
+        if self._resized[0] != sizes:
+            evaluate = evaluator(sizes)
+            groups = ((kernel.at(evaluate), calls) for kernel, calls in self._unscalable.items())
+            self._resized = sizes, {call: kernel for kernel, calls in groups for call in calls}
+        return self._resized[1]
+
+    def _found_at(self, sizes: Sizes) -> dict[Call, Cost]:
+        kernels = self._kernels_at(sizes).items()
+        return {call: self.costs[kernel] for call, kernel in kernels if self.costs.knows(kernel)}
+
+    def _bodies_at(self, sizes: Sizes) -> Iterable[tuple[Lowering, Sizes]]:
+        return ((body, _first_chunk(call.func, sizes)) for call, body in self.bodies.items())
+
     def _trips(self, loop: Loop) -> float:
         return self._evaluate(loop.rows) / _first_chunk(loop, self.sizes)[ROWS]
 
     def _tensor_bytes(self, sizes: Sizes) -> list[int]:
-        return list(self._allocated(self.values, sizes))
+        return list(map(self.storage_bytes(sizes), self.values))
 
     def _copied_bytes(self, sizes: Sizes) -> int:
-        return sum(
-            self._allocated([v for v in self.step.inputs if v in self.protection.copied], sizes)
-        )
-
-    def _allocated(self, values: list[Value], sizes: Sizes) -> Iterator[int]:
         evaluate = evaluator(sizes)
-        return (self.costs.allocated_bytes(evaluate(value.nbytes)) for value in values)
+        copied = (value for value in self.step.inputs if value in self.protection.copied)
+        return sum(self.costs.allocated_bytes(evaluate(value.nbytes)) for value in copied)
+
+
+def _compile(kernels: Iterable[Kernel]) -> bool:
+    """Whether there were fused kernels among these."""
+    fused = {kernel: None for kernel in kernels if isinstance(kernel.func, Fused)}
+    for kernel in fused:
+        kernel.func.compiled(kernel.args)
+    return bool(fused)
+
+
+def _unevaluated(size: Any) -> Any:
+    return size
 
 
 def _first_chunk(loop: Loop, sizes: Sizes) -> Sizes:

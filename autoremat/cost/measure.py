@@ -1,21 +1,29 @@
-"""Runs one kernel on the device, for its time and workspace."""
+"""Runs one kernel on the device, for its time, its workspace and what its results really own."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autoremat._allocator import allocations
-from autoremat.capture.ir import Layout, leaves, map_operands
+from autoremat import _torch
+from autoremat._allocator import allocations, no_transforms
+from autoremat.accelerator import on_backward_thread
+from autoremat.capture.ir import Call, Layout, leaves
+from autoremat.capture.operators import is_random
 from autoremat.cost.kernel import Kernel
+from autoremat.cost.operands import Operands
+from autoremat.draws import taking_a_generator
+from autoremat.rewrite.primitives import default_generator
 
 log = logging.getLogger(__name__)
 
@@ -25,48 +33,121 @@ _MOST_REPEATS = 5
 
 @dataclass(frozen=True)
 class Measurement:
-    seconds: float
-    workspace_bytes: int
+    seconds: float | None
+    """None if the kernel was not timed."""
+    workspace_bytes: int | None
+    """None if the allocator does not tell."""
     strides: tuple[tuple[int, ...] | None, ...]
     """Those of each real result."""
+    surplus_bytes: tuple[int, ...]
+    """What the storage of each result has beyond its layout, as `mse_loss`'s scalar has."""
 
 
-def measure(
-    kernel: Kernel, device: torch.device, borrowed: Mapping[Layout, Tensor]
-) -> Measurement | None:
-    """Returns None if the kernel rejects made-up data.
-
-    Call this in a thread of its own, where the user's autocast, modes and profiler do not reach.
-    """
-
-    def operand(x: Any) -> Any:
-        if type(x) is not Layout:
-            return x
-        return (borrowed[x] if x in borrowed else _made_up(x)).as_strided(x.shape, x.strides)
-
+def measure(operands: Operands, device: torch.device, timed: bool) -> Measurement | None:
+    """Returns None if the kernel rejects made-up data. Raises `torch.OutOfMemoryError`."""
+    kernel = operands.kernel
     try:
-        args, kwargs = map_operands(operand, (kernel.args, dict(kernel.kwargs)))
-        # Timing goes first, and absorbs what happens only once: cuBLAS's buffer, autotuning.
-        seconds = _seconds(kernel, args, kwargs, device)
-        with allocations(device) as changes:
-            result = kernel.func(*args, **kwargs)
-        strides = tuple(x.stride() if isinstance(x, Tensor) else None for x in leaves(result))
-    except (RuntimeError, IndexError, ValueError) as error:
+        with _undisturbed():
+            args, kwargs = operands.make()
+            with _drawing_aside(kernel, args, kwargs) as run:
+                if not is_autotuned(kernel):
+                    return _measured(kernel, run, device, timed)
+                there = on_backward_thread(device, lambda: _measured(kernel, run, device, True))
+                if "backward" in kernel.func.__name__:
+                    return there
+                here = _measured(kernel, run, device, True)
+                return max(here, there, key=lambda found: found.workspace_bytes or 0)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # an extension may raise anything
         log.debug("estimating %s, which could not be measured: %s", kernel.func, error)
         return None
-    promised = sum(layout.span_bytes for layout in kernel.outputs if layout)
-    return Measurement(seconds, max(0, max(accumulate(changes), default=0) - promised), strides)
 
 
-def _made_up(layout: Layout) -> Tensor:
-    """Zero is a valid index and a half a valid probability. Masks select the most they can."""
-    dtype = layout.dtype
-    fill = 0.5 if dtype.is_floating_point else int(dtype == torch.bool)
-    size = (layout.span_bytes // dtype.itemsize,)
-    return torch.full(size, fill, dtype=dtype, device=layout.device)
+def is_autotuned(kernel: Kernel) -> bool:
+    """Whether cuDNN picks the algorithm by timing, which it does anew on each thread."""
+    return (
+        torch.backends.cudnn.benchmark
+        and "convolution" in kernel.func.__name__
+        and kernel.layouts[0].device.type == "cuda"
+    )
 
 
-def _seconds(kernel: Kernel, args: Any, kwargs: Any, device: torch.device) -> float:
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keeps the user's autocast, modes and transforms away from the kernel."""
+    with (
+        _torch.no_function_modes(),
+        _torch.no_dispatch_modes(),
+        _torch.no_autocast(),
+        no_transforms(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _drawing_aside(kernel: Kernel, args: Any, kwargs: Any) -> Iterator[functools.partial[Any]]:
+    """The kernel as a function that leaves every default generator as it was.
+
+    Rewinding a generator would repeat what another thread drew meanwhile. So a kernel gets its own
+    where it takes one, and otherwise draws from a stream that is thrown away.
+    """
+    func, generators = kernel.func, []
+    if isinstance(func, _torch.OpOverload) and (
+        func.namespace != "aten" or is_random(Call(func, kernel.args, kwargs, ()))
+    ):
+        if taking := taking_a_generator(func):
+            own = torch.Generator(kernel.layouts[-1].device)
+            func, kwargs = taking, kwargs | {"generator": own}
+        else:
+            devices = {torch.device("cpu"), *(layout.device for layout in kernel.layouts)}
+            generators = list(map(default_generator, devices))
+    with contextlib.ExitStack() as stack:
+        for generator in generators:
+            stack.callback(generator.set_state, generator.get_state())
+            generator.seed()
+        yield functools.partial(func, *args, **kwargs)
+
+
+def _measured(
+    kernel: Kernel, run: functools.partial[Any], device: torch.device, timed: bool
+) -> Measurement:
+    seconds = _seconds(run, device) if timed else None
+    with allocations(device) as changes:
+        witness = torch.empty(1, device=device)  # shows whether the allocator tells anything
+        result = run()
+    del witness
+    pairs = list(zip_longest(leaves(result), kernel.outputs))
+    given = _storages((run.args, tuple(run.keywords.values())))
+    unforeseen = _storages([x for x, layout in pairs if layout is None]) - given
+    # What is still held is the results, and what a library allocates once, as cuBLAS does.
+    levels = list(accumulate(changes, initial=0))
+    workspace_bytes = max(levels) - levels[-1] + sum(x.nbytes() for x in unforeseen)
+    sized_by_data = torch.Tag.dynamic_output_shape in getattr(kernel.func, "tags", ())
+    return Measurement(
+        seconds,
+        workspace_bytes if any(changes) else None,
+        tuple(x.stride() if _is_dense(x) else None for x, _ in pairs),
+        () if sized_by_data else tuple(_surplus_bytes(x, layout) for x, layout in pairs),
+    )
+
+
+def _is_dense(result: Any) -> bool:
+    return isinstance(result, Tensor) and result.layout == torch.strided
+
+
+def _storages(tensors: Any) -> set[torch.UntypedStorage]:
+    return {x.untyped_storage() for x in leaves(tensors) if _is_dense(x)}
+
+
+def _surplus_bytes(result: Any, layout: Layout | None) -> int:
+    if layout is None or not _is_dense(result):
+        return 0
+    return max(0, result.untyped_storage().nbytes() - layout.span_bytes)
+
+
+def _seconds(run: Callable[[], Any], device: torch.device) -> float:
     wait = torch.get_device_module(device).synchronize
     # Linux can leave out the time that a CPU kernel loses to other processes.
     clock = (
@@ -76,7 +157,7 @@ def _seconds(kernel: Kernel, args: Any, kwargs: Any, device: torch.device) -> fl
     while len(times) < 2 or (len(times) < _MOST_REPEATS and sum(times) < _TIMING_SECONDS):
         wait(device)
         start = clock()
-        kernel.func(*args, **kwargs)
+        run()
         wait(device)
         times.append(clock() - start)
     return min(times)

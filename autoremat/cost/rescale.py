@@ -21,7 +21,7 @@ def rescale(problem: Problem, tensor_bytes: Sequence[int]) -> Problem:
         ops.append(
             Op(
                 op.name, op.module, op.forward, op.inputs, op.outputs, op.seconds * factor,
-                workspace_bytes, int(op.flops * factor), op.recomputable, op.overwrites,
+                workspace_bytes, int(op.flops * factor), op.recomputable, op.overwrites, op.source,
             )
         )  # fmt: skip
     return Problem(tuple(tensor_bytes), tuple(ops), problem.results, problem.reserved_bytes)

@@ -1,16 +1,17 @@
-"""Plans one traced graph: picks among its variants, and adapts the choice to new input sizes."""
+"""Plans one traced graph: picks the variant, and the schedule, that suit the budget."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from autoremat.capture.joint import Joint
 from autoremat.capture.step import Loop, Step, evaluator
+from autoremat.cost.baseline import Baseline
 from autoremat.cost.costs import Costs
-from autoremat.cost.lower import Lowering, Sizes, unplanned_peak_bytes
-from autoremat.cost.rescale import rescaling_slack_bytes
+from autoremat.cost.lower import Lowering, Sizes
 from autoremat.errors import Untraceable
 from autoremat.offload.host import link_to_host
 from autoremat.offload.transfers import Transfer, peak_with, plan_transfers
@@ -18,7 +19,8 @@ from autoremat.options import Options
 from autoremat.planner import Planner
 from autoremat.reserve import current_reserve
 from autoremat.rewrite.variants import variants
-from autoremat.solve import Problem, Schedule, Solution, lower_bound_bytes
+from autoremat.solve import Problem, Solution, lower_bound_bytes
+from autoremat.solve.simulate import unplanned, unplanned_peak_bytes
 from autoremat.timeline import Timeline, highest_bytes
 
 _NEGLIGIBLE = 1.015  # a ratio of times for which no further variant is solved
@@ -32,6 +34,7 @@ class Choice:
     problem: Problem
     solution: Solution
     slack_bytes: int
+    """What the step may need beyond the solution's peak."""
     overhead: float
     """The variant's time without recomputation, as a multiple of the plainest variant's."""
     transfers: tuple[Transfer, ...] = ()
@@ -44,7 +47,8 @@ class Choice:
     @property
     def slowdown(self) -> float:
         """The time with recomputation, as a multiple of the plainest variant's without."""
-        return self.overhead * (1 + self.solution.extra_seconds / (self.lowering.seconds or 1))
+        seconds = sum(op.seconds for op in self.problem.ops)
+        return self.overhead * (1 + self.solution.extra_seconds / (seconds or 1))
 
 
 class Chooser:
@@ -53,74 +57,129 @@ class Chooser:
     def __init__(
         self, joint: Joint, sizes: Sizes, costs: Costs, planner: Planner, options: Options
     ) -> None:
-        self.eager = Lowering(joint.step, sizes, costs)
         self.sizes, self.costs, self.planner = sizes, costs, planner
-        self._lifetimes, self._reserve = joint.lifetimes, current_reserve()
+        self._eager, self._reserve = Baseline(joint, sizes, costs), current_reserve()
         self._steps = variants(joint, evaluator(sizes), options)
         self._lowerings: list[Lowering] = []
         self._link = link_to_host(costs.device) if options.offload and costs.measures else None
-        self._chosen: Choice | None = None
-        self._solve_seconds = 0.0
+        self._baseline_bytes, self._solve_seconds = 0, 0.0
+        self._compiles = options.compile
+        planner.exact = options.exact
 
     def baseline(self, sizes: Sizes) -> Timeline:
-        return self.eager.eager_timeline(self._lifetimes, sizes)
-
-    def baseline_peak_bytes(self, sizes: Sizes) -> int:
-        return highest_bytes(self.baseline(sizes))
+        return self._eager.timeline(sizes)
 
     def choose(self, trainable_bytes: int) -> Choice:
-        """The fastest choice that fits, or else the smallest."""
-        planner, device = self.planner, self.costs.device
-        planner.check_names(self.eager.problem)
-        foreseen = planner.foresee(self.baseline_peak_bytes(self.sizes), device, trainable_bytes)
-        if foreseen is not None:
-            self.eager.measure(foreseen)
-        planner.settle(self.baseline_peak_bytes(self.sizes), device, trainable_bytes)
+        """The fastest choice that fits the planner's budget as it is now, or else the smallest."""
+        self._settle(trainable_bytes)
+        self._solve_seconds = 0.0
         choice = self._best()
-        self.eager.measure(planner.budget_bytes or choice.solution.peak_bytes)
-        self._chosen = choice
+        if not choice.fits:
+            choice = self._without_margins(choice)
+        self._eager.measure(self.planner.budget_bytes or choice.solution.peak_bytes)
         return replace(choice, solution=replace(choice.solution, solve_seconds=self._solve_seconds))
 
-    def refit(self, sizes: Sizes) -> Choice | None:
-        """A choice for other sizes from the schedules found so far, if one of them fits."""
-        if (chosen := self._chosen) is None:
+    def unplanned(self, sizes: Sizes, baseline_bytes: int) -> Choice | None:
+        """The step as it was, if the budget is one that it is sure to meet without a plan."""
+        planner = self.planner
+        if self._eager.has_checkpoints or not planner.admits(0, baseline_bytes):
             return None
-        lowering = chosen.lowering
-        problem = lowering.at(sizes, current_reserve())
-        slack_bytes = self._slack_bytes(sizes) + rescaling_slack_bytes(problem)
-        if chosen.transfers and (
-            moved := self._with_transfers(replace(chosen, problem=problem, slack_bytes=slack_bytes))
-        ):
+        plain = next(self._variants())
+        if sizes != self.sizes and (self._compiles or not plain.serves(sizes)):
+            return None  # compiling one more variant would take longer than it could save
+        problem, slack_bytes = plain.at(sizes, current_reserve()), self._eager.slack_bytes(sizes)
+        for solution in planner.fitting(problem, [unplanned(problem)], slack_bytes):
+            return self._choice(plain, problem, replace(solution, status="optimal"), slack_bytes)
+        return self._bare_choice(sizes, baseline_bytes + self._eager.doubt_bytes(sizes))
+
+    def refit(self, choice: Choice, sizes: Sizes, baseline_bytes: int) -> Choice | None:
+        """A choice of this chooser, given its problem at other sizes, with a schedule that fits."""
+        slack_bytes = self._slack_bytes(sizes, baseline_bytes)
+        if choice.transfers and (moved := self._with_transfers(choice, slack_bytes)):
             return moved
-        solution = self.planner.refit(problem, slack_bytes)
-        return (
-            Choice(lowering, problem, solution, slack_bytes, chosen.overhead) if solution else None
-        )
+        solution = self.planner.refit(choice.problem, slack_bytes)
+        return solution and self._choice(choice.lowering, choice.problem, solution, slack_bytes)
 
-    def ladder(self) -> list[Schedule]:
-        """Schedules for `refit` to pick from, whether the sizes grow or shrink."""
-        assert self._chosen is not None
-        return self.planner.ladder(self._chosen.problem)
+    @functools.cached_property
+    def leanest(self) -> tuple[Lowering, int]:
+        """The variant with the lowest bound on its peak, and that bound."""
+        bounds = ((each, lower_bound_bytes(each.problem)) for each in self._variants())
+        return min(bounds, key=lambda pair: pair[1])
 
-    def _slack_bytes(self, sizes: Sizes) -> int:
+    def _settle(self, trainable_bytes: int) -> None:
+        planner, device, sizes = self.planner, self.costs.device, self.sizes
+        planner.check_names(self._eager.problem)
+        foreseen = planner.foresee(highest_bytes(self.baseline(sizes)), device, trainable_bytes)
+        if foreseen is not None:
+            self._eager.measure(foreseen)
+        self._baseline_bytes = highest_bytes(self.baseline(sizes))
+        rounding, doubt_bytes = self.costs.rounding, self._eager.doubt_bytes(sizes)
+        planner.settle(self._baseline_bytes, device, trainable_bytes, (), rounding, doubt_bytes)
+
+    def _slack_bytes(self, sizes: Sizes, baseline_bytes: int) -> int:
         """Taking over a model's own checkpoints must not make its step larger than it was."""
-        incoming_bytes, budget_bytes = self.eager.incoming_bytes(sizes), self.planner.budget_bytes
-        if budget_bytes is None or not self._lifetimes.dropped:
-            return incoming_bytes
-        eager_bytes = self.planner.needed_bytes(self.baseline_peak_bytes(sizes))
-        return max(incoming_bytes, budget_bytes - eager_bytes)
+        slack_bytes, room_bytes = self._eager.slack_bytes(sizes), self.planner.room_bytes()
+        if room_bytes is None or not self._eager.has_checkpoints:
+            return slack_bytes
+        return max(slack_bytes, room_bytes - baseline_bytes - self._eager.rounding_bytes(sizes))
+
+    @functools.cached_property
+    def _bare(self) -> Lowering:
+        """The plainest variant, without the copies that recomputation would need."""
+        step = next(self._variants()).step
+        bare = Lowering(step, self.sizes, self.costs, self._reserve, recomputes=False)
+        bare.compile()
+        self._measure(bare)
+        return bare
+
+    def _bare_choice(self, sizes: Sizes, eager_bytes: int) -> Choice | None:
+        """No recomputation and no margin, for a budget that eager meets with `eager_bytes`."""
+        planner = self.planner
+        if not planner.admits(0, eager_bytes) or not self._bare.layouts_hold(self.sizes):
+            return None
+        problem = self._bare.at(sizes, current_reserve())
+        schedule, peak_bytes = unplanned(problem), unplanned_peak_bytes(problem)
+        if planner.manual.recompute or not planner.admits(peak_bytes, eager_bytes):
+            return None
+        solution = Solution(schedule, peak_bytes, 0.0, "optimal", 0.0, 0.0)
+        return Choice(self._bare, problem, solution, 0, 1.0)
+
+    def _without_margins(self, smallest: Choice) -> Choice:
+        """Neither a margin nor the model's own checkpoints are a reason to refuse a budget."""
+        planner, problem, solution = self.planner, smallest.problem, smallest.solution
+        slack_bytes = self._eager.slack_bytes(self.sizes)
+        feasible = replace(solution, status="feasible")
+        if any(planner.fitting(problem, [solution.schedule], slack_bytes)):
+            return self._choice(smallest.lowering, problem, feasible, slack_bytes)
+        eager_bytes = self._baseline_bytes
+        if planner.budget.kind != "share":  # which is of the baseline as it is reported
+            eager_bytes -= self._eager.incoming_bytes(self.sizes)
+        if bare := self._bare_choice(self.sizes, eager_bytes):
+            return bare
+        if planner.admits(solution.peak_bytes, eager_bytes):
+            return replace(smallest, solution=feasible, slack_bytes=0)
+        return self._choice(smallest.lowering, problem, solution, slack_bytes)
 
     def _best(self) -> Choice:
         """Fused kernels are slow to compile, so they compete on estimates until they are chosen."""
         while True:
             fixed = self.planner.budget_bytes is not None
-            choice = self._saved() or (fixed and self._fastest()) or self._smallest()
+            choice = (
+                self._saved()
+                or (fixed and (self._measured_unplanned() or self._fastest()))
+                or self._smallest()
+            )
             if not choice.lowering.compile():
                 return choice
             if self._measure(choice.lowering, math.inf):
                 choice = self._solve(choice.lowering)
                 if choice.fits:
                     return choice
+
+    def _measured_unplanned(self) -> Choice | None:
+        if self.planner.admits(0, self._baseline_bytes) and self._measure(next(self._variants())):
+            return self.unplanned(self.sizes, self._baseline_bytes)
+        return None
 
     def _variants(self) -> Iterator[Lowering]:
         yield from self._lowerings
@@ -138,7 +197,7 @@ class Chooser:
         return None
 
     def _fastest(self) -> Choice | None:
-        room_bytes = self.planner.room_bytes(self._slack_bytes(self.sizes))
+        room_bytes = self.planner.room_bytes(self._slack_bytes(self.sizes, self._baseline_bytes))
         assert room_bytes is not None
         best: Choice | None = None
         for lowering in self._promising(room_bytes):
@@ -194,37 +253,47 @@ class Chooser:
     def _measure(self, lowering: Lowering, limit_bytes: float | None = None) -> bool:
         """Whether the variant's kernels then prove to lay out their results as traced."""
         lowering.measure(limit_bytes or self.planner.budget_bytes or math.inf)
-        return lowering.layouts_hold()
+        return lowering.layouts_hold(self.sizes)
 
     def _solve(self, lowering: Lowering) -> Choice:
         """With offload, ask for a looser plan first, and see whether transfers make it fit."""
+        slack_bytes = self._slack_bytes(self.sizes, self._baseline_bytes)
         credit_bytes = self._capacity_bytes(lowering)
         for share in _CREDITS if credit_bytes else ():
-            if choice := self._with_transfers(
-                self._recomputing(lowering, int(share * credit_bytes))
-            ):
+            loose = self._recomputing(lowering, slack_bytes - int(share * credit_bytes))
+            if choice := self._with_transfers(loose, slack_bytes):
                 return choice
-        return self._recomputing(lowering)
+        return self._recomputing(lowering, slack_bytes)
 
-    def _recomputing(self, lowering: Lowering, credit_bytes: int = 0) -> Choice:
-        slack_bytes = self._slack_bytes(self.sizes)
-        solution = self.planner.solve(lowering.problem, slack_bytes - credit_bytes)
+    def _recomputing(self, lowering: Lowering, slack_bytes: int) -> Choice:
+        solution = self.planner.solve(lowering.problem, slack_bytes)
         self._solve_seconds += solution.solve_seconds
-        return Choice(lowering, lowering.problem, solution, slack_bytes, self._overhead(lowering))
+        return self._choice(lowering, lowering.problem, solution, slack_bytes)
+
+    def _choice(
+        self, lowering: Lowering, problem: Problem, solution: Solution, slack_bytes: int
+    ) -> Choice:
+        slack_bytes += self.planner.rounding_bytes(problem, solution.schedule)
+        return Choice(lowering, problem, solution, slack_bytes, self._overhead(lowering))
 
     def _capacity_bytes(self, lowering: Lowering) -> int:
         return self._link.capacity_bytes(lowering.problem) if self._link else 0
 
-    def _with_transfers(self, choice: Choice) -> Choice | None:
+    def _with_transfers(self, choice: Choice, slack_bytes: int) -> Choice | None:
         assert self._link is not None
-        problem, schedule = choice.problem, choice.solution.schedule
-        room_bytes = self.planner.room_bytes(choice.slack_bytes)
-        transfers = plan_transfers(problem, schedule, self._link, room_bytes)
-        peak_bytes = peak_with(problem, schedule, transfers)
-        if room_bytes is not None and peak_bytes > room_bytes:
+        largest, schedule = (
+            self.planner.rounding.at_largest(choice.problem),
+            choice.solution.schedule,
+        )
+        room_bytes = self.planner.room_bytes(slack_bytes)
+        transfers = plan_transfers(largest, schedule, self._link, room_bytes)
+        most_bytes = peak_with(largest, schedule, transfers)
+        if room_bytes is not None and most_bytes > room_bytes:
             return None
+        peak_bytes = peak_with(choice.problem, schedule, transfers)
         solution = replace(choice.solution, peak_bytes=peak_bytes, status="feasible")
-        return replace(choice, solution=solution, transfers=transfers)
+        slack_bytes += most_bytes - peak_bytes
+        return replace(choice, solution=solution, slack_bytes=slack_bytes, transfers=transfers)
 
 
 def _chunked_modules(step: Step) -> set[str]:

@@ -58,7 +58,6 @@ class Graph:
         self.refusal: str | None = None
         """Why no further forward pass may run as this graph."""
         self.ambient = Ambient.now(self.step.device)
-        session.costs(self.step.device).lend(inputs)
         self._conditions, self._outcomes = _conditions(self.step)
         handles = enumerate(self.step.inputs)
         self._symbols = {i: x for i, x in handles if isinstance(x, sympy.Symbol)}
@@ -113,7 +112,7 @@ class Graph:
             found = self._conditions.forward([*inputs, *self.step.constants.values()])
             if tuple(map(bool, found)) != self._outcomes:
                 raise OtherBranch
-        prepared = self.programs(self.seeds, inputs).at(sizes, fastest)
+        prepared = self.programs(self.seeds, inputs).at(sizes, fastest, inputs)
         self.session.latest = prepared.plan
         return prepared
 
@@ -136,7 +135,7 @@ class Terms:
         if fits and graph.outputs.serves(first.runnable.seeds, seeds):
             return first
         with self._restored(held_bytes):
-            prepared = graph.reruns(seeds, inputs).at(self.sizes)
+            prepared = graph.reruns(seeds, inputs).at(self.sizes, inputs=inputs)
         session.latest = max(prepared.plan, first.plan, key=lambda plan: plan.budget_bytes)
         return prepared
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,12 +16,14 @@ from autoremat.capture.joint import Joint
 from autoremat.capture.outputs import Outputs, Seeds
 from autoremat.capture.step import INCOMING, evaluator
 from autoremat.cost.lower import Lowering, Sizes
+from autoremat.cost.settings import backend_settings
 from autoremat.offload.transfers import Transfer
 from autoremat.options import Options
 from autoremat.plan import Plan
 from autoremat.reserve import current_reserve
 from autoremat.rewrite.regions import Program, rewrite
-from autoremat.run.choose import Choice, Chooser
+from autoremat.run.adapt import Adapter
+from autoremat.run.choose import Choice
 from autoremat.run.session import Session, Weights
 from autoremat.solve import Schedule
 from autoremat.timeline import Timeline, highest_bytes
@@ -74,47 +76,39 @@ class Programs:
 
     def __init__(self, joint: Joint, session: Session, options: Options, weights: Weights) -> None:
         self.joint, self._session, self._options, self._weights = joint, session, options, weights
-        self._costs = session.costs(joint.step.device)
-        self._chooser: Chooser | None = None
-        self._chosen_for: Hashable = None
+        self._adapter = Adapter(joint, session.planner, options)
         self._prepared: OrderedDict[Hashable, Prepared] = OrderedDict()
         self._runnables: dict[Hashable, Runnable] = {}
 
-    def at(self, sizes: Sizes, fastest: bool = False) -> Prepared:
-        """Under the present budget and reserve. Raises `BudgetError`.
+    def at(self, sizes: Sizes, fastest: bool = False, inputs: Sequence[object] = ()) -> Prepared:
+        """Under the present budget, reserve and backend settings. Raises `BudgetError`.
 
         A known schedule is taken if it fits, unless only the budget is new and `fastest` is set.
+        Measuring may read the `inputs`, to save making tensors of their size.
         """
-        key = self._key(sizes)
-        if (prepared := self._prepared.get(key)) is None:
+        if (prepared := self._prepared.get(self._key(sizes))) is None:
             with self._session.planning():
-                again = fastest and key[:-1] == self._chosen_for
-                prepared = self._prepare(sizes, again)
+                prepared = self._prepare(sizes, fastest, inputs)
                 self._prepared[self._key(sizes)] = prepared  # a share has now become bytes
                 if len(self._prepared) > _REMEMBERED_SIZES:
                     self._prepared.popitem(last=False)
         return prepared
 
     def baseline_peak_bytes(self, sizes: Sizes) -> int:
-        if self._chooser:
-            return self._chooser.baseline_peak_bytes(sizes)
-        eager = Lowering(self.joint.step, sizes, self._costs)
-        return highest_bytes(eager.eager_timeline(self.joint.lifetimes, sizes))
+        costs = self._session.costs(self.joint.step.device)
+        return highest_bytes(self._adapter.baseline(sizes, costs))
 
-    def _key(self, sizes: Sizes) -> tuple[Hashable, ...]:
-        return *sizes.values(), current_reserve(), self._session.planner.budget_bytes
+    def _key(self, sizes: Sizes) -> Hashable:
+        budget_bytes = self._session.planner.budget_bytes
+        return *sizes.values(), current_reserve(), backend_settings(), budget_bytes
 
-    def _prepare(self, sizes: Sizes, again: bool) -> Prepared:
-        chooser, trainable_bytes = self._chooser, self._weights.trainable_bytes
-        choice = chooser and (chooser.choose(trainable_bytes) if again else chooser.refit(sizes))
-        if not choice or not chooser:
-            chooser = Chooser(self.joint, sizes, self._costs, self._session.planner, self._options)
-            choice = chooser.choose(trainable_bytes)
-            if choice.fits:
-                self._chooser, self._chosen_for = chooser, self._key(sizes)[:-1]
-                for schedule in chooser.ladder() if sizes else ():
-                    self._runnable(choice.lowering, schedule)
-        return self._conclude(choice, sizes, chooser.baseline(sizes))
+    def _prepare(self, sizes: Sizes, fastest: bool, inputs: Sequence[object]) -> Prepared:
+        costs = self._session.costs(self.joint.step.device)
+        costs.lend(inputs)
+        adapted = self._adapter.choose(sizes, costs, self._weights.trainable_bytes, fastest)
+        for schedule in adapted.ladder:
+            self._runnable(adapted.choice.lowering, schedule)
+        return self._conclude(adapted.choice, sizes, adapted.baseline)
 
     def _conclude(self, choice: Choice, sizes: Sizes, baseline: Timeline) -> Prepared:
         lowering, solution, planner = choice.lowering, choice.solution, self._session.planner

@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -19,6 +19,7 @@ from autoremat.budget import Budget, format_bytes
 from autoremat.cache import digest
 from autoremat.cost.costs import Costs
 from autoremat.cost.devices import Roofline
+from autoremat.cost.settings import backend_settings
 from autoremat.manual import Manual
 from autoremat.plan import Plan
 from autoremat.planner import Planner
@@ -76,18 +77,19 @@ class Session:
         """Held while planning."""
         self._planning = False
         self._stand_in = stand_in
-        self._costs: dict[torch.device, Costs] = {}
+        self._costs: dict[Hashable, Costs] = {}
 
     @property
     def name(self) -> str:
         return getattr(self.model, "__name__", type(self.model).__name__)
 
     def costs(self, device: torch.device) -> Costs:
-        if device not in self._costs:
-            self._costs[device] = Costs(device, self._stand_in)
+        key = device, backend_settings()
+        if key not in self._costs:
+            self._costs[key] = Costs(device, self._stand_in)
             if isinstance(self.model, nn.Module):
-                self._costs[device].lend(self.model.parameters())
-        return self._costs[device]
+                self._costs[key].lend(self.model.parameters())
+        return self._costs[key]
 
     @contextlib.contextmanager
     def planning(self) -> Iterator[None]:

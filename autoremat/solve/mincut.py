@@ -69,7 +69,9 @@ class _Network:
         prices = byte_price * self._bytes + second_price * self._seconds
         scaled = (prices * (_SCALE / (prices.max() or 1.0))).astype(np.int64)
         self._flow.set_arcs_capacity(self._arcs, scaled + self._fixed)
-        self._flow.solve(self._source, self._sink)
+        status = self._flow.solve(self._source, self._sink)
+        if status != SimpleMaxFlow.OPTIMAL:
+            raise RuntimeError(f"OR-Tools found no minimum cut: {status.name}")
         nodes = self._flow.get_source_side_min_cut()
         return self.point(frozenset(node for node in nodes if node < self._source))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Schedule = tuple[int, ...]
@@ -29,6 +29,8 @@ class Op:
     """Whether a forward op may run again. Backward ops never do."""
     overwrites: tuple[int, ...] = ()
     """Inputs whose memory the first output takes over, if one of them dies at this op."""
+    source: str = field(default="", compare=False, repr=False)
+    """The user's line, as `file:number`, for messages. Files do not hold it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,56 @@
+"""What autoremat needs of a device, and how it gets one ready."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+from torch.nn import functional
+
+Result = TypeVar("Result")
+
+_NEEDS = {
+    "default_generators": "no random generator that a recomputation could rewind",
+    "memory_stats": "no statistics of its allocator, from which workspace could be measured",
+}
+
+
+def require_supported(device: torch.device) -> None:
+    """Raises `ValueError` for a device on which a budget could not be kept."""
+    if device.type in ("cpu", "meta"):
+        return
+    backend = getattr(torch, device.type, None)
+    if lacking := [words for name, words in _NEEDS.items() if not hasattr(backend, name)]:
+        raise ValueError(
+            f"autoremat cannot train on a {device.type!r} device, for which PyTorch offers "
+            f"{' and '.join(lacking)}. Use a CPU or a GPU, or torch.utils.checkpoint."
+        )
+
+
+def prepare(devices: Iterable[torch.device]) -> None:
+    """Refuse what is not supported, and make now the allocations that would fall in a first step.
+
+    cuBLAS takes up to 32 MiB for good on each thread that multiplies matrices.
+    """
+    for device in set(devices):
+        require_supported(device)
+        if device.type == "cuda":
+            _multiply(device)
+            on_backward_thread(device, lambda device=device: _multiply(device))  # type: ignore[misc]
+
+
+def _multiply(device: torch.device) -> None:
+    x = torch.zeros(16, 16, device=device)
+    functional.linear(x, x, x[0]) @ x  # with a bias it goes through cuBLASLt
+
+
+def on_backward_thread(device: torch.device, action: Callable[[], Result]) -> Result:
+    """Run `action` on the thread on which autograd runs this device's backward passes."""
+    results: list[Result] = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device=device, requires_grad=True)
+        root = leaf.clone()
+        root.register_hook(lambda _: results.append(action()))
+        torch.autograd.grad(root, leaf)
+    return results[0]
