@@ -25,6 +25,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_internal_errors(caplog):
+    """autoremat logs an error of its own and carries on. A test that expects one clears caplog."""
+    yield
+    records = caplog.get_records("call")
+    errors = [r for r in records if r.name.startswith("autoremat") and r.levelno >= logging.ERROR]
+    assert not errors, caplog.handler.format(errors[0])
+
+
 @pytest.fixture
 def recorded(monkeypatch):
     """Makes every step take the recorded path."""
