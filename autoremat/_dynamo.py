@@ -1,58 +1,69 @@
-"""Every private TorchDynamo name in use. Apart from `_torch`, as it is slow to load."""
+"""The private names by which TorchDynamo is run. Apart from `_torch`, as it is slow to load."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import logging
-import operator
+import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any
-from unittest import mock
 
 import torch
-from torch import fx
 from torch._dynamo import config, exc, symbolic_convert, variables
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.eval_frame import _is_in_optimized_module as is_tracing
+from torch._dynamo.decorators import run as without_tracing
 from torch._dynamo.eval_frame import reset_code
-from torch._dynamo.exc import RecompileError
-from torch._dynamo.utils import get_real_value
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator
 from torch._subclasses import fake_tensor
 
-from autoremat._torch import FakeTensorMode, version
+from autoremat._dynamo_numbers import numbers_as_inputs
+from autoremat._dynamo_patches import admits_tracing, expect, tracing_like_eager
+from autoremat._torch import FakeTensorMode
+from autoremat.capture.thread_state import quiet
 from autoremat.errors import Untraceable
 
-__all__ = ["HigherOrderOperator", "RecompileError", "is_tracing", "reset_code"]
+__all__ = ["HigherOrderOperator", "expect", "reset_code", "without_tracing"]
 
 # Dynamo wraps its own failures, except those of assertions.
 TRACING_ERRORS = exc.TorchDynamoException, exc.FailOnRecompileLimitHit, AssertionError, Untraceable
 
-_ASKS_IF_TRACED = "transformers.utils.import_utils.is_tracing"
-
-_admits_tracing = ContextVar("admits_tracing", default=False)
+_SWITCH = re.compile(
+    r"_(enter|exit|set)_|_sdpa_kernel|_backend_from_string|_saved_tensors_hooks_|set_stream"
+    r"|_(maybe_)?exchange_device|_\w+_(in|de)crement_nesting"
+)
 
 _SETTINGS = {
     "allow_rnn": True,
     "enable_dynamo_decompositions": False,  # they round differently
     "optimize_ddp": False,
-    "recompile_limit": 64,  # the caller has a lower limit of its own
     "run_gc_after_compile": False,
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # the plan takes the checkpoint's place
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,  # a weight may be cast or frozen in place
-    "specialize_float": True,
+    "specialize_float": False,
     "suppress_errors": False,
     "trace_numpy": False,  # would replace NumPy's random stream and its rounding
 }
 
 
-def settings(may_trace: bool) -> Any:
-    """Dynamo's configuration around one call."""
-    return config.patch({**_SETTINGS, "error_on_recompile": not may_trace})
+@contextlib.contextmanager
+def tracing(varies: Callable[[str, float], bool], symbolic_sizes: bool) -> Iterator[None]:
+    """Surrounds a call that may trace. Other threads' traces wait, and so see none of this.
+
+    `varies` tells which Python numbers to make inputs, from where they are read and their values.
+    """
+    with (
+        compile_lock,
+        config.patch({**_SETTINGS, "automatic_dynamic_shapes": symbolic_sizes}),
+        quiet("torch._dynamo", fake_tensor.log),  # advice on torch.compile, and bad input
+        tracing_like_eager(),
+        numbers_as_inputs(varies),
+    ):
+        yield
 
 
 def fake_mode() -> FakeTensorMode:
@@ -62,130 +73,33 @@ def fake_mode() -> FakeTensorMode:
     return mode
 
 
-def refuse_python_randomness() -> None:
-    """For a backend to call. Dynamo draws ahead of the graph, and on a failed trace draws twice."""
-    if symbolic_convert.InstructionTranslator.current_tx().output.random_calls:
-        _no_random()
+def cause(error: BaseException) -> BaseException:
+    """The error that Dynamo wrapped, or else its own."""
+    if isinstance(error, exc.BackendCompilerFailed):
+        return error.inner_exception
+    wrapped = error.__cause__ or error.__context__
+    return wrapped if isinstance(error, exc.InternalTorchDynamoError) and wrapped else error
 
 
-def cause(error: Exception) -> BaseException:
-    """The error that a backend raised, or else Dynamo's own."""
-    return error.inner_exception if isinstance(error, exc.BackendCompilerFailed) else error
+def traced_frames(error: BaseException) -> Sequence[traceback.FrameSummary]:
+    """The frames that Dynamo was tracing when it failed, the innermost last."""
+    return getattr(error, "real_stack", None) or ()
 
 
-def user_line(error: BaseException) -> str:
-    """Where in the user's code a trace failed, if Dynamo knows."""
-    stack = getattr(error, "real_stack", None)
-    return f"{stack[-1].filename}:{stack[-1].lineno}" if stack else ""
+def switches_modes(target: Any) -> bool:
+    """Whether a node with this target stands for the start or the end of a `with` block."""
+    return bool(_SWITCH.match(getattr(target, "__name__", "")))
 
 
-def expect(condition: torch.Tensor, outcome: bool) -> None:
-    """Stands in a graph where the trace followed one side of a branch on `condition`."""
-
-
-@contextlib.contextmanager
-def tracing_like_eager() -> Iterator[None]:
-    """Make Dynamo follow the path that eager takes. Other threads' traces wait meanwhile.
-
-    Hugging Face models ask whether they are being traced, and if so avoid branching on their masks:
-    they build a dense one for which eager has no need. So the answer here is no, and a branch on
-    integer data follows the real value and leaves an `expect` for later calls to check.
-    """
-    function = variables.UserFunctionVariable
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(compile_lock)
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", module=r"torch\._dynamo")  # advice on torch.compile
-        stack.enter_context(mock.patch.object(fake_tensor.log, "disabled", True))  # bad input
-        denying = _denying_the_trace(function.call_function)
-        stack.enter_context(mock.patch.object(function, "call_function", denying))
-        logger = variables.misc.LoggingLoggerVariable
-        stack.enter_context(mock.patch.object(logger, "call_method", _logging(logger.call_method)))
-        stack.enter_context(mock.patch.object(variables.RandomVariable, "__init__", _no_random))
-        for translator in _translators(symbolic_convert.InstructionTranslatorBase):
-            table = [_following_data(handler) for handler in translator.dispatch_table]
-            stack.enter_context(mock.patch.object(translator, "dispatch_table", table))
-        yield
-
-
-def _denying_the_trace(call_function: Any) -> Any:
-    admitted = _admits_tracing.get()
-
-    def call(callee: Any, *args: Any, **kwargs: Any) -> Any:
-        function = callee.fn
-        if f"{function.__module__}.{function.__name__}" == _ASKS_IF_TRACED and not admitted:
-            return variables.ConstantVariable.create(False)
-        return call_function(callee, *args, **kwargs)
-
-    return call
-
-
-def _logging(call_method: Any) -> Any:
-    """What Hugging Face logs only once can be logged now, and left out of the graph."""
-
-    def call(logger: Any, translator: Any, name: str, args: Any, kwargs: Any) -> Any:
-        constant = not kwargs and all(argument.is_python_constant() for argument in args)
-        if name not in ("warning_once", "info_once") or not constant:
-            return call_method(logger, translator, name, args, kwargs)
-        getattr(logger.value, name)(*(argument.as_python_constant() for argument in args))
-        return variables.ConstantVariable.create(None)
-
-    return call
-
-
-def _no_random(*_args: Any, **_kwargs: Any) -> None:
-    raise Untraceable("it draws from Python's random module")
-
-
-def _translators(base: Any) -> list[Any]:
-    return [base, *(each for child in base.__subclasses__() for each in _translators(child))]
-
-
-def _following_data(handler: Any) -> Any:
-    if "generic_jump" not in getattr(handler, "__qualname__", ""):
-        return handler
-
-    def jump(translator: Any, instruction: Any) -> None:
-        condition = translator.stack[-1].realize()
-        keeps_operand = instruction.opname.endswith("OR_POP")
-        node = condition.as_proxy().node if condition.is_tensor() else None
-        if node is not None and (sizes := _sizes_of_integer_data(node)) is not None:
-            output = translator.output
-            output.current_tracer.real_value_cache.update(sizes)
-            outcome = operator.truth(get_real_value(node, output.current_tracer))
-            output.create_proxy("call_function", expect, (condition.as_proxy(), outcome), {})
-            depth = len(translator.stack)
-            translator.stack[-1] = variables.ConstantVariable.create(outcome)
-            handler(translator, instruction)
-            if keeps_operand and len(translator.stack) == depth:
-                translator.stack[-1] = condition
-        else:
-            handler(translator, instruction)
-
-    return jump
-
-
-def _sizes_of_integer_data(condition: fx.Node) -> dict[fx.Node, int] | None:
-    """If a node comes from masks, ids and sizes alone, by steps that can safely run now, the sizes.
-
-    Those are known without computing the tensors from which they were read.
-    """
-    pending, seen, sizes = [condition], {condition}, {}
-    while pending:
-        node = pending.pop()
-        example = node.meta.get("example_value")
-        if isinstance(example, torch.SymInt) and example.node.hint is not None:
-            sizes[node] = int(example.node.hint)
-            continue
-        if "rand" in node.name:
-            return None
-        if isinstance(example, torch.Tensor):
-            changed = node.op != "placeholder" and version(example) > 0
-            if changed or example.is_floating_point():
-                return None
-        pending += set(node.all_input_nodes) - seen
-        seen.update(node.all_input_nodes)
-    return sizes
+def python_functions(node: Any) -> list[Any]:
+    """The user's functions behind an autograd node that ran, or will run, without being traced."""
+    backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
+    if backward is None or backward.__module__ != "torch._library.autograd":
+        return [backward] if backward else []
+    scope = inspect.getclosurevars(backward).nonlocals
+    if "orig_backward" in scope:  # the operator takes or returns lists
+        scope = inspect.getclosurevars(scope["orig_backward"]).nonlocals
+    return [scope["info"]._backward_fn, scope["info"]._setup_context_fn]
 
 
 @contextlib.contextmanager
@@ -193,12 +107,12 @@ def exporting(any_data: bool) -> Iterator[None]:
     """Leave messages out of the traces made here. With `any_data`, a model that asks whether it is
     traced is told the truth, and so takes the path that suits any mask."""
     messages = {print, warnings.warn, *filter(callable, vars(logging.Logger).values())}
-    admitted = _admits_tracing.set(any_data)
+    admitted = admits_tracing.set(any_data)
     try:
         with config.patch(ignore_logger_methods=messages):
             yield
     finally:
-        _admits_tracing.reset(admitted)
+        admits_tracing.reset(admitted)
 
 
 def model_error(error: BaseException) -> BaseException | None:

@@ -7,19 +7,23 @@ is planned without being run, and how a wrong guess at a branch is taken back.
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import fx
 
 from autoremat import _dynamo
+from autoremat.capture.reasons import reason
+from autoremat.capture.thread_state import modes_restored
 from autoremat.errors import Untraceable
+from autoremat.undo import undoing
 
 Graph = TypeVar("Graph")
 Result = TypeVar("Result")
@@ -27,52 +31,67 @@ Result = TypeVar("Result")
 _numbers = itertools.count()
 
 # Dynamo's cache hangs on a code object, where the cycle collector cannot see it. So what is stored
-# there holds only an index, and finds everything else through these.
-_on_trace: ContextVar[Callable[[fx.GraphModule, Sequence[Any]], int]] = ContextVar("on_trace")
-_on_call: ContextVar[Callable[[int, Sequence[Any]], Any]] = ContextVar("on_call")
+# there holds nothing, and finds everything through these.
+_on_trace: ContextVar[Callable[[fx.GraphModule, Sequence[Any]], None]] = ContextVar("on_trace")
+_on_call: ContextVar[Callable[[Sequence[Any]], Any]] = ContextVar("on_call")
 
 
 class Miss(Exception):
-    """No graph traced so far applies to this call."""
+    """The graph does not apply to this call."""
 
 
 class _Stop(Exception):
-    """Carries a result out of a graph, past the side effects that would follow it."""
+    """Carries a graph's inputs out of it, past the side effects that would follow."""
+
+
+class Symbols(enum.IntEnum):
+    """What becomes an input of a graph, once it has been seen to change."""
+
+    NOTHING = 0
+    SIZES = 1
+    SIZES_AND_NUMBERS = 2
+
+
+class History:
+    """What the traces of one function have seen change. Its tracers share this."""
+
+    def __init__(self) -> None:
+        self.name = f"step_{next(_numbers)}"
+        """Dynamo remembers sizes by the name of the code."""
+        self.varying: set[str] = set()
+        self._first: dict[str, float] = {}
+
+    def varies(self, source: str, number: float) -> bool:
+        """Note the value of a Python number, and tell whether it has ever had another."""
+        if self._first.setdefault(source, number) != number:
+            self.varying.add(source)
+        return source in self.varying
 
 
 def _entry(function: Any, self: Any, args: Any, kwargs: Any) -> Any:
-    if not _dynamo.is_tracing():
-        raise Untraceable("TorchDynamo is switched off here")
+    if not torch.compiler.is_dynamo_compiling():
+        raise Miss
     output = function(*args, **kwargs) if self is None else function(self, *args, **kwargs)
     return output, torch.empty(0)  # with no tensor work at all there would be no graph to stop at
 
 
 def _backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    _dynamo.refuse_python_randomness()
-    index = _on_trace.get()(module, inputs)
-    return lambda *inputs: _on_call.get()(index, inputs)
+    _on_trace.get()(module, inputs)
+    return lambda *inputs: _on_call.get()(inputs)
 
 
 class Tracer(Generic[Graph]):
-    """One function's graphs, in a Dynamo cache that no other instance shares."""
+    """One trace of a function, in a Dynamo cache that no other instance shares."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self._graphs: list[Graph] = []
-        code = _entry.__code__.replace(co_name=f"step_{next(_numbers)}")
-        entry = types.FunctionType(code, dict(globals()))  # Dynamo adds each graph to the globals
-        compiled = torch.compile(entry, backend=_backend, fullgraph=True)
+    def __init__(self, forward: Callable[..., Any], history: History | None = None) -> None:
+        self._history = history or History()
+        self._target: tuple[Any, Any] = forward, None
         if isinstance(forward, types.MethodType):
-            self._compiled = functools.partial(compiled, forward.__func__, forward.__self__)
-        else:
-            self._compiled = functools.partial(compiled, forward, None)
+            self._target = forward.__func__, forward.__self__
+        code = _entry.__code__.replace(co_name=self._history.name)
+        self._entry = types.FunctionType(code, dict(globals()))  # Dynamo adds its graph to these
+        self._cached = _dynamo.without_tracing(self._entry)
         weakref.finalize(self, _dynamo.reset_code, code).atexit = False
-
-    def call(self, run: Callable[[Graph, Sequence[Any]], Any], args: Any, kwargs: Any) -> Any:
-        """Call the function, with `run` in place of the graph that applies. Raises `Miss`."""
-        try:
-            return self._call(run, None, args, kwargs)
-        except _dynamo.RecompileError:
-            raise Miss from None
 
     def trace(
         self,
@@ -80,41 +99,54 @@ class Tracer(Generic[Graph]):
         inspect: Callable[[Graph, Sequence[Any]], Result],
         args: Any,
         kwargs: Any,
+        symbols: Symbols = Symbols.SIZES_AND_NUMBERS,
     ) -> Result:
-        """`inspect` the graph that applies, after a `build` if it is new, and run nothing.
+        """`build` the graph of this call and `inspect` it, and run nothing.
 
         Raises `Untraceable`, also where the function itself would have raised.
         """
-
-        def stop(graph: Graph, inputs: Sequence[Any]) -> None:
-            raise _Stop(inspect(graph, inputs))
-
         try:
-            with _dynamo.tracing_like_eager():
-                self._call(stop, build, args, kwargs)
-        except _Stop as stopped:
-            return stopped.args[0]
+            inputs = copy_context().run(self._trace, build, args, kwargs, symbols)
+        except Miss:
+            raise Untraceable("`torch.compile` is switched off here") from None
         except _dynamo.TRACING_ERRORS as error:
-            raise Untraceable(_reason(error)) from error
-        raise AssertionError("the function ran without a graph")
+            raise Untraceable(reason(error)) from error
+        return inspect(self._graph, inputs)
 
-    def _call(self, run: Any, build: Any, args: Any, kwargs: Any) -> Any:
-        def on_trace(module: fx.GraphModule, inputs: Sequence[Any]) -> int:
-            self._graphs.append(build(module, inputs))
-            return len(self._graphs) - 1
-
-        tracing = _on_trace.set(on_trace)
-        calling = _on_call.set(lambda index, inputs: run(self._graphs[index], inputs))
+    def call(self, run: Callable[[Graph, Sequence[Any]], Any], args: Any, kwargs: Any) -> Any:
+        """Call the function, with `run` in place of the graph. Raises `Miss`."""
+        calling = _on_call.set(functools.partial(run, self._graph))
         try:
-            with _dynamo.settings(may_trace=build is not None):
-                return self._compiled(args, kwargs)[0]
+            return self._cached(*self._target, args, kwargs)[0]
         finally:
-            _on_trace.reset(tracing)
             _on_call.reset(calling)
 
+    def inspect(
+        self, inspect: Callable[[Graph, Sequence[Any]], Result], args: Any, kwargs: Any
+    ) -> Result:
+        """`inspect` the graph with this call's inputs, and run nothing. Raises `Miss`."""
+        return inspect(self._graph, copy_context().run(self._inputs, self._cached, args, kwargs))
 
-def _reason(error: Exception) -> str:
-    cause = _dynamo.cause(error)
-    headline = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
-    line = _dynamo.user_line(cause)
-    return f"{headline} ({line})" if line else headline
+    def _trace(self, build: Any, args: Any, kwargs: Any, symbols: Symbols) -> Sequence[Any]:
+        def on_trace(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+            self._graph: Graph = build(module, inputs)
+
+        def varies(source: str, number: float) -> bool:
+            return self._history.varies(source, number) and symbols is Symbols.SIZES_AND_NUMBERS
+
+        _on_trace.set(on_trace)
+        compiled = torch.compile(self._entry, backend=_backend, fullgraph=True)
+        with undoing(), modes_restored(), _dynamo.tracing(varies, symbols >= Symbols.SIZES):
+            return self._inputs(compiled, args, kwargs)
+
+    def _inputs(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Sequence[Any]:
+        _on_call.set(_stop)
+        try:
+            function(*self._target, args, kwargs)
+        except _Stop as stopped:
+            return stopped.args[0]
+        raise AssertionError("the function ran without a graph")
+
+
+def _stop(inputs: Sequence[Any]) -> None:
+    raise _Stop(inputs)

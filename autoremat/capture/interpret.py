@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +12,25 @@ from torch import Tensor, fx, nn
 
 from autoremat import _dynamo, _torch
 from autoremat.capture.fake_layouts import fake_result
-from autoremat.capture.ir import Call, Ref, Value, leaves
+from autoremat.capture.ir import SYMBOLIC, Call, Ref, Value, leaves
 from autoremat.capture.labels import module_path, source_line
-from autoremat.capture.operators import FUSED_RNNS
+from autoremat.capture.operators import FUSED_RNNS, is_extension, may_write
+from autoremat.capture.purity import require_pure
+from autoremat.capture.reasons import READS_VALUES
 from autoremat.capture.recorder import Recorder
 from autoremat.capture.step import EXPECT
+from autoremat.capture.thread_state import Modes
 from autoremat.errors import Untraceable
 
 aten = torch.ops.aten
 _DEVICE = torch.ops.prim.device.default
+
+# Where these take an offset from the start of the storage.
+_OFFSET_POSITIONS = {
+    **dict.fromkeys(("as_strided", "as_strided_", "as_strided_copy"), 3),
+    "as_strided_scatter": 4,
+    "storage_offset": 0,
+}
 
 
 class FakeRecorder(Recorder):
@@ -73,37 +84,58 @@ class FakeRecorder(Recorder):
 def _require_supported(func: Any, result: Any) -> None:
     if func.namespace == "prim":
         return
-    if func.namespace in ("c10d", "_c10d_functional", "profiler"):
-        raise Untraceable(f"it calls {func}, which has side effects")
+    if is_extension(func) and _has_side_effects(func, result):
+        raise Untraceable(f"it calls {_name(func)}, which has side effects")
     if func in FUSED_RNNS:
-        raise Untraceable(f"the size of the workspace of {func} is known only when it runs")
-    if func is aten._local_scalar_dense.default or func is aten.view.dtype:
-        raise Untraceable("it reads a tensor's data as a number or as another type")
+        raise Untraceable(f"the size of the workspace of {_name(func)} is known only when it runs")
+    if func is aten._local_scalar_dense.default:
+        raise Untraceable(READS_VALUES)
+    if func is aten.view.dtype:
+        raise Untraceable("it views a tensor's data as another type")
     if isinstance(result, tuple) and any(isinstance(part, list) for part in result):
-        raise Untraceable(f"{func} returns nested lists")
+        raise Untraceable(f"{_name(func)} returns nested lists")
     for tensor in leaves(result):
         # CUDA's fused attention also returns its sequence lengths, which the sizes decide.
         if tensor is None or (isinstance(tensor, int | torch.SymInt) and "attention" in str(func)):
             continue
         if not isinstance(tensor, Tensor) or tensor.is_complex():
-            raise Untraceable(f"{func} does not return real tensors")
+            raise Untraceable(f"{_name(func)} does not return real tensors")
         if _torch.depends_on_data(tensor):
-            raise Untraceable(f"the size of the result of {func} depends on the data")
+            raise Untraceable(f"the size of the result of {_name(func)} depends on the data")
+
+
+def _name(func: Any) -> str:
+    return f"`{func.name().removeprefix('aten::').partition('.')[0]}`"
+
+
+def _has_side_effects(extension: Any, result: Any) -> bool:
+    """A step that calls it cannot be run a second time."""
+    fruitless = result is None and not may_write(extension)
+    known = extension.namespace in ("c10d", "_c10d_functional", "profiler")
+    return fruitless or known or _torch.has_effects(extension)
 
 
 def stand_in(example: Any, real: Any) -> Any:
     """A fake input with a storage of its own, so that later calls may alias theirs otherwise."""
-    if isinstance(example, torch.SymInt):
+    if isinstance(example, SYMBOLIC):
         return example
     plain_tensor = type(real) in (Tensor, nn.Parameter, _torch.FakeTensor)
     if not plain_tensor or real.layout != torch.strided or real.is_complex():
-        raise Untraceable(f"it takes a {type(real).__name__} that is not a dense real tensor")
+        raise Untraceable(f"it computes with {_described(real)}")
     fake = torch.empty_strided(
         example.shape, example.stride(), dtype=example.dtype, device=example.device
     )
     fake.requires_grad_(example.requires_grad)
     # Autocast shares one cast among the uses of a leaf, and only of a leaf.
     return fake if real.is_leaf else fake.view_as(fake)
+
+
+def _described(real: Any) -> str:
+    if not isinstance(real, Tensor):
+        return f"an object of class `{type(real).__name__}`"
+    if type(real) not in (Tensor, nn.Parameter):
+        return f"the tensor subclass `{type(real).__name__}`"
+    return "a complex tensor" if real.is_complex() else "a sparse tensor"
 
 
 def handle_of(fake: Any, recorder: Recorder) -> Any:
@@ -114,13 +146,28 @@ def handle_of(fake: Any, recorder: Recorder) -> Any:
 
 
 def run_forward(module: fx.GraphModule, fakes: list[Any], recorder: FakeRecorder) -> Sequence[Any]:
-    grad_enabled = torch.is_grad_enabled()
+    modes = Modes.now()
     outputs = _Interpreter(module, recorder).run(*fakes)
     torch.clear_autocast_cache()
-    if torch.is_grad_enabled() != grad_enabled:
-        torch.set_grad_enabled(grad_enabled)
-        raise Untraceable(f"it leaves gradients switched {'off' if grad_enabled else 'on'}")
+    if Modes.now() != modes:
+        raise Untraceable("it leaves gradients or autocast switched otherwise than it found them")
+    _require_pure_backward(outputs)
     return outputs
+
+
+def _require_pure_backward(outputs: Sequence[Any]) -> None:
+    """Of the autograd functions that Dynamo did not look into, such as those of extensions."""
+    seen = {x.grad_fn for x in outputs if isinstance(x, Tensor)}
+    pending: list[Any] = list(seen)
+    while pending:
+        if (node := pending.pop()) is None:
+            continue
+        for function in _dynamo.python_functions(node):
+            held = {name: list(map(type, _torch.tree_leaves(x))) for name, x in vars(node).items()}
+            require_pure(function, held)
+        earlier = {each for each, _ in node.next_functions} - seen
+        pending += earlier
+        seen |= earlier
 
 
 class _Interpreter(fx.Interpreter):
@@ -130,13 +177,41 @@ class _Interpreter(fx.Interpreter):
         self.recorder = recorder
 
     def run_node(self, node: fx.Node) -> Any:
-        self.recorder.label(module_path(node), source_line(node))
-        return super().run_node(node)
+        self.recorder.label(module_path(node), line := source_line(node))
+        try:
+            if self._counts_from_storage(node):
+                raise Untraceable("it addresses the storage of an input by an offset")
+            return super().run_node(node)
+        except BaseException as error:
+            self._leave_blocks(node)
+            if isinstance(error, Untraceable) and line and not str(error).endswith(")"):
+                error.args = (f"{error} ({line})",)
+            raise
+
+    def _leave_blocks(self, failed: fx.Node) -> None:
+        """Run the later nodes that only switch modes, which ends the `with` blocks now open."""
+        node = failed.next
+        while node.op not in ("output", "root"):
+            if node.op == "call_function" and _dynamo.switches_modes(node.target):
+                with contextlib.suppress(Exception):
+                    self.env[node] = super().run_node(node)
+            node = node.next
+
+    def _counts_from_storage(self, node: fx.Node) -> bool:
+        """Where an input lies in its storage can change between calls, and nothing guards it."""
+        name = getattr(node.target, "__name__", node.target).partition(".")[0]
+        if node.op not in ("call_function", "call_method") or name not in _OFFSET_POSITIONS:
+            return False
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        given = (*args[_OFFSET_POSITIONS[name] :], kwargs.get("storage_offset"))
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        external = any(self.recorder.ref(x).value.external for x in tensors)
+        return external and given[0] is not None
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         found = super().get_attr(target, args, kwargs)
         if not isinstance(found, fx.GraphModule):
-            raise Untraceable(f"it uses a {type(found).__name__} that Dynamo treats as constant")
+            raise Untraceable(f"it uses a {type(found).__name__} from outside as a constant")
         return found
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

@@ -88,8 +88,15 @@ def argument(call: Call, name: str) -> Any:
     return None
 
 
+def is_extension(func: Any) -> bool:
+    """Whether this is an operator from outside PyTorch's own set, which declares little."""
+    return isinstance(func, OpOverload) and func.namespace not in ("aten", "prim", "prims")
+
+
 def is_random(call: Call) -> bool:
-    """Whether a call draws from a generator. Attention does so only for its dropout."""
+    """Whether a call may draw from a generator. Attention does so only for its dropout."""
+    if is_extension(call.func):
+        return True
     seeded = (
         isinstance(call.func, OpOverload) and torch.Tag.nondeterministic_seeded in call.func.tags
     )

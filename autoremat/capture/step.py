@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from autoremat.capture.ir import Call, Evaluate, Ref, Size, Value, map_operands
+from autoremat.capture.ir import Call, Evaluate, Ref, Size, Value, free_symbols, map_operands
 from autoremat.errors import Untraceable
 
 
@@ -69,6 +69,12 @@ class Step:
             raise Untraceable("it computes on several devices")
         return accelerators.pop() if accelerators else torch.device("cpu")
 
+    @property
+    def size_symbols(self) -> set[sympy.Symbol]:
+        """The symbols on which the layout of some tensor depends."""
+        layouts = {x.layout for call in self.calls for x in (*call.refs, *call.makes)}
+        return free_symbols(list(layouts))
+
     def with_calls(self, calls: Iterable[Call]) -> Step:
         return replace(self, calls=tuple(calls))
 
@@ -113,7 +119,7 @@ def evaluator(sizes: Mapping[sympy.Symbol, int]) -> Evaluate:
     if not sizes:
         return int
     known: dict[Any, Any] = {}
-    numbers = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+    numbers = {symbol: sympy.sympify(size) for symbol, size in sizes.items()}
 
     def evaluate(size: Any) -> Any:
         if type(size) is int:

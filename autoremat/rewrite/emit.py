@@ -21,6 +21,8 @@ from autoremat.rewrite.primitives import for_chunks
 
 aten = torch.ops.aten
 
+_UNARY = "acos asin asinh atan cos cosh exp log log2 sin sinh sqrt tan tanh".split()  # noqa: SIM905
+
 # By the names of the SymPy functions in which PyTorch writes sizes.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": operator.add, "Mul": operator.mul, "Max": max, "Min": min,
@@ -29,7 +31,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Mod": operator.mod, "PythonMod": operator.mod,
     "IntTrueDiv": operator.truediv, "FloatTrueDiv": operator.truediv,
     "ToFloat": float, "TruncToInt": math.trunc, "FloorToInt": math.floor, "CeilToInt": math.ceil,
-    "OpaqueUnaryFn_sqrt": math.sqrt, "OpaqueUnaryFn_log": math.log,
+    "Abs": abs, "RoundToInt": round, "RoundDecimal": round,
+    **{f"OpaqueUnaryFn_{name}": getattr(math, name) for name in _UNARY},
     "Equality": operator.eq, "Unequality": operator.ne,
     "StrictLessThan": operator.lt, "LessThan": operator.le,
     "StrictGreaterThan": operator.gt, "GreaterThan": operator.ge,
@@ -153,7 +156,7 @@ class Emitter:
         return self._sizes[size]
 
     def _arithmetic(self, size: sympy.Basic) -> fx.Node:
-        func = _ARITHMETIC.get(type(size).__name__)
+        func = getattr(size, "function", None) or _ARITHMETIC.get(type(size).__name__)
         if func is None:
             raise Untraceable(f"it computes the size {size}")
         first, *rest = map(self._size, size.args)

@@ -14,6 +14,7 @@ from autoremat.capture import operators
 from autoremat.capture.ir import Layout, Ref
 from autoremat.capture.joint import Joint
 from autoremat.capture.outputs import Outputs, Seeds
+from autoremat.capture.own_errors import contained
 from autoremat.capture.step import INCOMING, evaluator
 from autoremat.cost.lower import Lowering, Sizes
 from autoremat.cost.settings import backend_settings
@@ -77,6 +78,7 @@ class Programs:
     def __init__(self, joint: Joint, session: Session, options: Options, weights: Weights) -> None:
         self.joint, self._session, self._options, self._weights = joint, session, options, weights
         self._adapter = Adapter(joint, session.planner, options)
+        self._shaping = tuple(joint.step.size_symbols)  # other numbers need no plan of their own
         self._prepared: OrderedDict[Hashable, Prepared] = OrderedDict()
         self._runnables: dict[Hashable, Runnable] = {}
 
@@ -87,7 +89,7 @@ class Programs:
         Measuring may read the `inputs`, to save making tensors of their size.
         """
         if (prepared := self._prepared.get(self._key(sizes))) is None:
-            with self._session.planning():
+            with self._session.planning(), contained():
                 prepared = self._prepare(sizes, fastest, inputs)
                 self._prepared[self._key(sizes)] = prepared  # a share has now become bytes
                 if len(self._prepared) > _REMEMBERED_SIZES:
@@ -100,7 +102,7 @@ class Programs:
 
     def _key(self, sizes: Sizes) -> Hashable:
         budget_bytes = self._session.planner.budget_bytes
-        return *sizes.values(), current_reserve(), backend_settings(), budget_bytes
+        return *map(sizes.get, self._shaping), current_reserve(), backend_settings(), budget_bytes
 
     def _prepare(self, sizes: Sizes, fastest: bool, inputs: Sequence[object]) -> Prepared:
         costs = self._session.costs(self.joint.step.device)

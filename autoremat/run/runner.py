@@ -34,8 +34,8 @@ class Runner:
         self.session = Session(
             model, options.budget, options.stand_in, options.saved, options.manual
         )
-        self.traced = Traced(self.session, forward, options)
         self.recorded = Recorded(self.session, forward)
+        self.traced = Traced(self.session, forward, options, fallback=self.recorded.plan)
         self._forward, self._compile = forward, options.compile
 
     def run(self, args: Any, kwargs: Any) -> Any:

@@ -9,15 +9,16 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from autoremat.capture.dynamo import Miss, Tracer
+from autoremat.capture.dynamo import History, Miss, Symbols, Tracer
+from autoremat.capture.own_errors import contained
 from autoremat.errors import Untraceable
 from autoremat.options import Options
 from autoremat.plan import Plan
 from autoremat.run.graph import Graph, OtherBranch
+from autoremat.run.patience import Patience
 from autoremat.run.session import Session
 
-_MOST_TRACES = 8  # a step that keeps changing is cheaper to record than to trace again
-_FAILURE_COST = 3  # in traces
+_MOST_GRAPHS = 32
 
 
 class Executable(Protocol):
@@ -32,7 +33,11 @@ GraphFactory = Callable[[fx.GraphModule, Sequence[Any], Session, Options], Execu
 
 
 class Traced:
-    """One model's graphs. A call that none of them can serve raises `Untraceable`."""
+    """One model's graphs. A call that none of them can serve raises `Untraceable`.
+
+    A step that keeps needing new traces is refused too, but only where `fallback`, which plans a
+    call as it would then be run, shows that it still fits.
+    """
 
     def __init__(
         self,
@@ -40,47 +45,70 @@ class Traced:
         forward: Callable[..., Any],
         options: Options,
         graph: GraphFactory = Graph,
+        fallback: Callable[[Any, Any], Plan] | None = None,
     ) -> None:
         self._session, self._forward, self._options = session, forward, options
-        self._graph = graph
+        self._graph, self._patience = graph, Patience(session, fallback)
+        self._history, self._symbols = History(), Symbols.SIZES_AND_NUMBERS
         self._tracers: dict[tuple[bool, ...], list[Tracer[Executable]]] = {}
-        self._traces_left = _MOST_TRACES
-        self._refusal = "it keeps changing from call to call"
+        """By attention backends, the most recently used first."""
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        for tracer in self._tracers.get(_attention_backends(), ()):
+        tracers = self._tracers.get(_attention_backends(), ())
+        for tracer in tracers:
             with contextlib.suppress(Miss, OtherBranch):
-                return tracer.call(_run, args, kwargs)
+                output = tracer.call(_run, args, kwargs)
+                if tracer is not tracers[0]:
+                    self._put_first(tracer)
+                return output
         tracer, _ = self._trace(args, kwargs)
         return tracer.call(_run, args, kwargs)
 
     def plan(self, args: Any, kwargs: Any) -> Plan:
         """Plan this call, and run nothing."""
+        for tracer in self._tracers.get(_attention_backends(), ()):
+            with contextlib.suppress(Miss, OtherBranch), self._session.planning():
+                return tracer.inspect(_plan, args, kwargs)
         return self._trace(args, kwargs)[1]
 
     def give_up(self, reason: str) -> None:
         """Count a failed trace of a call that turned out to be valid."""
-        self._refusal = reason
-        self._traces_left = self._traces_left - _FAILURE_COST if self._tracers else 0
+        self._patience.failed(reason)
 
     def _trace(self, args: Any, kwargs: Any) -> tuple[Tracer[Executable], Plan]:
-        """Each tracer knows one way through the branches on data, for any given sizes."""
-        if self._traces_left <= 0:
-            raise Untraceable(self._refusal)
+        """What cannot be traced with symbols in it is traced with the numbers of this call."""
+        self._patience.require(args, kwargs)
+        *bolder, plainest = self._attempts()
         with self._session.planning():
-            known = self._tracers.get(_attention_backends(), [])
-            for tracer in (*known, Tracer[Executable](self._forward)):
-                with contextlib.suppress(OtherBranch):
-                    plan = tracer.trace(self._build, _plan, args, kwargs)
-                    if tracer not in known:
-                        self._tracers[_attention_backends()] = [*known, tracer]
-                    return tracer, plan
-        raise Untraceable("it branches on data that it changes")
+            for symbols in bolder:
+                with contextlib.suppress(Untraceable):
+                    return self._trace_with(symbols, args, kwargs)
+            return self._trace_with(plainest, args, kwargs)
+
+    def _attempts(self) -> list[Symbols]:
+        fewer = [symbols for symbols in reversed(Symbols) if symbols < self._symbols]
+        return [self._symbols, *(fewer if self._tracers else ())]
+
+    def _trace_with(
+        self, symbols: Symbols, args: Any, kwargs: Any
+    ) -> tuple[Tracer[Executable], Plan]:
+        tracer = Tracer[Executable](self._forward, self._history)
+        try:
+            plan = tracer.trace(self._build, _plan, args, kwargs, symbols)
+        except OtherBranch:
+            raise Untraceable("it branches on data that it changes") from None
+        self._symbols = symbols
+        self._put_first(tracer)
+        self._patience.succeeded(plan)
+        return tracer, plan
 
     def _build(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Executable:
-        graph = self._graph(module, inputs, self._session, self._options)
-        self._traces_left -= 1
-        return graph
+        with contained(runs_model=True):
+            return self._graph(module, inputs, self._session, self._options)
+
+    def _put_first(self, tracer: Tracer[Executable]) -> None:
+        others = [x for x in self._tracers.get(_attention_backends(), ()) if x is not tracer]
+        self._tracers[_attention_backends()] = [tracer, *others][:_MOST_GRAPHS]
 
 
 def _run(graph: Executable, inputs: Sequence[Any]) -> Sequence[Any]:

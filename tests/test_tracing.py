@@ -1,0 +1,228 @@
+"""What a trace cannot vouch for is recorded, and a trace that fails leaves nothing behind."""
+
+import copy
+import logging
+import random
+import threading
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from against_eager import check
+from torch import nn
+
+import autoremat
+from autoremat.capture import interpret
+from autoremat.capture.thread_state import Modes
+from autoremat.run.choose import Chooser
+
+
+class Net(nn.Linear):
+    def __init__(self, body):
+        super().__init__(8, 8)
+        self.body = body
+
+    def forward(self, x):
+        return self.body(super().forward(x)).float().square().mean()
+
+
+def state():
+    backends = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.math_sdp_enabled()
+    return Modes.now(), backends, list(warnings.filters), torch.is_inference_mode_enabled()
+
+
+BLOCKS = {
+    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+    "no_grad": torch.no_grad,
+    "attention": lambda: nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH),
+}
+
+
+def failing_inside(block):
+    def body(y):
+        with block():
+            scale = torch.fft.rfft((y @ y.T).float()).abs().mean()
+        return y * scale
+
+    return body
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_failed_trace_leaves_its_with_blocks(block):
+    model, x = Net(failing_inside(BLOCKS[block])), torch.randn(8, 8)
+    check(Net(torch.sin), "1GiB", x)  # PyTorch's imports add warning filters
+    before = state()
+    plan, *_ = check(model, "1GiB", x)
+    assert plan.capture == "recorded"
+    assert state() == before
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_interrupted_trace_leaves_its_with_blocks(block, monkeypatch):
+    def interrupt(func, _result):
+        if func is torch.ops.aten.mm.default:
+            raise KeyboardInterrupt
+
+    check(Net(torch.sin), "1GiB", torch.randn(8, 8))
+    monkeypatch.setattr(interpret, "_require_supported", interrupt)
+    model, before = autoremat.optimize(Net(failing_inside(BLOCKS[block])), "1GiB"), state()
+    with pytest.raises(KeyboardInterrupt):
+        model(torch.randn(8, 8))
+    assert state() == before
+
+
+def test_trace_keeps_what_another_thread_does_meanwhile(monkeypatch):
+    drawn, run_forward = [], interpret._Interpreter.run
+
+    def other():
+        drawn.append((torch.rand(()).item(), random.random()))
+        warnings.filterwarnings("ignore", "from the other thread")
+
+    def run(*args):
+        (thread := threading.Thread(target=other)).start()
+        thread.join()
+        return run_forward(*args)
+
+    monkeypatch.setattr(interpret._Interpreter, "run", run)
+    autoremat.optimize(Net(torch.sin), "1GiB")(torch.ones(8, 8))
+    assert any(rule[1] and rule[1].match("from the other thread") for rule in warnings.filters)
+    other()
+    assert all(len(set(stream)) == len(drawn) > 1 for stream in zip(*drawn, strict=True))
+
+
+@torch.library.custom_op("tracing_tests::noisy", mutates_args=())
+def noisy(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.randn_like(x)
+
+
+noisy.register_fake(torch.empty_like)
+noisy.register_autograd(lambda _, gradient: gradient)
+
+
+def test_extension_that_draws_is_replayed_with_its_draws():
+    def body(y):
+        for _ in range(8):
+            y = noisy(y).tanh()
+        return y
+
+    plan, peak_bytes, eager_bytes = check(Net(body), "min", torch.randn(4096, 8))
+    assert plan.capture == "traced"
+    assert peak_bytes < 0.7 * eager_bytes
+
+
+strength = 1.0
+settings = {"strength": 1.0}
+
+
+def reversal(backward):
+    class Reversal(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.settings = settings
+            return x.clone()
+
+    Reversal.backward = staticmethod(backward)
+    return Reversal.apply
+
+
+def scaled(gradient):
+    return gradient * strength
+
+
+@torch.library.custom_op("tracing_tests::reversed", mutates_args=())
+def reversed_op(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+reversed_op.register_fake(torch.empty_like)
+reversed_op.register_autograd(lambda _, gradient: gradient * strength)
+
+READERS = {
+    "global": reversal(lambda _, gradient: gradient * strength),
+    "helper": reversal(lambda _, gradient: scaled(gradient)),
+    "context": reversal(lambda ctx, gradient: gradient * ctx.settings["strength"]),
+    "operator": reversed_op,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_custom_backward_reads_python_state_when_eager_does(name):
+    global strength
+    eager, x = Net(lambda y: READERS[name](y)), torch.randn(4, 8)
+    planned = autoremat.optimize(copy.deepcopy(eager), "1GiB")
+    for model in (eager, planned):
+        strength = settings["strength"] = 1.0
+        loss = model(x)
+        strength = settings["strength"] = 0.5
+        loss.backward()
+    assert torch.equal(planned.weight.grad, eager.weight.grad)
+
+
+def test_pure_custom_backward_is_traced():
+    apply = reversal(lambda _, gradient: -gradient.clamp(-1, 1))
+    assert check(Net(lambda y: apply(y)), "1GiB", torch.randn(4, 8))[0].capture == "traced"
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        lambda x: x.as_strided((4, 8), (8, 1), 3),
+        lambda x: torch.as_strided(x[1:], (4, 8), (8, 1), storage_offset=3),
+        lambda x: x.as_strided((4, 8), (8, 1)),
+        lambda x: x[:4] * x.storage_offset(),
+    ],
+)
+def test_offsets_count_from_the_start_of_an_inputs_storage(window):
+    layer, data = nn.Linear(8, 8), torch.randn(20, 8)
+    planned = autoremat.optimize(lambda x: layer(window(x)).square().mean(), "1GiB")
+    for x in (data[5:15], data[:10], data[7:17]):
+        assert torch.equal(planned(x), layer(window(x)).square().mean())
+
+
+@pytest.mark.parametrize("where", [(Chooser, "choose"), (interpret._Interpreter, "run")])
+def test_own_error_is_logged_and_the_step_recorded(where, monkeypatch, caplog):
+    monkeypatch.setattr(*where, {}.pop)  # raises a KeyError or a TypeError in autoremat's frame
+    plan, *_ = check(Net(torch.sin), "1GiB", torch.randn(4, 8))
+    assert plan.capture == "recorded"
+    assert "of its own" in plan.notes[0]
+    assert any(record.levelno == logging.ERROR and record.exc_info for record in caplog.records)
+    caplog.clear()
+
+
+def printing(y):
+    print("step")
+    return y
+
+
+def logging_a_message(y):
+    logging.getLogger("model").info("step")
+    return y
+
+
+def breaking(y):
+    torch._dynamo.graph_break()
+    return y
+
+
+REASONS = {
+    "it branches on the values in a tensor": lambda y: y if y.sum() > 0 else -y,
+    "as `.item()` does": lambda y: y * y.max().item(),
+    "depends on the data": lambda y: y[y > 0],
+    "NumPy": lambda y: y * np.tanh(y.detach().numpy()).sum(),
+    "Python's random module": lambda y: y * (random.random() < 2),
+    "it prints": printing,
+    "it logs a message": logging_a_message,
+    "it asks for a graph break": breaking,
+    "`torch.compile` is disabled": torch.compiler.disable(lambda y: y),
+}
+
+
+@pytest.mark.parametrize("reason", REASONS)
+def test_reason_is_in_the_users_terms(reason):
+    model = autoremat.optimize(Net(REASONS[reason]), "1GiB")
+    model(torch.randn(4, 8))
+    note = autoremat.get_plan(model).notes[0]
+    assert reason in note
+    assert "dynamo" not in note.lower()
+    assert "aten" not in note
