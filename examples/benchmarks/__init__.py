@@ -1,0 +1,1 @@
+"""The models, the peers and the scripts behind docs/benchmarks.md."""
