@@ -49,7 +49,7 @@ def reason(error: BaseException) -> str:
     """A clause such as "it prints (train.py:12)"."""
     cause = _dynamo.cause(error)
     if isinstance(cause, Untraceable):
-        clause = str(cause)
+        clause = str(cause).partition("\n")[0]  # Dynamo appends a traceback
     elif any(frame.filename == logging.__file__ for frame in _dynamo.traced_frames(cause)):
         clause = _REASONS["logg"]
     else:
