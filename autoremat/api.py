@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -15,9 +16,10 @@ from autoremat.estimate import planning_for
 from autoremat.manual import Manual, Patterns
 from autoremat.options import Options
 from autoremat.plan import Plan
-from autoremat.run.forward import Forward
-from autoremat.run.session import Stats, Weights, require_same_model
-from autoremat.stacks import is_compiled, require_automatic_optimization, step_methods, unwrapped
+from autoremat.run.attachment import Attachment, Site
+from autoremat.run.forward import Forward, site_of
+from autoremat.run.session import Checkpoints, Session, Stats, Weights, require_same_model
+from autoremat.stacks import is_compiled, is_trainer, require_automatic_optimization, unwrapped
 
 Model = TypeVar("Model")
 BudgetLike = int | float | str | Plan | os.PathLike[str]
@@ -37,10 +39,12 @@ def optimize(
 ) -> Model:
     """Make each training step of `model` fit in `budget`, by recomputing activations.
 
-    A module is changed in place and returned. For a function, use the function that is returned.
+    A module or a trainer is changed in place and returned. For a function, use the function that
+    is returned.
 
     Args:
-        model: An `nn.Module`, or a function such as one that calls a model and returns its loss.
+        model: An `nn.Module`, a function, or a trainer: anything with a `compute_loss` method, all
+            of which is then one step.
         budget: A byte count, a size (`"8GiB"`), a share of the unplanned peak (`"50%"`, `0.5`),
             `"min"`, `"auto"`, or a saved `Plan` or its path. It bounds what the forward and
             backward passes hold above what was held at the call, so weights and optimizer state
@@ -58,19 +62,22 @@ def optimize(
     Raises:
         BudgetError: No plan fits. Raised here if there are examples, else by the training call.
     """
-    forward = _forward(
+    new = _attachment(
         model, budget, Manual(keep, recompute), compile=compile, exact=exact, offload=offload
     )
-    if example_inputs is not None or example_kwargs is not None:
-        _plan(forward, example_inputs, example_kwargs)
-    if not isinstance(model, nn.Module):
-        return forward  # type: ignore[return-value]
-    module = forward.model
-    require_automatic_optimization(module)
-    module.forward = forward
-    for method in step_methods(module)[1:]:
-        setattr(module, method, _in_place_of(module, method, forward.options))
-    return model
+    require_automatic_optimization(new.owner)
+    site = new.sites[0]
+    with contextlib.ExitStack() as undo:
+        if site.method is not None:
+            if earlier := Attachment.of(new.owner):
+                earlier.detach()
+                undo.callback(earlier.attach)
+            new.attach()
+            undo.callback(new.detach)
+        if example_inputs is not None or example_kwargs is not None:
+            _plan(site, example_inputs, example_kwargs)
+        undo.pop_all()
+    return model if site.method else Forward(site)  # type: ignore[return-value]
 
 
 def analyze(
@@ -91,15 +98,15 @@ def analyze(
     With `device`, a name such as `"H100"`, costs are estimated for that device and not measured.
     They are also estimated for a module on the meta device, which needs no memory for its weights.
     """
-    forward = _forward(
+    unattached = _attachment(
         model, budget, Manual(keep, recompute), compile=compile, exact=exact, offload=offload
     )
-    return planning_for(device, forward, (example_inputs, example_kwargs), _plan)
+    return planning_for(device, unattached, (example_inputs, example_kwargs), _plan)
 
 
 def get_plan(model: object) -> Plan:
     """The plan of the latest training call, or of the examples given to `optimize`."""
-    plan = _installed(model).runner.session.latest
+    plan = _attached(model).latest.runner.session.latest
     if plan is None:
         raise ValueError(
             "There is no plan yet. Run a training step, or give optimize() example_inputs."
@@ -109,39 +116,34 @@ def get_plan(model: object) -> Plan:
 
 def get_stats(model: object) -> Stats:
     """Steps run, plans made, bytes held now, and regions and ops recomputed."""
-    session = _installed(model).runner.session
-    held_bytes = sum(checkpoints.held_bytes() for checkpoints in list(session.in_flight))
-    return dataclasses.replace(session.stats, held_bytes=held_bytes)
+    sessions = _attached(model).sessions()
+    each = (dataclasses.astuple(session.stats) for session in sessions)
+    held_bytes = sum(checkpoints.held_bytes() for checkpoints in _in_flight(sessions))
+    return dataclasses.replace(Stats(*map(sum, zip(*each, strict=True))), held_bytes=held_bytes)
 
 
 def clear_checkpoints(model: object) -> None:
     """Drop what unfinished forward passes hold. Their backward passes then raise an error."""
-    for checkpoints in list(_installed(model).runner.session.in_flight):
+    for checkpoints in _in_flight(_attached(model).sessions()):
         checkpoints.clear()
 
 
 def restore(model: Model) -> Model:
-    """Undo `optimize`, and return the module or the original function."""
+    """Undo `optimize`, and return the module, the trainer or the original function."""
     if isinstance(model, Forward):
-        return model.model
-    module = unwrapped(model)
-    for method in step_methods(module) if isinstance(module, nn.Module) else ():
-        if isinstance(forward := vars(module).get(method), Forward):
-            delattr(module, method)
-            if forward.replaced is not None:
-                setattr(module, method, forward.replaced)
-        elif buried := _beneath_wrappers(forward):
-            buried.restored = True
+        return model.__wrapped__  # type: ignore[return-value]
+    if attachment := Attachment.of(unwrapped(model)):
+        attachment.detach()
     return model
 
 
 def options_in_force(model: nn.Module) -> Options | None:
     """Those that `optimize` gave the model, with a share as the bytes that it has become."""
-    if (own := _beneath_wrappers(vars(model).get("forward"))) is None:
+    if (attachment := Attachment.of(model)) is None:
         return None
-    if settled_bytes := own.runner.session.planner.budget_bytes:
-        return dataclasses.replace(own.options, budget=Budget("bytes", settled_bytes))
-    return own.options
+    if settled_bytes := attachment.latest.runner.session.planner.budget_bytes:
+        return dataclasses.replace(attachment.options, budget=Budget("bytes", settled_bytes))
+    return attachment.options
 
 
 def budget_and_plan(budget: BudgetLike) -> tuple[Budget, Plan | None]:
@@ -153,57 +155,48 @@ def budget_and_plan(budget: BudgetLike) -> tuple[Budget, Plan | None]:
     return parse_budget(budget), None
 
 
-def _forward(model: object, budget: BudgetLike, manual: Manual, **techniques: Any) -> Forward:
-    """A new forward for `model`, beneath any that an earlier `optimize` made."""
+def _attachment(model: object, budget: BudgetLike, manual: Manual, **techniques: Any) -> Attachment:
+    """The arguments, checked. The model is not changed yet."""
     techniques["compile"] |= is_compiled(model) and not techniques["exact"]
-    model = model.model if isinstance(model, Forward) else unwrapped(model)
-    if isinstance(model, type) or not callable(model):
+    model = model.__wrapped__ if isinstance(model, Forward) else unwrapped(model)
+    if isinstance(model, type) or not (callable(model) or is_trainer(model)):
         given = (
             f"the class {model.__name__}"
             if isinstance(model, type)
             else f"a {type(model).__name__}"
         )
-        raise TypeError(f"The model must be an nn.Module or a function, not {given}.")
+        raise TypeError(
+            "The model must be an nn.Module or a function, or a trainer with a compute_loss "
+            f"method, not {given}."
+        )
     limit, saved = budget_and_plan(budget)
     options = Options(limit, saved=saved, manual=manual.applied_to(model), **techniques)
-    if not isinstance(model, nn.Module):
-        return Forward(model, options)
-    require_same_model(options.saved, Weights.of(model))
-    return _in_place_of(model, "forward", options)
+    if isinstance(model, nn.Module):
+        require_same_model(saved, Weights.of(model))
+    return Attachment(model, options)
 
 
-def _in_place_of(module: nn.Module, method: str, options: Options) -> Forward:
-    own = vars(module).get(method)
-    return Forward(module, options, own.replaced if isinstance(own, Forward) else own, method)
-
-
-def _plan(forward: Forward, inputs: Any, kwargs: Mapping[str, Any] | None) -> Plan:
+def _plan(site: Site, inputs: Any, kwargs: Mapping[str, Any] | None) -> Plan:
     args = (
         () if inputs is None else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     )
     try:
-        return forward.runner.plan(args, dict(kwargs or {}))
+        return site.plan(args, dict(kwargs or {}))
     except Exception as error:
         if not isinstance(error, BudgetError):
             error.add_note("Raised while autoremat planned for the example inputs.")
         raise
 
 
-def _installed(model: object) -> Forward:
-    """The forward through which the model trains."""
-    model, methods = unwrapped(model), [model]
-    if isinstance(model, nn.Module):
-        methods = [vars(model).get(method) for method in step_methods(model)]
-    forwards = list(filter(None, map(_beneath_wrappers, methods)))
-    if not forwards:
-        raise ValueError(
-            "This model is not optimized. Call autoremat.optimize(model, budget) first."
-        )
-    return max(forwards, key=lambda forward: forward.runner.session.stats.steps)
+def _attached(model: object) -> Attachment:
+    """The attachment whose budget holds for this model, which may be a part of another."""
+    model = unwrapped(model)
+    if attachment := Attachment.of(model):
+        return attachment
+    if isinstance(model, nn.Module) and (site := site_of(model)):
+        return site.attachment
+    raise ValueError("This model is not optimized. Call autoremat.optimize(model, budget) first.")
 
 
-def _beneath_wrappers(forward: Any) -> Forward | None:
-    """Other libraries may since have wrapped it, as accelerate does for autocast."""
-    while forward is not None and not isinstance(forward, Forward):
-        forward = getattr(forward, "__wrapped__", None)
-    return None if forward is None or forward.restored else forward
+def _in_flight(sessions: list[Session]) -> list[Checkpoints]:
+    return [checkpoints for session in sessions for checkpoints in list(session.in_flight)]

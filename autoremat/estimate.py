@@ -15,37 +15,37 @@ from autoremat.capture.gpu_kernels import gpu_kernels
 from autoremat.capture.weightless import has_no_weights, with_fake_weights
 from autoremat.cost.devices import roofline_named
 from autoremat.planner import auto_bytes
-from autoremat.run.forward import Forward
+from autoremat.run.attachment import Attachment
 from autoremat.run.session import Weights
 
 Result = TypeVar("Result")
 
 
 def planning_for(
-    device: str | None, forward: Forward, examples: Any, plan: Callable[..., Result]
+    device: str | None, attachment: Attachment, examples: Any, plan: Callable[..., Result]
 ) -> Result:
-    """`plan(forward, *examples)`, estimated if a device is named or the model has no weights."""
-    model = forward.model
+    """`plan(site, *examples)`, estimated if a device is named or the model has no weights."""
+    model, site = attachment.owner, attachment.sites[0]
     if device is None and not (isinstance(model, nn.Module) and has_no_weights(model, examples)):
-        return plan(forward, *examples)
+        return plan(site, *examples)
     stand_in = roofline_named(device or "CPU")
-    budget = forward.options.budget
+    budget = attachment.options.budget
     if budget.kind == "auto" and stand_in.memory_bytes:
         budget = _filling(stand_in.memory_bytes, model)
-    forward.options = replace(forward.options, budget=budget, stand_in=stand_in)
+    attachment.options = replace(attachment.options, budget=budget, stand_in=stand_in)
     with gpu_kernels() if stand_in.memory_bytes else contextlib.nullcontext():
         if not isinstance(model, nn.Module):
-            return plan(forward, *examples)
-        (hollow, replaced), fakes = with_fake_weights(model, examples, forward.replaced)
+            return plan(site, *examples)
+        (hollow, _), fakes = with_fake_weights(model, examples, None)
         try:
-            return plan(Forward(hollow, forward.options, replaced), *fakes)
+            return plan(Attachment(hollow, attachment.options).sites[0], *fakes)
         except DATA_DEPENDENCE as error:
             if has_no_weights(model, examples):
                 raise ValueError(
                     f"What this model runs depends on its data ({error.func}), so it can only be "
                     "planned with real weights, on the device that will train it."
                 ) from error
-        return plan(forward, *examples)
+        return plan(site, *examples)
 
 
 def _filling(memory_bytes: int, model: object) -> Budget:

@@ -28,13 +28,36 @@ def is_compiled(model: Any) -> bool:
     return compiled_module(model) is not None
 
 
-def step_methods(model: nn.Module) -> tuple[str, ...]:
-    """Lightning calls `training_step`, which need not call `forward`."""
-    is_lightning = any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
+def wraps_a_module(module: nn.Module) -> bool:
+    """Whether this only compiles or distributes the module inside it."""
+    wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
+    return is_compiled(module) or isinstance(module, wrappers)
+
+
+def is_adapter_wrapper(module: object) -> bool:
+    """Whether this is one of the two modules that PEFT puts around a whole model."""
+    names = {kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("peft.")}
+    return not names.isdisjoint(("PeftModel", "PeftMixedModel", "BaseTuner"))
+
+
+def is_trainer(thing: object) -> bool:
+    """Whether this is like the trainers of transformers, TRL and sentence-transformers."""
+    has_loss = callable(getattr(type(thing), "compute_loss", None))
+    return has_loss and not isinstance(thing, nn.Module)
+
+
+def step_methods(owner: object) -> tuple[str | None, ...]:
+    """The methods that a step begins in, or None for a function.
+
+    Lightning calls `training_step`, which need not call `forward`.
+    """
+    if not isinstance(owner, nn.Module):
+        return ("compute_loss",) if is_trainer(owner) else (None,)
+    is_lightning = any(kind.__name__ == "LightningModule" for kind in type(owner).__mro__)
     return ("forward", "training_step") if is_lightning else ("forward",)
 
 
-def require_automatic_optimization(model: nn.Module) -> None:
+def require_automatic_optimization(model: Any) -> None:
     if "training_step" in step_methods(model) and not model.automatic_optimization:
         raise ValueError(
             "This LightningModule optimizes manually, so its training_step holds whole steps and "

@@ -9,20 +9,23 @@ from autoremat.api import optimize
 from autoremat.cli.workload import Workload
 from autoremat.estimate import planning_for
 from autoremat.report.curve import Curve, Point, budgets_above, curve_around
-from autoremat.run.forward import Forward
+from autoremat.run.attachment import Attachment, Site
+from autoremat.stacks import unwrapped
 
 
 def curve_of_workload(workload: Workload, points: int) -> tuple[str, Curve]:
     with workload.running("plan"), workload.casting():
-        forward: Any = optimize(workload.model, "min", **workload.options).forward
+        attachment = Attachment.of(unwrapped(optimize(workload.model, "min", **workload.options)))
+        assert attachment is not None
         examples = workload.args, workload.kwargs
-        return planning_for(workload.stand_in, forward, examples, functools.partial(_sweep, points))
+        return planning_for(
+            workload.stand_in, attachment, examples, functools.partial(_sweep, points)
+        )
 
 
-def _sweep(points: int, forward: Forward, args: Any, kwargs: Any) -> tuple[str, Curve]:
+def _sweep(points: int, site: Site, args: Any, kwargs: Any) -> tuple[str, Curve]:
     """One trace serves every budget. A recorded step has a single graph, which is solved again."""
-    runner = forward.runner
-    floor = runner.plan(args, kwargs)
+    floor = site.plan(args, kwargs)
     found = []
     if floor.capture == "recorded":
         found = [
@@ -30,8 +33,8 @@ def _sweep(points: int, forward: Forward, args: Any, kwargs: Any) -> tuple[str, 
         ]
     else:
         for size in budgets_above(floor.budget_bytes, floor.baseline_peak_bytes, points):
-            runner.session.planner.budget_bytes = size
-            found.append(Point.of(runner.plan(args, kwargs)))
+            site.runner.session.planner.budget_bytes = size
+            found.append(Point.of(site.plan(args, kwargs)))
     return floor.model, Curve(
         floor.baseline_peak_bytes, floor.baseline_seconds, [*found, Point.of(floor)]
     )

@@ -17,7 +17,6 @@ from typing import Any, Literal
 from torch import nn
 
 from autoremat import api
-from autoremat.budget import Budget
 from autoremat.capture.weightless import has_no_weights
 from autoremat.errors import Untraceable
 from autoremat.exporting import libtorch, python
@@ -28,7 +27,6 @@ from autoremat.exporting.libtorch import CMAKE_FILE, INCLUDE_DIR
 from autoremat.exporting.manifest import describe
 from autoremat.options import Options
 from autoremat.progress import spinner
-from autoremat.run.forward import Forward
 
 __all__ = ["CMAKE_FILE", "INCLUDE_DIR", "export"]
 
@@ -90,18 +88,13 @@ def export(
 
 def _options(model: nn.Module, budget: api.BudgetLike | None, exact: bool | None) -> Options:
     """Those that `optimize` gave the model, unless the caller gives others."""
-    own: Any = vars(model).get("forward")
-    optimized = isinstance(own, Forward)
+    options = api.options_in_force(model)
     if budget is not None:
         limit, saved = api.budget_and_plan(budget)
-        options = replace(own.options if optimized else Options(limit), budget=limit, saved=saved)
-    elif not optimized:
+        options = replace(options or Options(limit), budget=limit, saved=saved)
+    elif options is None:
         raise ValueError(
             'export() needs a budget. Pass one, such as budget="8GiB", or call '
             "autoremat.optimize(model, budget) first."
         )
-    elif settled_bytes := own.runner.session.planner.budget_bytes:  # a share is fixed only once
-        options = replace(own.options, budget=Budget("bytes", settled_bytes))
-    else:
-        options = own.options
     return options if exact is None else replace(options, exact=exact)

@@ -16,7 +16,6 @@ import sympy
 import torch
 from torch import nn
 
-from autoremat.api import restore
 from autoremat.capture.ir import Value
 from autoremat.capture.joint import Joint
 from autoremat.capture.lifetimes import Lifetimes
@@ -29,7 +28,7 @@ from autoremat.exporting.trace import Trace, trace
 from autoremat.options import Options
 from autoremat.planner import Planner
 from autoremat.run.choose import Choice, Chooser
-from autoremat.run.forward import Forward
+from autoremat.run.forward import as_written
 from autoremat.run.session import Weights, require_same_model
 
 log = logging.getLogger(__name__)
@@ -91,18 +90,14 @@ def cover(model: nn.Module, examples: Examples, options: Options) -> Cover:
 
 @contextlib.contextmanager
 def _as_written(model: nn.Module) -> Iterator[None]:
-    """Lifts `optimize` from every module, and afterwards puts it and the modes back."""
+    """Runs the original code of every optimized module, and afterwards puts the modes back."""
     modes = {module: module.training for module in model.modules()}
-    forwards = {m: own for m in modes if isinstance(own := vars(m).get("forward"), Forward)}
     try:
-        for module in forwards:
-            restore(module)
-        yield
+        with as_written():
+            yield
     finally:
         for module, training in modes.items():
             module.training = training
-        for module, forward in forwards.items():
-            module.forward = forward
 
 
 class _Planner(Planner):
