@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from autoremat import accelerator
 from autoremat.budget import Budget, parse_budget
 from autoremat.errors import BudgetError
 from autoremat.estimate import planning_for
@@ -66,6 +67,8 @@ def optimize(
         model, budget, Manual(keep, recompute), compile=compile, exact=exact, offload=offload
     )
     require_automatic_optimization(new.owner)
+    if isinstance(new.root, nn.Module):
+        accelerator.prepare(weight.device for weight in new.root.parameters())
     site = new.sites[0]
     with contextlib.ExitStack() as undo:
         if site.method is not None:
