@@ -1,8 +1,12 @@
 """Rearranges a language model's loss in Dynamo's graph, so that it splits into tokens.
 
-Two common spellings would let the chain from logits to loss split only into whole samples. The
-shift `head(x)[:, :-1]` changes the number of rows midway, so it moves in front of the head. And
-`cross_entropy(logits.transpose(1, 2), labels)` puts the classes first, so it is flattened instead.
+Some common spellings would let the chain from logits to loss split only into whole samples, or not
+at all:
+
+- `head(x)[:, :-1]` changes the number of rows midway, so the slice moves in front of the head.
+- `cross_entropy(logits.transpose(1, 2), labels)` puts the classes first, so it is flattened.
+- `stack([p, q]).logsumexp(0)` puts the pair first, so it becomes `logaddexp(p, q)`.
+- `logits[arange(n), labels]` could read any row, so it becomes a `gather`.
 """
 
 from __future__ import annotations
@@ -15,32 +19,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from autoremat._torch import version
 from autoremat.capture.ir import plain
-
-_CASTS = ("contiguous", "float", "to")
+from autoremat.capture.row_choices import RowChoices, example_of, name_of
 
 
 def by_token(module: fx.GraphModule) -> fx.GraphModule | None:
-    """The rearranged copy of Dynamo's graph, or None if it has neither spelling."""
-    if not _shifts(module.graph) and not _classes_first(module.graph):
+    """The rearranged copy of Dynamo's graph, or None if it has none of these spellings."""
+    graph = module.graph
+    if not (
+        _mixtures(graph) or _classes_first(graph) or _picks(graph) or RowChoices(graph).movable
+    ):
         return None
-    graph = copy.deepcopy(module.graph)
-    for shift, head in _shifts(graph):
-        logits, index = shift.args
-        with graph.inserting_before(head):
-            rows = graph.call_function(operator.getitem, (head.args[0], index))
-            head.update_arg(0, graph.call_method("contiguous", (rows,)))
-        assert isinstance(logits, fx.Node)
-        shift.replace_all_uses_with(logits)
-        graph.erase_node(shift)
-    for loss in _classes_first(graph):
+    graph = copy.deepcopy(graph)
+    for pick, labels in _picks(graph):
+        pick.target, pick.args = _gathered, (pick.args[0], labels)
+    for mixture, pair in _mixtures(graph):
+        mixture.op, mixture.target = "call_function", torch.logaddexp
+        mixture.args, mixture.kwargs = pair, {}
+    losses = _classes_first(graph)
+    RowChoices(graph).move()
+    for loss in losses:
         loss.target = _flat_cross_entropy
     return fx.GraphModule(module, graph)
 
 
 def _classes_first(graph: fx.Graph) -> list[fx.Node]:
     def is_transposed(operand: object) -> bool:
-        scores = operand.meta.get("example_value") if isinstance(operand, fx.Node) else None
+        scores = example_of(operand)
         return scores is not None and scores.dim() == 3 and plain(scores.stride(1)) == 1
 
     losses = graph.find_nodes(op="call_function", target=F.cross_entropy)
@@ -53,26 +59,46 @@ def _flat_cross_entropy(scores: Tensor, target: Tensor, *args: Any, **kwargs: An
     return loss.unflatten(0, (scores.shape[0], -1)) if loss.dim() else loss
 
 
-def _shifts(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
-    slices = graph.find_nodes(op="call_function", target=operator.getitem)
-    return [(node, head) for node in slices if (head := _sliced_head(node))]
+def _picks(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
+    """Each choice of one column in every row of a matrix, with the columns."""
+    found = []
+    for node in graph.find_nodes(op="call_function", target=operator.getitem):
+        source, index = node.args
+        if not isinstance(index, tuple) or len(index) != 2:
+            continue
+        matrix, rows, columns = map(example_of, (source, *index))
+        if matrix is None or rows is None or columns is None or matrix.dim() != 2:
+            continue
+        counts = index[0].target is torch.arange and len(index[0].args) == 1 and not version(rows)
+        shapes = {
+            tuple(map(plain, shape)) for shape in (matrix.shape[:1], rows.shape, columns.shape)
+        }
+        plain_call = index[0].kwargs.keys() <= {"device", "dtype"}
+        usable = columns.dtype == torch.int64 and columns.device == matrix.device
+        if counts and plain_call and usable and len(shapes) == 1:
+            found.append((node, index[1]))
+    return found
 
 
-def _sliced_head(node: fx.Node) -> fx.Node | None:
-    """The linear layer whose result goes nowhere but into this choice of its rows."""
-    source, index = node.args
-    while isinstance(source, fx.Node) and len(source.users) == 1:
-        if source.target is torch.nn.functional.linear and source.args:
-            return source if _picks_rows(index, source.meta["example_value"].dim()) else None
-        source = source.args[0] if source.target in _CASTS else None
-    return None
+def _gathered(matrix: Tensor, columns: Tensor) -> Tensor:
+    columns = torch.where(columns < 0, columns + matrix.shape[1], columns)
+    return matrix.gather(1, columns[:, None])[:, 0]
 
 
-def _picks_rows(index: object, rank: int) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    slices = [part for part in parts if isinstance(part, slice)]
-    if len(slices) + parts.count(...) < len(parts):
-        return False
-    constant = not any(isinstance(x, fx.Node) for s in slices for x in (s.start, s.stop, s.step))
-    reaches_columns = len(slices) == rank or ... in parts[:-1]
-    return constant and (not reaches_columns or parts[-1] == slice(None))
+def _mixtures(graph: fx.Graph) -> list[tuple[fx.Node, tuple[Any, ...]]]:
+    """Each `logsumexp` over a pair that was stacked just before it, with that pair."""
+    found = []
+    for stack in graph.find_nodes(op="call_function", target=torch.stack):
+        total, pair = stack.next, stack.args[0] if stack.args else ()
+        if list(stack.users) != [total] or name_of(total) != "logsumexp":
+            continue
+        if _options(stack) in ([], [0]) and _options(total) == [0] and len(pair) == 2:
+            examples = map(example_of, (*pair, total))
+            kinds = {x.dtype if x is not None and x.is_contiguous() else None for x in examples}
+            if kinds in ({torch.float32}, {torch.float64}, {torch.bfloat16}):
+                found.append((total, tuple(pair)))
+    return found
+
+
+def _options(node: fx.Node) -> list[Any]:
+    return [*node.args[1:], *node.kwargs.values()]
