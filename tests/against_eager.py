@@ -59,6 +59,6 @@ def check(model, budget, *inputs, rounding=0.0, context=contextlib.nullcontext, 
     plan = autoremat.get_plan(planned)
     assert_same(ours, eager, rounding)
     assert ours.peak_bytes <= plan.budget_bytes
-    unspent = plan.problem.reserved_bytes  # for copies that are made only if an input is changed
+    unspent = plan.problem.reserved_bytes  # for copies of inputs, which the forward pass makes last
     assert abs(ours.peak_bytes - plan.peak_bytes) <= 0.02 * ours.peak_bytes + (16 << 10) + unspent
     return plan, ours.peak_bytes, eager.peak_bytes

@@ -90,7 +90,7 @@ class Loop:
     rows: Size
     chunks: int
     sums: frozenset[int]
-    """The outputs that start at zero and add up over the chunks."""
+    """The outputs that add up over the chunks: from zero, or onto a value that the call writes."""
     name = "chunked loop"
 
 

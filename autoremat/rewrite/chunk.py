@@ -24,6 +24,7 @@ import torch
 
 from autoremat.capture.ir import Call, Evaluate, Ref, Size, Value
 from autoremat.capture.step import INCOMING, Loop, Step, needed_for, substituted
+from autoremat.rewrite.accumulate import accumulate_in_place
 from autoremat.rewrite.build import Builder
 from autoremat.rewrite.dimensions import rule
 from autoremat.rewrite.grains import Grain, activations
@@ -68,7 +69,7 @@ def _with_loops(step: Step, calls: list[Call], evaluate: Evaluate) -> Step:
     assumed = dict.fromkeys(each for body in (step, *bodies) for each in body.assumptions)
     notes = (*step.notes, _note(calls, evaluate))
     chunked = replace(step, calls=tuple(calls), notes=notes, assumptions=tuple(assumed))
-    return without_dead_calls(chunked)
+    return accumulate_in_place(without_dead_calls(chunked))
 
 
 class _Chunker:

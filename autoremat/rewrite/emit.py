@@ -95,10 +95,15 @@ class Emitter:
                 leaf = self.node(operator.getitem, result, position) if several else result
                 self.tensors[value] = leaf
 
-    def run_loop(self, call: Call, body: fx.GraphModule) -> None:
+    def run_loop(self, call: Call, body: fx.GraphModule, overwritten: Value | None) -> None:
         self._labels = {"module": call.module, "source": call.source}
         loop: Loop = call.func
-        for position, value in enumerate(call.makes):
+        for old, new in call.writes:
+            begun = self.tensor(old)
+            self.tensors[new] = (
+                begun if old is overwritten else self.node(aten.clone.default, begun)
+            )
+        for position, value in list(enumerate(call.makes))[len(call.writes) :]:
             tensor = self.tensors[value] = self.empty(value.layout)
             if position in loop.sums:
                 self.node(aten.zero_.default, tensor)

@@ -18,7 +18,6 @@ _SMALLEST_CHUNK = 1 << 17  # elements; below this, overhead outweighs the memory
 _GAP = 2  # between the classes of size that count as wide and those that do not
 _MOST_CLASSES = 3
 _LADDER = 8, 16, 32, 64, 128, 256  # chunks
-_MOST_HEADS = 4  # a student's and a teacher's, each with and without a shift
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}
 
 
@@ -35,23 +34,26 @@ class Grain:
 def grains(step: Step, evaluate: Evaluate) -> list[Grain]:
     """Ways to chunk the step, from the widest tensors alone to finer ones."""
     forward = {value for call in step.calls if call.forward for value in call.makes}
-    numels = sorted({evaluate(v.layout.numel) for v in activations(step) & forward}, reverse=True)
+    sizes = {value: evaluate(value.layout.numel) for value in activations(step)}
+    numels = sorted({sizes[value] for value in sizes.keys() & forward}, reverse=True)
     found: list[Grain] = []
     for larger, smaller in itertools.pairwise([*numels, 0]):
         if larger >= _GAP * max(smaller, _SMALLEST_CHUNK) and len(found) < _MOST_CLASSES:
             most_chunks = 64 if found else 16
-            found.append(Grain(smaller, max(smaller, numels[0] // most_chunks, _SMALLEST_CHUNK)))
+            # An input's gradient can be larger than any narrow value of the forward pass.
+            narrow = max((n for n in sizes.values() if _GAP * n <= larger), default=0)
+            found.append(Grain(narrow, max(narrow, numels[0] // most_chunks, _SMALLEST_CHUNK)))
     if found and _is_only_heads(step, found[0], evaluate):
         return _ladder(found, numels[0])
     return found + [Grain(last.wide, last.chunk // 2, True) for last in found[-1:]]
 
 
 def _is_only_heads(step: Step, grain: Grain, evaluate: Evaluate) -> bool:
-    """Whether the step has a few products, each with a wide result, and no convolution."""
+    """Whether the step has products, each with a wide result, and no convolution."""
     forward = [call for call in step.calls if call.forward]
     products = [call for call in forward if call.func in _PRODUCTS]
     return (
-        0 < len(products) <= _MOST_HEADS
+        bool(products)
         and all(evaluate(call.makes[0].layout.numel) > grain.wide for call in products)
         and all(call.func is not aten.convolution.default for call in forward)
     )

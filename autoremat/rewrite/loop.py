@@ -33,6 +33,8 @@ from autoremat.rewrite.dimensions import SIZE_ARGUMENT, Labels, rule
 
 aten = torch.ops.aten
 
+_MOST_BLOCKS = 8
+
 
 class NotRowWise(Exception):
     """The calls do not work row by row, for this number of rows."""
@@ -289,5 +291,28 @@ class _Body:
             if part.func is aten.mm.default and dtype == layout.dtype:
                 self.calls.pop()
                 build.write(aten.addmm_.default, total, *part.args)
+            elif part.func is aten.mm.default:
+                self.calls.pop()
+                self._add_product_in_blocks(build, total, *part.args)
             else:
                 build.write(aten.add_.Tensor, total, chunk)
+
+    def _add_product_in_blocks(self, build: Builder, total: Ref, left: Ref, right: Ref) -> None:
+        """A half-precision product cannot be added as it is made, and may be a weight's size."""
+        numel, shape = self.evaluate(total.layout.numel), total.layout.shape
+        dim = int(self.evaluate(shape[1]) > self.evaluate(shape[0]))
+        length, blocks = shape[dim], min(_MOST_BLOCKS, -(-numel // self.split.largest_copy))
+        cuts = range(0, length, -(-length // blocks)) if isinstance(length, int) else [0]
+        for start, stop in pairwise([*cuts, length]):
+            factors = [left, right]
+            factors[dim] = _block(factors[dim], dim, start, stop)
+            target = _block(total, dim, start, stop)
+            layout = Layout.contiguous(target.layout.shape, left.layout)
+            product = build.call(aten.mm.default, layout, *factors)
+            total = Ref(build.write(aten.add_.Tensor, target, product).value, total.layout)
+
+
+def _block(matrix: Ref, dim: int, start: Size, stop: Size) -> Ref:
+    shape, strides, offset, _, _ = layout = matrix.layout
+    shape = (*shape[:dim], stop - start, *shape[dim + 1 :])
+    return Ref(matrix.value, layout._replace(shape=shape, offset=offset + start * strides[dim]))

@@ -261,7 +261,7 @@ class _Rewriter:
             return emitter.run(call, overwritten)
         if call not in self.bodies:
             self.bodies[call] = _loop_body(self.lowering.bodies[call], f"chunk_{len(self.bodies)}")
-        return emitter.run_loop(call, self.bodies[call])
+        return emitter.run_loop(call, self.bodies[call], overwritten)
 
 
 def _loop_body(lowering: Lowering, name: str) -> fx.GraphModule:
