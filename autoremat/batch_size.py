@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autoremat._torch import tree_leaves, tree_map_only
 from autoremat.api import analyze
@@ -77,7 +77,7 @@ def largest_batch(
     examples = example_inputs, example_kwargs
     first = _first_batched(examples, batch_dim)
     first_size = first.shape[batch_dim]
-    hollow = isinstance(model, nn.Module) and (bool(device) or has_no_weights(model, examples))
+    hollow = bool(device) or has_no_weights(model, examples)
 
     @functools.cache
     def attempt(size: int, limit: str) -> Plan | BudgetError:

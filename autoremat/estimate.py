@@ -7,14 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from torch import nn
-
 from autoremat._torch import DATA_DEPENDENCE
 from autoremat.budget import Budget
 from autoremat.capture.gpu_kernels import gpu_kernels
 from autoremat.capture.weightless import has_no_weights, with_fake_weights
 from autoremat.cost.devices import roofline_named
 from autoremat.planner import auto_bytes
+from autoremat.reachable import weights_of
 from autoremat.run.attachment import Attachment
 from autoremat.run.session import Weights
 
@@ -26,19 +25,20 @@ def planning_for(
 ) -> Result:
     """`plan(site, *examples)`, estimated if a device is named or the model has no weights."""
     model, site = attachment.owner, attachment.sites[0]
-    if device is None and not (isinstance(model, nn.Module) and has_no_weights(model, examples)):
+    if device is None and not has_no_weights(model, examples):
         return plan(site, *examples)
     stand_in = roofline_named(device or "CPU")
     budget = attachment.options.budget
     if budget.kind == "auto" and stand_in.memory_bytes:
-        budget = _filling(stand_in.memory_bytes, model)
+        budget = _filling(stand_in.memory_bytes, Weights.of(weights_of(model, examples)))
     attachment.options = replace(attachment.options, budget=budget, stand_in=stand_in)
+
+    def plan_hollow(hollow: object, fakes: Any) -> Result:
+        return plan(Attachment(hollow, attachment.options).sites[0], *fakes)
+
     with gpu_kernels() if stand_in.memory_bytes else contextlib.nullcontext():
-        if not isinstance(model, nn.Module):
-            return plan(site, *examples)
-        (hollow, _), fakes = with_fake_weights(model, examples, None)
         try:
-            return plan(Attachment(hollow, attachment.options).sites[0], *fakes)
+            return with_fake_weights(model, examples, plan_hollow)
         except DATA_DEPENDENCE as error:
             if has_no_weights(model, examples):
                 raise ValueError(
@@ -48,8 +48,5 @@ def planning_for(
         return plan(site, *examples)
 
 
-def _filling(memory_bytes: int, model: object) -> Budget:
-    if not isinstance(model, nn.Module):
-        raise ValueError('On a named device, "auto" needs a module, whose weights can be counted.')
-    weights = Weights.of(model)
+def _filling(memory_bytes: int, weights: Weights) -> Budget:
     return Budget("bytes", auto_bytes(memory_bytes - weights.total_bytes, weights.trainable_bytes))

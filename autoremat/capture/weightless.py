@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -21,39 +22,47 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoremat._torch import FakeTensor, FakeTensorMode, tree_leaves, tree_map_only
+from autoremat.reachable import weights_of
+
+Result = TypeVar("Result")
 
 
-def has_no_weights(model: nn.Module, examples: Any = ()) -> bool:
+def has_no_weights(model: object, examples: Any = ()) -> bool:
     """Whether a parameter, or an example, is on the meta device."""
-    given = (*model.parameters(), *tree_leaves(examples))
+    given = (*weights_of(model, examples).parameters(), *tree_leaves(examples))
     return any(isinstance(tensor, Tensor) and tensor.is_meta for tensor in given)
 
 
-def with_fake_weights(model: nn.Module, examples: Any, forward: Any) -> tuple[Any, Any]:
-    """Copies of `(model, forward)` and of the examples, in which only ids and masks have data."""
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+def with_fake_weights(model: Any, examples: Any, action: Callable[[Any, Any], Result]) -> Result:
+    """`action(model, examples)`, in which only ids and masks have data.
 
-    def fake(tensor: Tensor) -> Tensor:
-        parameter = isinstance(tensor, nn.Parameter)
-        if not (parameter or tensor.is_meta or tensor.is_floating_point()):
-            return tensor.to("cpu", copy=True)
-        with mode:
-            empty = torch.empty_strided(
-                tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
-            )
-            if parameter:
-                return nn.Parameter(empty, tensor.requires_grad)
-            return empty.requires_grad_(tensor.requires_grad)
+    A module is copied. A function cannot be, so the weights of its modules are swapped meanwhile.
+    """
+    fake = functools.cache(functools.partial(_fake, FakeTensorMode(allow_non_fake_inputs=True)))
+    holder, fakes = weights_of(model, examples), tree_map_only(Tensor, fake, examples)
+    if holder is model:
+        held = tree_leaves([vars(module) for module in model.modules()])
+        memo = {id(x): fake(x) for x in held if isinstance(x, Tensor)}
+        return action(copy.deepcopy(model, memo), fakes)
+    holder.forward = lambda: action(model, fakes)
+    weights = (*holder.named_parameters(), *holder.named_buffers())
+    return torch.func.functional_call(holder, {name: fake(x) for name, x in weights})
 
-    held = tree_leaves([vars(module) for module in model.modules()])
-    memo = {id(x): fake(x) for x in held if isinstance(x, Tensor)}
-    return copy.deepcopy((model, forward), memo), tree_map_only(Tensor, fake, examples)
+
+def _fake(mode: FakeTensorMode, tensor: Tensor) -> Tensor:
+    parameter = isinstance(tensor, nn.Parameter)
+    if not (parameter or tensor.is_meta or tensor.is_floating_point()):
+        return tensor.to("cpu", copy=True)
+    with mode:
+        empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+        if parameter:
+            return nn.Parameter(empty, tensor.requires_grad)
+        return empty.requires_grad_(tensor.requires_grad)
 
 
 def dry_run(model: object, examples: Any) -> tuple[AbstractContextManager[None] | None, Any]:
     """If any weight or example is fake: a context to run the model in, and all-fake examples."""
-    weights = model.parameters() if isinstance(model, nn.Module) else ()
-    for tensor in (*tree_leaves(examples), *weights):
+    for tensor in (*tree_leaves(examples), *weights_of(model, examples).parameters()):
         if isinstance(tensor, FakeTensor):
             mode = tensor.fake_mode
             return _without_data(mode), tree_map_only(_is_real, mode.from_tensor, examples)

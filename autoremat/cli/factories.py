@@ -17,8 +17,8 @@ from autoremat.cache import digest
 from autoremat.cli.failure import InputError, blaming
 
 
-def from_factory(source: str, name: str) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
-    """The model, and the positional and keyword inputs that come with it."""
+def from_factory(source: str, name: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The module or function, and the positional and keyword inputs that come with it."""
     with blaming(f"Cannot import {source}"):
         module = (
             _import_file(Path(source).expanduser()) if source.endswith(".py") else _import(source)
@@ -29,18 +29,20 @@ def from_factory(source: str, name: str) -> tuple[nn.Module, tuple[Any, ...], di
         raise InputError(f"{source} has no {name!r}.{_choices(module)}") from None
     with blaming(f"{source}:{name}() failed"):
         made = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
-    match made:
-        case nn.Module() | (nn.Module(),):
-            return (made if isinstance(made, nn.Module) else made[0]), (), {}
-        case (nn.Module() as model, Mapping() as kwargs):
+    match made if isinstance(made, tuple | list) else (made,):
+        case (model, *_) if isinstance(model, type) or not callable(model):
+            pass
+        case (model,):
+            return model, (), {}
+        case (model, Mapping() as kwargs):
             return model, (), dict(kwargs)
-        case (nn.Module() as model, args):
+        case (model, args):
             return model, tuple(args) if isinstance(args, tuple | list) else (args,), {}
-        case (nn.Module() as model, tuple() | list() as args, Mapping() as kwargs):
+        case (model, tuple() | list() as args, Mapping() as kwargs):
             return model, tuple(args), dict(kwargs)
     raise InputError(
-        f"{source}:{name} must give an nn.Module, or a module and a tuple of example inputs. "
-        f"It gives {_kind(made)}."
+        f"{source}:{name} must give an nn.Module or a function, alone or with a tuple of example "
+        f"inputs. It gives {_kind(made)}."
     )
 
 

@@ -27,7 +27,7 @@ class Request:
         Argument(
             metavar="TARGET",
             help="file.py:factory, package.module:factory, hf:NAME, timm:NAME or torchvision:NAME. "
-            "A factory returns a module, or a module and a tuple of example inputs.",
+            "A factory returns a module or a function, alone or with a tuple of example inputs.",
         ),
     ]
     inputs: Annotated[

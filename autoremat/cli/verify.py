@@ -61,15 +61,16 @@ class _Run:
 
 
 def compare(workload: Workload, budget: BudgetLike, steps: int) -> Comparison:
-    model, trainer = workload.model, _Trainer(workload)
+    model, trainer = restore(workload.model), _Trainer(workload)
     with workload.running("run"):
         with contextlib.ExitStack() as undo:
-            rollback(undo, restore(model))  # so that eager starts from the same counters and caches
-            optimize(model, budget, **workload.options)
-            planned, plan = trainer.run(steps), get_plan(model)
-        eager = trainer.run(steps)
+            rollback(undo, model)  # so that eager starts from the same counters and caches
+            optimized = optimize(model, budget, **workload.options)
+            undo.callback(restore, optimized)
+            planned, plan = trainer.run(optimized, steps), get_plan(optimized)
+        eager = trainer.run(model, steps)
     halves = (torch.float16, torch.bfloat16)
-    half = workload.autocast in halves or any(x.dtype in halves for x in model.parameters())
+    dtypes = {workload.autocast, *(x.dtype for x in workload.weights.parameters())}
     return Comparison(
         model=plan.model,
         budget_bytes=plan.budget_bytes,
@@ -82,7 +83,7 @@ def compare(workload: Workload, budget: BudgetLike, steps: int) -> Comparison:
         seconds=planned.seconds,
         baseline_seconds=eager.seconds,
         differences={k: _difference(planned.results[k], x) for k, x in eager.results.items()},
-        tolerance=_HALF_TOLERANCE if half else _SINGLE_TOLERANCE,
+        tolerance=_SINGLE_TOLERANCE if dtypes.isdisjoint(halves) else _HALF_TOLERANCE,
     )
 
 
@@ -120,14 +121,15 @@ class _Trainer:
     """Runs the same step again and again: from the same buffers, inputs and random state."""
 
     def __init__(self, workload: Workload) -> None:
-        self._workload, self._model = workload, workload.model
-        self._buffers = [buffer.clone() for buffer in self._model.buffers()]
+        self._workload, self._weights, self._model = workload, workload.weights, workload.model
+        self._buffers = [buffer.clone() for buffer in self._weights.buffers()]
         self._directions: list[Tensor] = []
         self._inputs: Any = None
         self._outputs: list[Tensor] = []
 
-    def run(self, steps: int) -> _Run:
+    def run(self, model: Any, steps: int) -> _Run:
         """The first step warms up, or plans. The second gives the peak and the results."""
+        self._model = model
         self._reset()
         self._step()
         self._reset()
@@ -135,8 +137,8 @@ class _Trainer:
         leaves = [x for x in tree_leaves(self._inputs) if isinstance(x, Tensor) and x.is_leaf]
         results = {
             "outputs": _copies(self._outputs),
-            "gradients": _copies([x.grad for x in (*self._model.parameters(), *leaves)]),
-            "buffers": _copies(list(self._model.buffers())),
+            "gradients": _copies([x.grad for x in (*self._weights.parameters(), *leaves)]),
+            "buffers": _copies(list(self._weights.buffers())),
         }
         return _Run(peak_bytes, statistics.median(self._timed() for _ in range(steps)), results)
 
@@ -151,13 +153,13 @@ class _Trainer:
         return time.perf_counter() - start
 
     def _reset(self) -> None:
-        self._model.zero_grad()
+        self._weights.zero_grad()
         self._outputs = []
         given = self._workload.args, self._workload.kwargs
         self._inputs = tree_map_only(
             Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), given
         )
-        for buffer, start in zip(self._model.buffers(), self._buffers, strict=False):
+        for buffer, start in zip(self._weights.buffers(), self._buffers, strict=False):
             buffer.detach().copy_(start)
         random.seed(0)
         np.random.seed(0)

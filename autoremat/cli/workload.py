@@ -24,6 +24,7 @@ from autoremat.cli.inputs import Spec, describe, parse_dtype, parse_spec, tensor
 from autoremat.cli.options import Request, split_target
 from autoremat.cost.devices import roofline_named
 from autoremat.plan import Plan
+from autoremat.reachable import weights_of
 from autoremat.run.session import Weights
 
 # Small weights are made even where they are not needed, so that a model may branch on its data.
@@ -33,7 +34,10 @@ _MOST_BYTES_UNASKED = 2 << 30  # of a stock model's weights, on a machine withou
 
 @dataclass(frozen=True)
 class Workload:
-    model: nn.Module
+    model: Any
+    """A module or a function."""
+    weights: nn.Module
+    """The module, or one that holds those which the function uses."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     device: torch.device
@@ -55,7 +59,7 @@ class Workload:
     def running(self, task: str) -> Iterator[None]:
         """Surrounds whatever calls the model."""
         given = f"the inputs {self.inputs}" if self.inputs else "no --input"
-        name = type(self.model).__name__
+        name = getattr(self.model, "__name__", type(self.model).__name__)
         with blaming(f"Cannot {task} {name} with {given}"), _printing_aside():
             yield
 
@@ -93,13 +97,14 @@ def load(request: Request, *, runs: bool = False, pretrained: bool = False) -> W
     else:
         with _sparing_weights() if stand_in else contextlib.nullcontext(), _printing_aside():
             model, *examples = from_factory(source, name)
-        examples = _cast(model, examples, dtype)
-    if runs and has_no_weights(model):
+        examples = _cast(weights_of(model, examples), examples, dtype)
+    weights = weights_of(model, examples)
+    if runs and has_no_weights(weights):
         raise InputError(
             f"This command runs the model, but {request.target} is on the meta device."
         )
-    place, (args, kwargs) = _placed(model, examples, specs, device)
-    return Workload(model, args, kwargs, place, autocast, stand_in, request.planning)
+    place, (args, kwargs) = _placed(weights, examples, specs, device)
+    return Workload(model, weights, args, kwargs, place, autocast, stand_in, request.planning)
 
 
 def _printing_aside() -> AbstractContextManager[object]:

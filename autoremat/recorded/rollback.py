@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import random
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -23,11 +21,8 @@ from autoremat._torch import (
 )
 from autoremat.capture import operators
 from autoremat.capture.ir import leaves
+from autoremat.reachable import CONTAINERS, reachable
 from autoremat.recorded import storages
-
-_CONTAINERS = (list, dict, set, collections.deque)
-_LEFT_ALONE = {"autoremat", "logging", "threading", "queue", "multiprocessing"}
-_SHARED = (type, types.ModuleType, types.FunctionType, Tensor)
 
 
 def rollback(undo: contextlib.ExitStack, *roots: object) -> ThreadMode:
@@ -37,38 +32,10 @@ def rollback(undo: contextlib.ExitStack, *roots: object) -> ThreadMode:
     """
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
-    for thing in _reachable(roots):
+    for thing in reachable(*roots):
         if restore := _restorer(thing):
             undo.callback(restore)
     return _Journal(undo)
-
-
-def _reachable(roots: tuple[object, ...]) -> Iterator[Any]:
-    seen: dict[int, object] = {}
-    pending: list[Any] = list(roots)
-    while pending:
-        thing = pending.pop()
-        if id(thing) in seen or type(thing).__module__.partition(".")[0] in _LEFT_ALONE:
-            continue
-        seen[id(thing)] = thing
-        yield thing
-        if isinstance(thing, types.MethodType):
-            pending.append(thing.__self__)
-        elif isinstance(thing, types.FunctionType):
-            pending += _named_by(thing)
-        elif isinstance(thing, (*_CONTAINERS, tuple)):
-            pending += thing.values() if isinstance(thing, dict) else thing
-        if not isinstance(thing, _SHARED) and isinstance(getattr(thing, "__dict__", None), dict):
-            pending.append(vars(thing))
-
-
-def _named_by(function: types.FunctionType) -> Iterator[Any]:
-    """A function's closure, and the modules of the network that it names as globals."""
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # an empty cell
-            yield cell.cell_contents
-    named = map(function.__globals__.get, function.__code__.co_names)
-    yield from (thing for thing in named if isinstance(thing, torch.nn.Module))
 
 
 def _restorer(thing: Any) -> Callable[[], object] | None:
@@ -79,7 +46,7 @@ def _restorer(thing: Any) -> Callable[[], object] | None:
     if isinstance(thing, np.random.Generator):
         bits = thing.bit_generator
         return partial(setattr, bits, "state", bits.state)
-    if isinstance(thing, _CONTAINERS):
+    if isinstance(thing, CONTAINERS):
         return partial(_refill, thing, _items(thing))
     return None
 

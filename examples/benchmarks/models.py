@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from benchmarks import zoo
 from torch import Tensor
 
 import autoremat
 from autoremat.peak import measure_peak_bytes
+from benchmarks import zoo
 
 STEPS = 2
 

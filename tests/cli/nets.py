@@ -1,5 +1,6 @@
 """Targets for the command line."""
 
+import functools
 import random
 import sys
 from collections import OrderedDict
@@ -57,6 +58,20 @@ def bare():
 
 def with_keywords():
     return Net(), batch(), {"scale": 2.0}
+
+
+def function():
+    student, teacher = Net(), Net().requires_grad_(False)
+
+    def distance(x):
+        return (student(x) - teacher(x)).square().mean()
+
+    return distance, batch()
+
+
+def enormous_function():
+    model, inputs = enormous()
+    return functools.partial(lambda model, x: model(x).sum(), model), inputs
 
 
 def chatty():

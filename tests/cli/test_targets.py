@@ -35,6 +35,25 @@ def test_factories(shell, target):
     assert "256x32:float32" in shell.json(f"plan {target} -b 1GB")["notes"][0]
 
 
+def test_a_factory_may_return_a_function(shell):
+    plan = shell.json("plan nets.py:function -b 60% -o plan.json")
+    assert plan["peak_bytes"] <= 0.6 * plan["baseline_peak_bytes"]
+    function, inputs = runpy.run_path("nets.py")["function"]()
+    autoremat.optimize(function, "plan.json", inputs)
+
+    found = shell.json("verify nets.py:function -b 60% --steps 1 --dtype float64")
+    assert found["ok"]
+    assert found["peak_bytes"] <= 0.62 * found["baseline_peak_bytes"]
+    assert found["baseline_peak_bytes"] == pytest.approx(2 * plan["baseline_peak_bytes"], rel=0.1)
+    assert len(shell.json("sweep nets.py:function --points 3")["points"]) > 1
+    assert "owns its weights" in shell.error("export nets.py:function -b 60% -o folder")
+
+
+def test_a_function_needs_no_memory_for_weights(shell):
+    plan = shell.json("plan nets.py:enormous_function -b 1TB --device H100")
+    assert plan["weight_bytes"] > 64 << 30
+
+
 @pytest.mark.parametrize(
     ("text", "spec"),
     [
