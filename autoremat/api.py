@@ -20,7 +20,13 @@ from autoremat.plan import Plan
 from autoremat.run.attachment import Attachment, Site
 from autoremat.run.forward import Forward, site_of
 from autoremat.run.session import Checkpoints, Session, Stats, Weights, require_same_model
-from autoremat.stacks import is_compiled, is_trainer, require_automatic_optimization, unwrapped
+from autoremat.stacks import (
+    is_compiled,
+    is_trainer,
+    require_automatic_optimization,
+    trained_module,
+    unwrapped,
+)
 
 Model = TypeVar("Model")
 BudgetLike = int | float | str | Plan | os.PathLike[str]
@@ -67,8 +73,8 @@ def optimize(
         model, budget, Manual(keep, recompute), compile=compile, exact=exact, offload=offload
     )
     require_automatic_optimization(new.owner)
-    if isinstance(new.root, nn.Module):
-        accelerator.prepare(weight.device for weight in new.root.parameters())
+    if (module := trained_module(new.owner)) is not None:
+        accelerator.prepare(weight.device for weight in module.parameters())
     site = new.sites[0]
     with contextlib.ExitStack() as undo:
         if site.method is not None:

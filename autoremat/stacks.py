@@ -46,6 +46,13 @@ def is_trainer(thing: object) -> bool:
     return has_loss and not isinstance(thing, nn.Module)
 
 
+def trained_module(thing: object) -> nn.Module | None:
+    """A module itself, or the one that a trainer or its `compute_loss` trains."""
+    trainer = getattr(thing, "__self__", thing)
+    model = unwrapped(getattr(trainer, "model", None)) if is_trainer(trainer) else thing
+    return model if isinstance(model, nn.Module) else None
+
+
 def step_methods(owner: object) -> tuple[str | None, ...]:
     """The methods that a step begins in, or None for a function.
 

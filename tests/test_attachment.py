@@ -1,6 +1,7 @@
 """The budget holds however a library reaches the model: its `forward`, a wrapper or a submodule."""
 
 import copy
+import functools
 import gc
 import pickle
 import types
@@ -106,6 +107,18 @@ def test_keep_follows_into_a_backbone(x):
     for model in loose, kept:
         model.backbone(x).sum().backward()
     assert autoremat.get_stats(kept).ops_recomputed == 0 < autoremat.get_stats(loose).ops_recomputed
+
+
+@pytest.mark.parametrize("wrapper", [types.MethodType, functools.partial])
+def test_modules_keep_their_names_beneath_wrappers(x, wrapper, capture):
+    """Dynamo named them after the path through the wrapper, so `keep=` matched nothing."""
+    model = autoremat.optimize(Net(), "min", keep="backbone.*")
+    model.forward = wrapper(doubled, model)
+    model(x).backward()
+    ops = autoremat.get_plan(model).problem.ops
+    names = {op.module for op in ops}
+    assert {"backbone.5.0", "head"} <= names <= dict(model.named_modules()).keys()
+    assert not any(op.recomputable for op in ops if op.module.startswith("backbone."))
 
 
 def test_a_trainers_whole_loss_is_one_step(x, capture):

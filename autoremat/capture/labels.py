@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 _PATH_ROOT = re.compile(r"L\['(self|function)'\]|L\['args'\]\[\d+\]|G\['__import_\w+'\]")
 _PATH_CELL = re.compile(r"\.__closure__\[\d+\]\.cell_contents")
@@ -14,6 +14,21 @@ _PATH_PART = re.compile(r"\['([^']+)'\]|\[(\d+)\]|\.([^.\[,)]+)|, '([^']+)'\)")
 _PLUMBING = {"_modules", "__dict__"}
 _NAME_PLUMBING = {"", "l", "self", "modules", "parameters", "buffers"}
 _SOURCE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+def name_modules(graph: fx.Graph, model: nn.Module) -> None:
+    """Have the nodes call the model's submodules by their own names.
+
+    Dynamo names a module after the path by which it was reached, perhaps through other libraries'
+    wrappers around `forward`. Its key in a node's stack is its `id`, and a count of its calls.
+    """
+    paths = {str(id(module)): f"L['self'].{name}" for name, module in model.named_modules()}
+    for node in graph.nodes:
+        if stack := node.meta.get("nn_module_stack"):
+            node.meta["nn_module_stack"] = {
+                key: (paths.get(key.partition("@")[0], path), kind)
+                for key, (path, kind) in stack.items()
+            }
 
 
 def module_path(node: fx.Node) -> str:

@@ -28,7 +28,7 @@ from autoremat.plan import Plan
 from autoremat.run.forward import Forward, Gate, runs_as_written, site_of
 from autoremat.run.runner import Runner
 from autoremat.run.session import Session
-from autoremat.stacks import is_adapter_wrapper, is_trainer, step_methods, unwrapped, wraps_a_module
+from autoremat.stacks import is_adapter_wrapper, step_methods, trained_module, wraps_a_module
 
 _ATTRIBUTE = "_autoremat"
 _BACKBONE_SHARE = 0.25  # of the model's modules: each tower of a dual encoder has more
@@ -50,12 +50,6 @@ class Attachment:
         if isinstance(owner, Forward):
             return owner.site.attachment
         return getattr(owner, "__dict__", {}).get(_ATTRIBUTE)
-
-    @property
-    def root(self) -> Any:
-        """The owner, or a trainer's model."""
-        is_held = is_trainer(self.owner)
-        return unwrapped(getattr(self.owner, "model", None)) if is_held else self.owner
 
     def attach(self) -> None:
         for site in self.sites:
@@ -82,7 +76,7 @@ class Attachment:
 
     def _find_parts(self) -> list[tuple[nn.Module, bool]]:
         """Each submodule, and whether it is large enough for a backbone."""
-        if not isinstance(root := self.root, nn.Module):
+        if (root := trained_module(self.owner)) is None:
             return []
         least = _BACKBONE_SHARE * _module_count(root)
         found = dict.fromkeys(x for x in _composites(root, self) if x is not self.owner)
@@ -194,9 +188,14 @@ class Site:
         return isinstance(own, Forward | Gate) and own.site is self
 
     def _with(self, forward: Any, action: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
-        """Some wrappers are made anew for each step. One runner serves them all, and Dynamo's
-        guards tell whether they differ. None is kept afterwards, as it may hold tensors."""
-        outer, self._running[0] = self._running[0], forward
+        """`action(args, kwargs)`, during which the runner calls `forward`.
+
+        Some wrappers are made anew for each step. One runner serves them all, and Dynamo's guards
+        tell whether they differ. None is kept afterwards, as it may hold tensors.
+        """
+        is_method = isinstance(forward, types.MethodType) and forward.__self__ is self.owner
+        outer = self._running[0]
+        self._running[0] = forward.__func__ if is_method else forward, is_method
         try:
             return action(args, kwargs)
         finally:
@@ -208,8 +207,8 @@ class Site:
             return Runner(owner, owner, self.options)
 
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            type(self)  # Dynamo names the submodules after the first path by which it meets this
-            return running[0](*args, **kwargs)
+            forward, takes_self = running[0]
+            return forward(self, *args, **kwargs) if takes_self else forward(*args, **kwargs)
 
         model = owner if isinstance(owner, nn.Module) else self.class_method()
         return Runner(model, types.MethodType(call, owner), self.options)
@@ -256,9 +255,10 @@ class Part(Site):
 
     def _manual(self) -> Manual | None:
         """`keep=` and `recompute=`, with names that start at this submodule."""
-        if not (manual := self.attachment.options.manual):
+        manual, root = self.attachment.options.manual, trained_module(self.attachment.owner)
+        if not manual or root is None:
             return None
-        given = {module: name for name, module in self.attachment.root.named_modules()}
+        given = {module: name for name, module in root.named_modules()}
         names = {name: given.get(module, "") for name, module in self.owner.named_modules() if name}
         keep, recompute = (
             [glob.escape(name) for name, in_model in names.items() if covers(in_model)]

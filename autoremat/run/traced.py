@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from autoremat.capture.dynamo import History, Miss, Symbols, Tracer
+from autoremat.capture.labels import name_modules
 from autoremat.capture.own_errors import contained
 from autoremat.errors import Untraceable
 from autoremat.options import Options
@@ -17,6 +18,7 @@ from autoremat.plan import Plan
 from autoremat.run.graph import Graph, OtherBranch
 from autoremat.run.patience import Patience
 from autoremat.run.session import Session
+from autoremat.stacks import trained_module
 
 _MOST_GRAPHS = 32
 
@@ -104,6 +106,8 @@ class Traced:
 
     def _build(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Executable:
         with contained(runs_model=True):
+            if (model := trained_module(self._session.model)) is not None:
+                name_modules(module.graph, model)
             return self._graph(module, inputs, self._session, self._options)
 
     def _put_first(self, tracer: Tracer[Executable]) -> None:
