@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 from autoremat.solve.problem import Problem
+from autoremat.undo import undoing
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,11 @@ def current_reserve() -> Reserve:
 
 @contextlib.contextmanager
 def reserving(reserve: Reserve) -> Iterator[None]:
-    token = _current.set(reserve)
-    try:
+    with undoing(_current.set, _current.get()):
+        _current.set(reserve)
         yield
-    finally:
-        _current.reset(token)
+
+
+def reserve_instead(reserve: Reserve) -> None:
+    """Replace the reserve of the `reserving` block that is open."""
+    _current.set(reserve)

@@ -37,14 +37,7 @@ def no_internal_errors(caplog):
 @pytest.fixture
 def recorded(monkeypatch):
     """Makes every step take the recorded path."""
-    from autoremat.errors import Untraceable
-    from autoremat.run.traced import Traced
-
-    def refuse(*_):
-        raise Untraceable("the test says so")
-
-    monkeypatch.setattr(Traced, "__call__", refuse)
-    monkeypatch.setattr(Traced, "plan", refuse)
+    monkeypatch.setattr("autoremat.run.runner._obstacle", lambda _: "the test says so")
 
 
 @pytest.fixture(params=["default", "recorded"])

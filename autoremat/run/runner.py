@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,13 +15,22 @@ import torch
 from torch import nn
 
 from autoremat import _torch
+from autoremat.deferred import (
+    Deferral,
+    DeferringGraph,
+    DeferringRecorded,
+    HeadSteps,
+    Watched,
+    flush,
+)
 from autoremat.errors import Untraceable
 from autoremat.options import Options
 from autoremat.plan import Plan
-from autoremat.recorded import Recorded
 from autoremat.recorded.sharding import is_sharded
+from autoremat.run.evaluation import Evaluation
 from autoremat.run.session import Session
 from autoremat.run.traced import Traced
+from autoremat.undo import undoing
 
 log = logging.getLogger(__name__)
 
@@ -34,44 +45,55 @@ class Runner:
         self.session = Session(
             model, options.budget, options.stand_in, options.saved, options.manual
         )
-        self.recorded = Recorded(self.session, forward)
-        self.traced = Traced(self.session, forward, options, fallback=self.recorded.plan)
-        self._forward, self._compile = forward, options.compile
+        steps = HeadSteps(options)
+        self._deferral = Deferral(self.session, steps)
+        self._evaluation = Evaluation(self.session, forward, options, steps)
+        self.recorded = DeferringRecorded(Watched(self._deferral, forward, options.exact))
+        graph = functools.partial(DeferringGraph, self._deferral)
+        self.traced = Traced(self.session, forward, options, graph, self.recorded.plan)
+        self._compile = options.compile
 
     def run(self, args: Any, kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return self._forward(*args, **kwargs)
-        output = self._either(self.traced, self.recorded, args, kwargs)
+        flush(self._deferral)
+        flush(self._evaluation.deferral)
+        with _inside():
+            if not torch.is_grad_enabled():
+                return self._evaluation.run(args, kwargs, _obstacle(self.session) is None)
+            output = self._either(self.traced, self.recorded, args, kwargs)
+        self._evaluation.trained(args, kwargs)
         self.session.stats.steps += 1
         return output
 
     def plan(self, args: Any, kwargs: Any) -> Plan:
-        with torch.enable_grad():
+        with _inside(), torch.enable_grad():
             return self._either(self.traced.plan, self.recorded.plan, args, kwargs)
 
     def _either(self, traced: Any, recorded: Any, args: Any, kwargs: Any) -> Any:
-        entered = inside_a_step.set(True)
+        if obstacle := _obstacle(self.session):
+            return recorded(args, kwargs, self._notes(obstacle))
         try:
-            if obstacle := _obstacle(self.session):
-                return recorded(args, kwargs, self._notes(obstacle))
-            try:
-                return traced(args, kwargs)
-            except Untraceable as refusal:
-                log.debug("the step does not trace whole", exc_info=True)
-                reason, attempted = str(refusal), refusal.__cause__ is not None
-            if attempted:  # Dynamo's garbage holds every calling frame, and so this step's outputs
-                gc.collect()
-            result = recorded(args, kwargs, self._notes(reason))  # raises what the model raises
-            self.traced.give_up(reason)
-            return result
-        finally:
-            inside_a_step.reset(entered)
+            return traced(args, kwargs)
+        except Untraceable as refusal:
+            log.debug("the step does not trace whole", exc_info=True)
+            reason, attempted = str(refusal), refusal.__cause__ is not None
+        if attempted:  # Dynamo's garbage holds every calling frame, and so this step's outputs
+            gc.collect()
+        result = recorded(args, kwargs, self._notes(reason))  # raises what the model raises
+        self.traced.give_up(reason)
+        return result
 
     def _notes(self, reason: str) -> tuple[str]:
         note = f"Recorded as it runs, because it does not trace whole: {reason}."
         if self._compile:
             warnings.warn(f"autoremat keeps the budget but compiles nothing. {note}", stacklevel=1)
         return (note,)
+
+
+@contextlib.contextmanager
+def _inside() -> Iterator[None]:
+    with undoing(), undoing(inside_a_step.set, inside_a_step.get()):
+        inside_a_step.set(True)
+        yield
 
 
 def _obstacle(session: Session) -> str | None:

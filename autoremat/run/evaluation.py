@@ -1,0 +1,120 @@
+"""Runs the calls that are made without gradients, inside the budget of the training step."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from autoremat.budget import Budget
+from autoremat.deferred import Deferral, DeferringGraph, FitsAnyway, HeadSteps, Watched
+from autoremat.errors import BudgetError, Untraceable
+from autoremat.options import Options
+from autoremat.plan import Plan
+from autoremat.recorded.inputs import Inputs, contents
+from autoremat.run.session import Session
+from autoremat.run.traced import Traced
+
+log = logging.getLogger(__name__)
+
+_DATA = Tensor, type(None), bool, int, float, str
+_FEWEST_TOKENS = 512  # in a call with a cache. With fewer, it is one step of decoding
+_MOST_PEAKS = 32
+
+
+class Evaluation:
+    """A call runs the original code if it is known to fit, and is traced and chunked if not.
+
+    Only a budget that was given as a size is grounds for refusing one. The others describe the
+    training step, so a call that cannot keep to them runs at its lowest peak.
+    """
+
+    def __init__(
+        self, training: Session, forward: Callable[..., Any], options: Options, steps: HeadSteps
+    ) -> None:
+        options = replace(options, saved=None, manual=None, compile=False, offload=False)
+        self._training, self._forward, self._budget = training, forward, options.budget
+        self._session = Session(training.model, Budget("min"), options.stand_in)
+        self.deferral = Deferral(self._session, steps, strict=options.budget.kind == "bytes")
+        graph = functools.partial(DeferringGraph, self.deferral)
+        self._traced = Traced(self._session, forward, options, graph)
+        self._watched = Watched(self.deferral, forward, options.exact)
+        self._peaks: deque[tuple[Inputs, int]] = deque(maxlen=_MOST_PEAKS)
+        """Of calls that the original code has run, or would."""
+        self._noted: Plan | None = None
+
+    def trained(self, args: Any, kwargs: Any) -> None:
+        """Note the latest training step's unplanned peak, which no call of its size exceeds."""
+        if (plan := self._training.latest) is not None and plan is not self._noted:
+            self._noted = plan
+            self._peaks.append((Inputs.of(args, kwargs), plan.baseline_peak_bytes))
+
+    def run(self, args: Any, kwargs: Any, traceable: bool) -> Any:
+        latest, planner = self._training.latest, self._session.planner
+        budget_bytes = self._training.planner.budget_bytes or (latest and latest.budget_bytes)
+        planner.budget_bytes = budget_bytes or None
+        leaves = list(contents((args, kwargs)))
+        if not all(isinstance(x, _DATA) for x in leaves):  # a key-value cache, say
+            first = next((x for x in leaves if isinstance(x, Tensor)), None)
+            decodes = first is not None and first.shape[:2].numel() < _FEWEST_TOKENS
+            return self._forward(*args, **kwargs) if decodes else self._as_written(args, kwargs)
+        if self._fits(inputs := Inputs.of(args, kwargs), planner.budget_bytes):
+            return self._forward(*args, **kwargs)
+        if traceable and budget_bytes:
+            try:
+                return self._planned(args, kwargs)
+            except FitsAnyway as fits:
+                self._peaks.append((inputs, fits.peak_bytes))
+                reason = None
+            except Untraceable as refusal:
+                log.debug("the call does not trace whole", exc_info=True)
+                reason = str(refusal)
+            if reason is None:
+                return self._forward(*args, **kwargs)
+            output = self._as_written(args, kwargs)
+            self._traced.give_up(reason)
+            return output
+        return self._as_written(args, kwargs)
+
+    def _fits(self, inputs: Inputs, budget_bytes: int | None) -> bool:
+        if budget_bytes is None:
+            return self._budget.kind == "share" and self._budget.amount >= 1
+        for known, peak_bytes in self._peaks:
+            if list(map(len, known.sizes)) == list(map(len, inputs.sizes)):
+                growth = _growth(inputs, known)
+                if peak_bytes * max(growth, growth**2) <= budget_bytes:  # as for attention
+                    return True
+        return False
+
+    def _planned(self, args: Any, kwargs: Any) -> Any:
+        try:
+            return self._traced(args, kwargs)
+        except BudgetError as error:
+            if self.deferral.strict:
+                message = f"This call is made without gradients, as in evaluation. {error}"
+                raise BudgetError(message, error.minimum_bytes) from None
+        self._session.planner.budget_bytes = None
+        return self._traced(args, kwargs)
+
+    def _as_written(self, args: Any, kwargs: Any) -> Any:
+        output, room = self._watched(args, kwargs)
+        if room is not None:
+            room.close()
+        return output
+
+
+def _growth(inputs: Inputs, known: Inputs) -> float:
+    """How much larger a call is at most. A size that shrinks does not make up for one that grows."""
+
+    def of_one(new: tuple[int, ...], old: tuple[int, ...]) -> float:
+        ratios = [size / max(1, before) for size, before in zip(new, old, strict=True)]
+        return math.prod([ratio for ratio in ratios if ratio > 1] or ratios)
+
+    pairs = zip(inputs.sizes, known.sizes, strict=True)
+    return max((of_one(*pair) for pair in pairs if pair[0]), default=1.0)

@@ -1,0 +1,139 @@
+"""Work on logits that reduces them token by token runs in chunks, inside the budget."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from language import (
+    LOGITS_BYTES,
+    Language,
+    against_eager,
+    assert_close,
+    cross_entropy,
+    observed,
+    tokens,
+)
+
+import autoremat
+
+
+def own_loss(model, ids):
+    loss, _ = model(ids, ids)
+    (loss / 4).backward()
+    return loss.detach()
+
+
+def callers_loss(model, ids):
+    loss = cross_entropy(model(ids)[:, :-1].contiguous(), ids[:, 1:])
+    loss.backward()
+    return loss.detach()
+
+
+def preferences(model, ids):
+    chosen = model(ids)[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None]).squeeze(-1)
+    good, bad = (chosen * (ids[:, 1:] > 100)).sum(-1).chunk(2)
+    F.softplus(0.01 * (bad - good)).mean().backward()
+    return good.tolist(), bad.tolist()
+
+
+def metrics(model, ids):
+    loss, logits = model(ids, ids)
+    with torch.no_grad():
+        entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
+        right = logits.argmax(-1) == ids
+    logged = entropy.mean().item(), right.sum().item()
+    loss.backward()
+    return logged
+
+
+def added_loss(model, ids):
+    loss, logits = model(ids, ids)
+    (loss + 0.1 * logits.logsumexp(-1).square().mean()).backward()
+
+
+def chosen_rows(model, ids):
+    mask = ids % 3 > 0
+    F.cross_entropy(model(ids)[mask], ids[mask]).backward()
+
+
+def row_by_row(model, ids):
+    logits = model(ids)
+    rows = [row.log_softmax(-1).gather(-1, i[:, None]) for row, i in zip(logits, ids, strict=True)]
+    torch.stack(rows).mean().backward()
+
+
+def read_before_the_loss(model, ids):
+    chosen = model(ids).log_softmax(-1).gather(-1, ids[..., None])
+    lowest = chosen.min().item()
+    seen = chosen.tolist()[0][0]
+    (chosen * chosen.detach().exp()).sum().backward()
+    return lowest, seen
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        *(own_loss, callers_loss, preferences, metrics),
+        *(added_loss, chosen_rows, row_by_row, read_before_the_loss),
+    ],
+)
+def test_logits_are_never_whole(step, capture):
+    assert against_eager(step) < LOGITS_BYTES / 2
+
+
+@pytest.mark.parametrize("step", [own_loss, preferences])
+@pytest.mark.parametrize("budget", ["25%", LOGITS_BYTES // 2])
+def test_a_budget_holds_for_a_tied_and_capped_head(step, budget, capture):
+    assert against_eager(step, budget, Language(tied=True, cap=5.0)) < LOGITS_BYTES
+
+
+@pytest.mark.parametrize("step", [own_loss, callers_loss])
+def test_lengths_may_change(step, capture):
+    batches = [tokens(length=n) for n in (512, 400, 450, 16, 600)]
+    assert against_eager(step, LOGITS_BYTES // 2, batches=batches) < LOGITS_BYTES / 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_each_call_keeps_its_own_autocast(dtype, capture):
+    def step(model, ids):
+        with torch.autocast("cpu", dtype):
+            logits = model(ids)
+        assert logits.dtype == dtype
+        loss = cross_entropy(logits, ids)
+        (1024 * loss).backward()
+        return loss.detach()
+
+    assert against_eager(step, tolerance=3e-2) < LOGITS_BYTES / 2
+
+
+def test_a_teachers_logits_wait_inside_the_students_budget(capture):
+    def distil(teacher):
+        def step(student, ids):
+            with torch.no_grad():
+                taught = teacher(ids).log_softmax(-1)
+            learnt = student(ids).log_softmax(-1)
+            F.kl_div(learnt, taught, log_target=True, reduction="batchmean").backward()
+
+        return step
+
+    plain, budget_bytes = [Language(), Language().requires_grad_(False)], LOGITS_BYTES // 2
+    student, teacher = (autoremat.optimize(copy.deepcopy(x), budget_bytes) for x in plain)
+    eager, _ = observed(plain[0], distil(plain[1]), tokens())
+    for _ in range(2):
+        ours, peak_bytes = observed(student, distil(teacher), tokens())
+        assert_close(ours, eager)
+        assert peak_bytes <= budget_bytes
+
+
+@pytest.mark.parametrize(("budget", "exact"), [("1GiB", False), ("100%", False), ("min", True)])
+def test_logits_are_plain_where_nothing_is_gained(budget, exact, capture):
+    model = autoremat.optimize(Language(), budget, exact=exact)
+    for _ in range(2):
+        assert type(model(tokens())) is torch.Tensor
+
+
+def test_planning_ahead_covers_the_deferred_head(capture):
+    plan = autoremat.analyze(Language(), "min", (tokens(), tokens()))
+    assert plan.peak_bytes < LOGITS_BYTES / 2 < 2 * LOGITS_BYTES < plan.baseline_peak_bytes
+    assert any("deferred" in note for note in plan.notes)
