@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from autoremat.files import write_atomically
+from autoremat.files import TooLarge, read_json_text, require_within_limit, write_atomically
 from autoremat.plan import Plan
 from autoremat.solve.graphfile import GraphRecord
 from autoremat.solve.simulate import simulate
@@ -66,13 +65,17 @@ def plan_json(plan: Plan) -> str:
 
 
 def write_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
-    write_atomically(path, plan_json(plan).encode())
+    data = plan_json(plan).encode()
+    require_within_limit(path, len(data), " as it would be written")
+    write_atomically(path, data)
 
 
 def read_plan(path: str | os.PathLike[str]) -> Plan:
     """Raises `ValueError`, naming the cause, if the file does not hold a valid plan."""
     try:
-        return _parse(_text(path))
+        return _parse(read_json_text(path))
+    except TooLarge:
+        raise
     except UnicodeDecodeError as error:
         raise ValueError(f"Cannot read the plan {path}: it is not JSON text.") from error
     except ValidationError as error:
@@ -84,15 +87,10 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
 def holds_plan(path: str | os.PathLike[str]) -> bool:
     """Whether the file says that it is a plan, of whatever version."""
     try:
-        _Header.model_validate_json(_text(path))
+        _Header.model_validate_json(read_json_text(path))
     except ValueError:
         return False
     return True
-
-
-def _text(path: str | os.PathLike[str]) -> str:
-    data = Path(path).read_bytes()
-    return data.decode(json.detect_encoding(data))
 
 
 def _parse(text: str) -> Plan:

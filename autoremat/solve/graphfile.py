@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import gzip
-import json
 import os
-import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from autoremat.files import write_atomically
+from autoremat.files import TooLarge, read_json_text, require_within_limit, write_atomically
 from autoremat.solve.problem import Op, Problem
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _Bytes = Annotated[int, Field(ge=0, lt=2**50)]
 
 
@@ -55,17 +52,14 @@ class GraphRecord(BaseModel):
 
 def read_graph(path: str | os.PathLike[str]) -> Problem:
     """Raises `ValueError`, naming the cause, if the file does not hold a valid graph."""
-    data = Path(path).read_bytes()
     try:
-        if data.startswith(_GZIP_MAGIC):
-            data = gzip.decompress(data)
-        return GraphRecord.model_validate_json(data.decode(json.detect_encoding(data))).problem()
+        return GraphRecord.model_validate_json(read_json_text(path)).problem()
+    except TooLarge:
+        raise
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "top level"
         raise ValueError(f"{path} is not a graph file: {where}: {first['msg']}") from error
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is not a graph file: damaged gzip data ({error})") from error
     except ValueError as error:
         raise ValueError(f"{path} is not a graph file: {error}") from error
 
@@ -74,6 +68,7 @@ def write_graph(problem: Problem, path: str | os.PathLike[str]) -> None:
     """Write atomically, gzipped if the name ends in `.gz`."""
     record = GraphRecord.model_validate(asdict(problem), strict=False, by_name=True)
     data = record.model_dump_json(by_alias=True).encode()
+    require_within_limit(path, len(data), " as it would be written")
     path = Path(path)
     write_atomically(path, gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
 
