@@ -1,16 +1,24 @@
 # Each target makes the virtual environment first, if need be.
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS := -n auto --maxprocesses 4
+# Python on a GPU, or on the mock one where there is none.
+ON_GPU := PYTHONPATH=tests $(BIN)/python -m mockgpu
 # Bytecode is written on first import, which spares each later process from compiling torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test fuzz lint benchmark
+.PHONY: demo test test-cpu test-cuda fuzz lint benchmark
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
-test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+test: test-cpu test-cuda
+
+test-cpu: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(WORKERS) --dist loadfile
+
+test-cuda: .venv/installed
+	OMP_NUM_THREADS=1 $(ON_GPU) --or-skip -m pytest $(WORKERS) --cuda -m "not card"
 
 fuzz: .venv/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)

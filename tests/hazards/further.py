@@ -266,7 +266,7 @@ def numpy_randomness(wrap):
 
     def noise(x):
         mask = torch.from_numpy(np.random.rand(ROWS, 1).astype(np.float32))
-        return x * (mask + 0.5) * private.uniform(0.8, 1.2) * np.random.beta(8, 1)
+        return x * (mask.to(x.device) + 0.5) * private.uniform(0.8, 1.2) * np.random.beta(8, 1)
 
     return train(stack_with(noise), wrap), private.random()
 

@@ -171,7 +171,7 @@ def unused_and_repeated_draws(wrap: Wrap) -> object:
 @case
 def private_generator(wrap: Wrap) -> object:
     """Noise from the model's own generator is the same in forward and backward."""
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator(torch.empty(0).device).manual_seed(1)
 
     class Noise(nn.Module):
         def forward(self, x: Tensor) -> Tensor:

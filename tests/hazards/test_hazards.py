@@ -1,5 +1,6 @@
 """Every scenario gives eager's results at the lowest peak, whichever way its steps run."""
 
+import mockgpu
 import pytest
 from hazards import further, reported  # noqa: F401 (they file their cases)
 from hazards.harness import CASES, differences, identity
@@ -7,9 +8,17 @@ from hazards.harness import CASES, differences, identity
 import autoremat
 
 ENDS_IN_AN_ERROR = {"saved_input_edited_is_an_error", "saved_output_edited_is_an_error"}
+SHARE_MEMORY_WITH_NUMPY = {"input_refilled_through_numpy", "function_through_numpy"}
+BEYOND_THE_MOCK = {"complex_and_sparse_operands", "packed_sequences", "lstm_with_carried_state"}
 
 
-@pytest.mark.parametrize("name", CASES)
+def marked(name):
+    if mockgpu.ACTIVE and name in BEYOND_THE_MOCK:
+        return pytest.param(name, marks=pytest.mark.skip("the mock has no sparse or RNN values"))
+    return pytest.param(name, marks=[pytest.mark.cpu] if name in SHARE_MEMORY_WITH_NUMPY else [])
+
+
+@pytest.mark.parametrize("name", [*map(marked, CASES)])
 def test_matches_eager(name, capture):
     models = []
 

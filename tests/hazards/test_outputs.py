@@ -178,6 +178,7 @@ def graph_of(model, x, budget, **options):
     return Graph(module, inputs, Session(model, options.budget), options), inputs
 
 
+@pytest.mark.cpu  # the CUDA allocator's margin leaves this small model no room
 def test_a_pass_makes_room_after_its_forward_has_ended(models):
     eager, _, x, budget = models
     expected, _ = observe(eager, x, USES["loss"])
