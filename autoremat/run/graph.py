@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from autoremat.capture import operators
 from autoremat.capture.ambient import Ambient
+from autoremat.capture.exactness import require_eagers_gradients
 from autoremat.capture.joint import Choose, Joint, trace_joint
 from autoremat.capture.outputs import Seeds
 from autoremat.capture.step import EXPECT, Step, needed_for
@@ -49,6 +50,8 @@ class Graph:
         expected: Collection[int] = (),
     ) -> None:
         self.module, self.session, self._options = module, session, options
+        if options.exact:
+            require_eagers_gradients(module)
         joint = self._trace(inputs, lambda outputs: outputs.likely(expected))
         self.step, self.outputs, self.seeds = joint.step, joint.outputs, joint.seeds
         if self.outputs.order:
