@@ -1,0 +1,175 @@
+"""Runs one case in eager and under each kind of plan, and says what differs."""
+
+import contextlib
+import copy
+import itertools
+import traceback
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+import autoremat
+from autoremat._allocator import allocations
+from fuzz.forcing import Variants, logged_errors, recording
+
+ROUNDING = 1e-10  # of the largest gradient, or of an output
+NUDGE, SENSITIVITY = 1e-15, 100
+
+
+class Fault(AssertionError):
+    pass
+
+
+class Unusable(Exception):
+    """Eager itself raises, or has a result that is not finite."""
+
+
+@dataclass
+class Observed:
+    tensors: dict
+    peak_bytes: int
+
+
+def check(case, tally=None):
+    """The description of the first fault, or None. Raises `Unusable`."""
+    trial = _Trial(case, Counter() if tally is None else tally)
+    with logged_errors() as errors:
+        try:
+            trial.run()
+        except Fault as fault:
+            errors.append(str(fault))
+        except Exception:
+            errors.append(f"crash: {traceback.format_exc()}")
+    return f"{trial.where}: {errors[0]}" if errors else None
+
+
+class _Trial:
+    def __init__(self, case, tally):
+        self.case, self.tally, self.where = case, tally, ""
+        self.network, self.steps = case.network(), range(len(case.sizes))
+        self.state = copy.deepcopy(self.network.state_dict())
+        self.inputs = [case.inputs(step) for step in self.steps]
+        self.seeds, self.floor_bytes, self.exact = {}, {}, False
+        try:
+            self.eager = [self._observe(step) for step in self.steps]
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise Unusable(str(error)) from error
+        found = (x for each in self.eager for x in each.tensors.values() if x is not None)
+        if not all(x.isfinite().all() for x in found):
+            raise Unusable("not finite")
+
+    def run(self):
+        if self.case.loss_is_outside:
+            return self._deferring()
+        self._every_variant()
+        if self.case.seed % 4 == 0:
+            self._at("its own choice", self._between())
+        if self.case.seed % 8 == 2:
+            self._at("exact", "min", exact=True)
+        with recording():
+            self._at("recorded", "min")
+            if self.case.seed % 4 == 1:
+                self._at("recorded", self._between())
+        return None
+
+    def _deferring(self):
+        """Work that needs whole logits may be refused. The caller's own tensors have no budget."""
+        for label, capture in ("deferring", contextlib.nullcontext), ("recorded", recording):
+            try:
+                with capture():
+                    self._at(label, "min")
+            except autoremat.BudgetError:
+                self.tally["refusals of whole logits"] += 1
+
+    def _every_variant(self):
+        variants = Variants()
+        autoremat.optimize(self.network, "min")
+        with variants.forced():
+            for step in self.steps:
+                variants.chosen = 0
+                while variants.chosen < variants.count:
+                    self._compare(f"variant {variants.chosen}", step, "min")
+                    variants.chosen += 1
+
+    def _between(self):
+        """A budget in which every step has been seen to fit."""
+        floor_bytes = max(self.floor_bytes.values())
+        spare_bytes = max(each.peak_bytes for each in self.eager) - floor_bytes
+        return floor_bytes + int(self.case.looseness * max(spare_bytes, 0))
+
+    def _at(self, label, budget, exact=False):
+        self.floor_bytes, self.exact = {}, exact
+        autoremat.optimize(self.network, budget, exact=exact)
+        for step in (*self.steps, 0):  # a recorded step runs otherwise once it is known
+            self._compare(label, step, budget)
+
+    def _compare(self, label, step, budget):
+        self.where = f"{label}, budget {budget}, step {step} of sizes {self.case.sizes}"
+        ours, plan = self._observe(step), autoremat.get_plan(self.network)
+        chunked = any("chunks" in note for note in plan.notes)
+        self.tally.update(["steps", plan.capture, *["chunked"] * chunked])
+        other_formula = "prod(" in self.case.source() and plan.capture == "traced"
+        may_round = chunked or other_formula or self.case.loss_is_outside
+        self._require_same(ours.tensors, step, may_round and not self.exact)
+        budget_bytes = plan.budget_bytes if budget == "min" else budget
+        self.floor_bytes[step] = min(budget_bytes, self.floor_bytes.get(step, budget_bytes))
+        if ours.peak_bytes > budget_bytes and not self.case.loss_is_outside:
+            raise Fault(f"overshoot: {ours.peak_bytes} bytes, in a budget of {budget_bytes}")
+
+    def _require_same(self, ours, step, may_round):
+        eager = self.eager[step].tensors
+        for name, wanted in eager.items():
+            if (wanted is None) != (ours[name] is None):
+                raise Fault(f"wrong result: only one of the two has {name}")
+            if wanted is None or torch.equal(ours[name], wanted):
+                continue
+            error = _distance(ours[name], wanted)
+            if not may_round or not wanted.is_floating_point():
+                raise Fault(f"wrong result: {name} is off by {error:.1e}, and should be exact")
+            kin = [x for key, x in eager.items() if key[:4] == name[:4] and x is not None]
+            if not error <= ROUNDING * max(x.abs().max() for x in kin):
+                self._require_ill_conditioned(name, step, error)
+
+    def _require_ill_conditioned(self, name, step, error):
+        """A tie or a cancellation makes eager itself differ as much, if its weights are nudged."""
+        wanted, plain = self.eager[step].tensors[name], self.case.network()
+        for _ in range(4):
+            state = {
+                key: x * (1 + NUDGE * torch.randn_like(x)) if x.is_floating_point() else x
+                for key, x in self.state.items()
+            }
+            nudged = self._observe(step, plain, state).tensors[name]
+            if error <= SENSITIVITY * _distance(nudged, wanted):
+                self.tally["ill-conditioned results"] += 1
+                return
+        raise Fault(f"wrong result: {name} is off by {error:.1e} of {wanted.abs().max():.1e}")
+
+    def _observe(self, step, network=None, state=None):
+        network, inputs = network or self.network, self.inputs[step]
+        network.load_state_dict(state or self.state)
+        network.zero_grad()
+        inputs[0].grad = None
+        torch.manual_seed(step)
+        with allocations(torch.device("cpu")) as changes:
+            outputs = network.afterwards(network(*inputs), *inputs)
+            outputs[0].backward(self._seed(step, outputs[0]))
+        tensors = {
+            "random state": torch.get_rng_state(),
+            **{f"{n}. output": x.detach().clone() for n, x in enumerate(outputs)},
+            **{f"buffer {name}": x.clone() for name, x in network.named_buffers()},
+            **{f"gradient of {name}": x.grad for name, x in network.named_parameters()},
+            "gradient of the input": inputs[0].grad,
+        }
+        return Observed(tensors, max(itertools.accumulate(changes, initial=0)))
+
+    def _seed(self, step, output):
+        """The output's gradient. For a scalar loss, that is the factor by which it is scaled."""
+        if step not in self.seeds:
+            ramp = torch.arange(output.numel()).view(output.shape)
+            self.seeds[step] = self.case.scale * ramp.double().cos()
+        return self.seeds[step]
+
+
+def _distance(ours, eager):
+    return (ours.double() - eager.double()).abs().max().item()
