@@ -2,54 +2,95 @@
 
 Eager's backward pass would pair an edited weight with the activations of the old one. A
 recomputation would make them from the new one, and silently give other gradients.
+
+A checksum adds up a tensor's bytes as integers, in a few separate runs. That is exact, and takes
+one kernel and no copy.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from autoremat import _torch
+from autoremat.capture.ir import Layout
 
-_EDITED = (
-    "A weight or input of shape {shape} has been modified since the forward pass, through `.data` "
-    "or through memory that it shares with NumPy. Recomputation reads it, so change it only after "
-    "the backward pass."
-)
-_STRIDES = (1, 3, 7)  # one sum alone would miss a permutation
+_RUNS = 8
+_PERIOD = 11  # a prime, which the length of few rows is a multiple of
+_WORDS = torch.int64, torch.int32, torch.int16, torch.int8
 
 
 def checksum(storage: UntypedStorage) -> Tensor:
     """A few integers on the storage's device, found without a copy or a wait."""
-    data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    whole = len(data) - len(data) % 8
-    words = data[:whole].view(torch.int64)
-    return torch.stack([data[whole:].sum(), *(words[::step].sum() for step in _STRIDES)])
+    runs = _runs(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+    return torch.cat([each.sum(1, dtype=each.dtype) for each in runs])
 
 
 class Checksums:
-    """Of some storages as they are now. Each comes with the shape by which an error names it."""
+    """Of some tensors as they are now, by number."""
 
-    def __init__(self, storages: Iterable[tuple[UntypedStorage, tuple[int, ...]]]) -> None:
-        self._groups: dict[torch.device, list[tuple[UntypedStorage, tuple[int, ...]]]] = {}
-        for storage, shape in storages:
-            self._groups.setdefault(storage.device, []).append((storage, shape))
-        self._sums = self._take()
-
-    def verify(self) -> None:
-        """Raises `RuntimeError` if one has changed. This waits for each device once."""
-        for device, sums in self._take().items():
-            with _torch.no_function_modes(), _torch.no_dispatch_modes():
-                changed = (sums != self._sums[device]).any(1).tolist()
-            if any(changed):
-                shape = self._groups[device][changed.index(True)][1]
-                raise RuntimeError(_EDITED.format(shape=list(shape)))
-
-    def _take(self) -> dict[torch.device, Tensor]:
+    def __init__(self, tensors: Mapping[int, Tensor]) -> None:
+        groups: dict[object, list[tuple[int, Tensor]]] = defaultdict(list)
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
-            return {
-                device: torch.stack([checksum(storage) for storage, _ in group])
-                for device, group in self._groups.items()
-            }
+            for number, tensor in tensors.items():
+                for runs in _runs(tensor):
+                    groups[runs.device, runs.dtype].append((number, runs))
+            self._groups = [
+                (group, _add_up(group, group[0][1].new_zeros(len(group), _RUNS)))
+                for group in groups.values()
+            ]
+
+    def changed(self) -> set[int]:
+        """This waits for the device."""
+        found = set[int]()
+        with _torch.no_function_modes(), _torch.no_dispatch_modes():
+            for group, sums in self._groups:
+                if sums.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing runs yet
+                    continue
+                rows = zip(group, _add_up(group, sums.clone()).tolist(), sums.tolist(), strict=True)
+                found.update(number for (number, _), now, before in rows if now != before)
+        return found
+
+
+def edited(shape: Sequence[int]) -> RuntimeError:
+    return RuntimeError(
+        f"A weight or input of shape {list(shape)} has been modified since the forward pass, "
+        "through `.data` or through memory that it shares with NumPy. Recomputation reads it, so "
+        "change it only after the backward pass."
+    )
+
+
+def _add_up(group: list[tuple[int, Tensor]], sums: Tensor) -> Tensor:
+    for (_, runs), row in zip(group, sums.unbind(), strict=True):
+        torch.sum(runs, 1, out=row)
+    return sums
+
+
+def _runs(tensor: Tensor) -> list[Tensor]:
+    """Integer views of the tensor's memory, with one run in each row.
+
+    Consecutive runs cover it. Memory that is not PyTorch's alone also gets interleaved ones, which
+    show that nearby rows have changed places, as when NumPy shuffles a batch.
+    """
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    nbytes = tensor.nbytes if tensor.is_contiguous() else Layout.of(tensor).span_bytes
+    dtype = next(dtype for dtype in _WORDS if (start | nbytes) % dtype.itemsize == 0)
+    storage, offset, count = (
+        tensor.untyped_storage(),
+        start // dtype.itemsize,
+        nbytes // dtype.itemsize,
+    )
+
+    def view(length: int, strides: tuple[int, int]) -> Tensor:
+        return tensor.new_empty(0, dtype=dtype).set_(storage, offset, (_RUNS, length), strides)
+
+    step = count // _RUNS
+    if step and (count - step) % 2 == 0:  # in a run of even length, flips of the top bit cancel
+        step -= 1
+    consecutive = view(count - (_RUNS - 1) * step, (step, 1))
+    if storage.resizable():
+        return [consecutive]
+    return [consecutive, view(count // _PERIOD, (1, _PERIOD))]

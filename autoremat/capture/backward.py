@@ -19,11 +19,18 @@ from autoremat.capture.step import INCOMING
 
 def trace_backward(
     outputs: Mapping[int, Tensor], seeds: Seeds, inputs: Sequence[Any], recorder: FakeRecorder
-) -> dict[int, Ref]:
-    """The gradients, by index into `inputs`."""
+) -> tuple[dict[int, Ref], dict[int, int]]:
+    """By index into `inputs`: the gradients, and how many calls came before each was complete."""
     if not seeds.roots:
-        return {}
+        return {}, {}
     wanted = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
+    completed_at: dict[int, int] = {}
+
+    def complete(index: int, _gradient: Tensor) -> None:
+        completed_at[index] = len(recorder.calls)
+
+    for index, tensor in wanted.items():
+        tensor.register_hook(functools.partial(complete, index))
     recorder.forward = False
     roots = [outputs[position] for position in sorted(seeds.roots)]
     incoming = [_incoming(recorder, outputs[at], at) for at in sorted(seeds.roots)]
@@ -32,7 +39,7 @@ def trace_backward(
     with _torch.no_autocast(), torch.autograd.set_multithreading_enabled(False):
         gradients = torch.autograd.grad(roots, list(wanted.values()), incoming, allow_unused=True)
     pairs = zip(wanted, gradients, strict=True)
-    return {index: recorder.ref(gradient) for index, gradient in pairs if gradient is not None}
+    return {index: recorder.ref(x) for index, x in pairs if x is not None}, completed_at
 
 
 def _incoming(recorder: FakeRecorder, like: Tensor, *args: Any) -> Tensor:

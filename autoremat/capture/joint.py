@@ -7,7 +7,7 @@ eager's too.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,6 +44,14 @@ class Joint:
         step, rearranged = (replace(each, outputs=()) for each in (self.step, self.rearranged))
         return replace(self, step=step, rearranged=rearranged)
 
+    def releasing(self, indices: Collection[int]) -> Joint:
+        """For a caller whose hooks free the gradients of these inputs."""
+        if not (released := frozenset(indices).intersection(self.step.gradients)):
+            return self
+        step, rearranged = (replace(x, released=released) for x in (self.step, self.rearranged))
+        lifetimes = self.lifetimes.releasing(step)
+        return replace(self, step=step, rearranged=rearranged, lifetimes=lifetimes)
+
 
 Choose = Callable[[Outputs], Seeds]
 
@@ -53,17 +61,19 @@ def trace_joint(
     inputs: Sequence[Any],
     choose: Choose = Outputs.every,
     relayout: bool = False,
+    swapped: Sequence[int] = (),
 ) -> Joint:
     """Traces a graph of Dynamo's, under the present grad mode and autocast. Raises `Untraceable`.
 
     `choose` says which outputs get gradients. With `relayout`, the rearranged step may keep its
-    images channels-last.
+    images channels-last. The `swapped` inputs get new `.data` between forward and backward, which
+    the step takes as further inputs.
     """
     require_plannable(len(module.graph.nodes))
-    joint = _trace(module, inputs, choose)
+    joint = _trace(module, inputs, choose, swapped)
 
     def alike(changed: fx.GraphModule) -> Step:
-        return _trace(changed, inputs, lambda _: joint.seeds).step
+        return _trace(changed, inputs, lambda _: joint.seeds, swapped).step
 
     tokenwise = by_token(module)
     rearranged = alike(tokenwise) if tokenwise else joint.step
@@ -74,13 +84,16 @@ def trace_joint(
     return replace(joint, rearranged=rearranged)
 
 
-def _trace(module: fx.GraphModule, inputs: Sequence[Any], choose: Choose) -> Joint:
+def _trace(
+    module: fx.GraphModule, inputs: Sequence[Any], choose: Choose, swapped: Sequence[int]
+) -> Joint:
     placeholders = module.graph.find_nodes(op="placeholder")
     examples = [node.meta["example_value"] for node in placeholders]
     recorder = FakeRecorder()
     with _fake_mode(module):
         fakes = [stand_in(example, real) for example, real in zip(examples, inputs, strict=True)]
-        handles = tuple(handle_of(fake, recorder) for fake in fakes)
+        new_data = {index: stand_in(examples[index], inputs[index]).detach() for index in swapped}
+        handles = tuple(handle_of(fake, recorder) for fake in (*fakes, *new_data.values()))
         with recorder:
             results = run_forward(module, fakes, recorder)
             refs = tuple(recorder.ref(x) if isinstance(x, Tensor) else plain(x) for x in results)
@@ -88,13 +101,16 @@ def _trace(module: fx.GraphModule, inputs: Sequence[Any], choose: Choose) -> Joi
             differentiable = _differentiable(results, recorder)
             outputs = Outputs.of(results, fakes)
             seeds = choose(outputs)
-            gradients = trace_backward(differentiable, seeds, fakes, recorder)
+            for index, data in new_data.items():
+                fakes[index].data = data
+            gradients, completed_at = trace_backward(differentiable, seeds, fakes, recorder)
             freed_at = dict(recorder.freed_at)
-    pairs = zip(handles, inputs, strict=True)
+    pairs = zip(handles, (*inputs, *(inputs[index] for index in swapped)), strict=True)
+    names = input_names(placeholders)
     saved = (value for call in recorder.calls[turn:] for value in call.reads)
     step = Step(
         inputs=handles,
-        input_names=input_names(placeholders),
+        input_names=(*names, *(f"{names[index]}_now" for index in swapped)),
         calls=tuple(recorder.calls),
         outputs=refs,
         gradients=gradients,
@@ -105,7 +121,8 @@ def _trace(module: fx.GraphModule, inputs: Sequence[Any], choose: Choose) -> Joi
         saved=frozenset(saved if seeds.roots else (x for x in handles if isinstance(x, Value))),
     )
     _require_known_externals(step)
-    return Joint(step, Lifetimes.of(step, freed_at, recorder.checkpoints), step, outputs, seeds)
+    lifetimes = Lifetimes.of(step, freed_at, recorder.checkpoints, completed_at)
+    return Joint(step, lifetimes, step, outputs, seeds)
 
 
 def _fake_mode(module: fx.GraphModule) -> _torch.FakeTensorMode:

@@ -44,6 +44,8 @@ class Step:
     outputs: tuple[Any, ...] = ()
     gradients: Mapping[int, Ref] = field(default_factory=dict)
     """By index into `inputs`."""
+    released: frozenset[int] = frozenset()
+    """The inputs whose gradients a hook frees as soon as it gets them."""
     bystanders: tuple[int, ...] = ()
     """Differentiable outputs from which no gradient is expected, such as logits beside a loss."""
     constants: Mapping[Value, Tensor] = field(default_factory=dict)

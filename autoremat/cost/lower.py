@@ -16,6 +16,7 @@ from autoremat.capture.step import INCOMING, ROWS, START, Fused, Loop, Step, eva
 from autoremat.cost.costs import Cost, Costs
 from autoremat.cost.externals import Protection, protect
 from autoremat.cost.kernel import Kernel
+from autoremat.cost.releases import releases
 from autoremat.cost.rescale import rescale
 from autoremat.reserve import NO_RESERVE, Reserve
 from autoremat.rewrite.inplace import overwritable
@@ -151,15 +152,18 @@ class Lowering:
         self._oversized = {call: cost for call, cost in self._costs.items() if cost.surplus_bytes}
         # A result written over one of these would hold on to memory that is not its own.
         spared = {call.makes[0] for call in self.step.calls if call.func is INCOMING}
-        oversized = self._surplus({})
+        oversized, released = self._surplus({}), releases(self.step)
+        freed = set[Value]().union(*released.values())
+        spared |= freed
 
         def op(call: Call, cost: Cost) -> Op:
             targets = (v for v in overwritable(call) if call.writes or v not in oversized)
+            awaited = (v for v in released.get(call, ()) if v not in (*call.reads, *call.makes))
             return Op(
                 name=call.func.__name__ if call in self.kernels else call.func.name,
                 module=call.module,
                 forward=call.forward,
-                inputs=tuple(ids[value] for value in call.reads if not value.external),
+                inputs=tuple(ids[value] for value in (*call.reads, *awaited) if not value.external),
                 outputs=tuple(ids[value] for value in call.makes if not value.external),
                 seconds=cost.seconds,
                 workspace_bytes=cost.workspace_bytes,
@@ -172,7 +176,7 @@ class Lowering:
         self._unreserved = Problem(
             tensor_bytes=tuple(self._tensor_bytes(self.sizes)),
             ops=tuple(op(call, cost) for call, cost in self._costs.items()),
-            results=tuple(ids[value] for value in self.step.results),
+            results=tuple(ids[value] for value in self.step.results if value not in freed),
             reserved_bytes=self._copied_bytes(self.sizes),
         )
         return self._reserve.added_to(self._unreserved)

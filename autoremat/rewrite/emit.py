@@ -72,8 +72,13 @@ class Emitter:
         node.meta.update(self._labels)
         return node
 
-    def run(self, call: Call, overwritten: Value | None = None) -> None:
-        """Emit `call`, which may destroy the value `overwritten` and no other."""
+    def run(
+        self, call: Call, overwritten: Value | None = None, through: Sequence[Any] = ()
+    ) -> None:
+        """Emit `call`, which may destroy the value `overwritten` and no other.
+
+        With `through=(f, x)`, the code is `f(x, operator, *its arguments)`.
+        """
         self._labels = {"module": call.module, "source": call.source}
         func, kwargs = call.func, call.kwargs
         if overwritten is not None and not call.writes:
@@ -84,7 +89,8 @@ class Emitter:
                 self.tensors[old] = self.node(aten.clone.default, tensor)
 
         args, kwargs = map_operands(self.operand, (call.args, kwargs))
-        result = self.node(func, *args, **kwargs)
+        head = (operator.call, *through, func) if through else (func,)
+        result = self.node(*head, *args, **kwargs)
 
         for old, new in call.writes:
             self.tensors[new] = self.tensor(old)

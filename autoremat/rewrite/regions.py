@@ -19,7 +19,7 @@ from torch import Tensor, fx
 
 from autoremat.capture import operators
 from autoremat.capture.ir import Call, Ref, Value, map_operands
-from autoremat.capture.step import INCOMING, Loop
+from autoremat.capture.step import INCOMING, Fused, Loop
 from autoremat.cost.lower import Lowering
 from autoremat.offload.splice import Splicer
 from autoremat.offload.transfers import Transfer
@@ -32,6 +32,8 @@ from autoremat.solve.simulate import simulate, unplanned
 _REGIONS = 32  # so that about 3% of the gradients wait to be handed over, at most
 
 PARTS = "parts"
+DRAWS = "draws"
+"""The key of the `Draws` through which the forward pass's random operators run."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Program:
     kept_outputs: tuple[int, ...]
     """The outputs that the backward pass reads, and that therefore must not change."""
     constants: tuple[Tensor, ...]
+    rereads: frozenset[int]
+    """The inputs that it reads at another time than eager does, by index."""
 
     @property
     def code(self) -> str:
@@ -82,7 +86,7 @@ def rewrite(
     exported: bool = False,
 ) -> Program:
     """An `exported` program cannot be planned again for other outputs, and so serves any subset:
-    `kept["given"]` is the set of those whose gradients are not zeros."""
+    `kept["given"]` is the set of those whose gradients are not zeros. It needs no `Draws`."""
     return _Rewriter(lowering, schedule, Splicer(transfers, lowering.values), exported).program()
 
 
@@ -91,6 +95,7 @@ class _Rewriter:
         self, lowering: Lowering, schedule: Schedule, splicer: Splicer, exported: bool
     ) -> None:
         self.lowering, self.step, self.splicer = lowering, lowering.step, splicer
+        self.exported = exported
         self.calls = [self.step.calls[index] for index in schedule]
         self.turn = sum(call.forward for call in self.step.calls)
         self.runs = Counter(self.calls)
@@ -107,7 +112,8 @@ class _Rewriter:
         }
         self.slots = self._input_slots()
         self.keys = {value: f"t{index}" for index, value in enumerate(values)}
-        self.state_keys = {call: f"random{index}" for index, call in enumerate(self.step.calls)}
+        random = (call for call in self.step.calls if call.forward and operators.is_random(call))
+        self.draws = {call: number for number, call in enumerate(random)}
         self.bodies: dict[Call, fx.GraphModule] = {}
         self.last_reads = {
             self.slots.get(value, value): at
@@ -137,9 +143,19 @@ class _Rewriter:
             )
         )
         incoming = {c.args[0]: self.keys[c.makes[0]] for c in self.calls if c.func is INCOMING}
-        return Program(
-            forward, backward, incoming, kept_outputs, tuple(self.step.constants.values())
+        constants = tuple(self.step.constants.values())
+        return Program(forward, backward, incoming, kept_outputs, constants, self._rereads())
+
+    def _rereads(self) -> frozenset[int]:
+        """Loops and the fused kernels of the backward pass recompute inside themselves."""
+        calls = (
+            self._call_at(at)
+            for at, call in enumerate(self.calls)
+            if self._is_replay(at)
+            or isinstance(call.func, Loop)
+            or (isinstance(call.func, Fused) and not call.forward)
         )
+        return frozenset(self.slots[v] for call in calls for v in call.reads if v.external)
 
     def _input_slots(self) -> dict[Any, int]:
         handles = enumerate((*self.step.inputs, *self.step.constants))
@@ -177,7 +193,7 @@ class _Rewriter:
         for rank, (at, index) in enumerate(ready, start=1):
             waiting.append(index)
             waiting_bytes += sizes[self.step.gradients[index].value]
-            if waiting_bytes >= share or rank == len(ready):
+            if waiting_bytes >= share or rank == len(ready) or index in self.step.released:
                 end = len(self.calls) if at == ready[-1][0] else at + 1
                 ends[end] = (*ends.get(end, ()), *waiting)
                 self.delivered_at |= {self.step.gradients[i].value: end - 1 for i in waiting}
@@ -224,7 +240,7 @@ class _Rewriter:
         first_copies = {
             v: emitter.tensor(v) for v in made if replay and self._is_held_result(v, at)
         }
-        if operators.is_random(call) and self.runs[self.calls[at]] > 1:
+        if self.calls[at] in self.draws:
             self._run_random(emitter, kept, at)
         elif call.func is not INCOMING:
             self._run_plain(emitter, call, self.overwritten.get(at))
@@ -245,14 +261,19 @@ class _Rewriter:
         return value in self.results and self.live[value] >= at
 
     def _run_random(self, emitter: Emitter, kept: fx.Node, at: int) -> None:
-        call = self._call_at(at)
-        device, key = call.makes[0].layout.device, self.state_keys[self.calls[at]]
-        state = emitter.node(get_random_state, device)
+        call, overwritten = self._call_at(at), self.overwritten.get(at)
+        device, number = call.makes[0].layout.device, self.draws[self.calls[at]]
+        if not self.exported:
+            draws = emitter.node(operator.getitem, kept, DRAWS)
+            return emitter.run(call, overwritten, through=(draws, number, device))
+        if self.runs[self.calls[at]] == 1:
+            return emitter.run(call, overwritten)
+        state, key = emitter.node(get_random_state, device), f"random{number}"
         if not self._is_replay(at):
             emitter.node(operator.setitem, kept, key, state)
-            return emitter.run(call, self.overwritten.get(at))
+            return emitter.run(call, overwritten)
         emitter.node(set_random_state, device, emitter.node(operator.getitem, kept, key))
-        emitter.run(call, self.overwritten.get(at))
+        emitter.run(call, overwritten)
         emitter.node(set_random_state, device, state)
         return None
 

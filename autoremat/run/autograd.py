@@ -27,11 +27,11 @@ def join(state: Pass, results: list[Any]) -> list[Any]:
 
     Of the nodes that are ready, the engine runs the newest. So they are made in reverse.
     """
-    outputs = state.graph.outputs
+    outputs, live = state.graph.outputs, state.inputs.live
     start = results[outputs.order[-1]].new_empty(0)
     chains: dict[frozenset[int], Tensor] = {}
     for trainers, indices in reversed(state.prepared.runnable.deliveries):
-        inputs = [state.live[index] for index in indices]
+        inputs = [live[index] for index in indices]
         chains[trainers] = _DeliveryNode.apply(state, indices, chains.get(trainers, start), *inputs)
     tokens: dict[int, list[Tensor]] = {position: [] for position in outputs.order}
     for trainers, token in chains.items():
@@ -75,6 +75,7 @@ class _OutputNode(torch.autograd.Function):
         return results[position].detach()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         links = ctx.saved_tensors  # raises autograd's own error if the graph has been freed
         ctx.state.backward().arrive(ctx.position, gradient)
@@ -88,6 +89,7 @@ class _InnerNode(torch.autograd.Function):
         return copies[0].new_empty(0)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, _token: Tensor) -> tuple[Tensor | None, ...]:
         parts = ctx.state.backward().toward(ctx.position, ctx.hooks.may_look())
         return None, None, None, *parts, *[None] * (ctx.uses - len(parts))
@@ -102,5 +104,7 @@ class _DeliveryNode(torch.autograd.Function):
         return token.new_empty(0)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, token, *ctx.state.backward().gradients(ctx.indices)
+        gradients = ctx.state.backward().deliver(ctx.indices, token)
+        return None, None, token.new_empty(0), *gradients

@@ -6,12 +6,15 @@ the program stops at each such output, and goes on with what autograd hands back
 
 Work starts at the first demand for a gradient. If a gradient comes that the program does not take,
 it starts over with one that does.
+
+A zero-bubble pipeline splits the pass in two. It asks for the input's gradient, and holds on to the
+tokens that the delivery nodes got. Later it starts from those nodes, for the weights' gradients.
 """
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,15 +23,24 @@ from torch import Tensor
 from autoremat import _autograd, _torch
 from autoremat.capture.outputs import Seeds
 from autoremat.errors import Untraceable
-from autoremat.run.executors import Executor, PlannedExecutor, UnplannedExecutor
+from autoremat.run.executors import AutogradExecutor, Executor, PlannedExecutor
 
 if TYPE_CHECKING:
     from autoremat.run.passes import Pass
 
 
+@dataclass
+class Receipt:
+    """What a delivery node returned. It lives as long as the token that the node got."""
+
+    backward: Backward
+    gradients: Sequence[Tensor | None]
+
+
 class Backward:
     def __init__(self, state: Pass) -> None:
         self._state, self._outputs = state, state.graph.outputs
+        self.retained = _autograd.retains_graph()
         self.arrived: set[int] = set()
         """The outputs whose nodes have run."""
         self._given: dict[int, Tensor] = {}
@@ -37,6 +49,7 @@ class Backward:
         self._handed: set[int] = set()
         """The outputs whose gradients include the part from inside the step."""
         self._executor: Executor | None = None
+        self._delivered: set[tuple[int, ...]] = set()
 
     @property
     def kept(self) -> dict[str, Any]:
@@ -62,7 +75,23 @@ class Backward:
             self._handed.add(position)
         return parts
 
-    def gradients(self, indices: Sequence[int]) -> Sequence[Tensor | None]:
+    def deliver(self, indices: tuple[int, ...], token: Tensor) -> Sequence[Tensor | None]:
+        """The gradients of these inputs, for the node that was called with `token`."""
+        receipts = self._state.receipts
+        if not self.arrived:
+            if receipt := receipts.get(indices):
+                earlier = receipt.backward
+                self._executor, self._delivered = earlier._executor, earlier._delivered
+                return receipt.gradients
+            if self._executor is None or indices in self._delivered:
+                raise RuntimeError(_FROM_INSIDE)
+        gradients = self._gradients(indices)
+        self._delivered.add(indices)
+        if self.retained:
+            receipts[indices] = token.receipt = Receipt(self, gradients)  # type: ignore[attr-defined]
+        return gradients
+
+    def _gradients(self, indices: Sequence[int]) -> Sequence[Tensor | None]:
         if self._executor is None:
             if not self._given:
                 return [None] * len(indices)
@@ -74,20 +103,20 @@ class Backward:
     def _start(self, stops: set[int]) -> Executor:
         state, given = self._state, self._given
         seeds = Seeds(frozenset(given.keys() - self._handed), frozenset(stops | self._handed))
-        if not torch.is_grad_enabled() and not any(map(_torch.is_batched, given.values())):
-            try:
-                return PlannedExecutor(state, seeds, given)
-            except Untraceable as refusal:
-                state.graph.refusal = str(refusal)
-                warnings.warn(_UNPLANNED.format(refusal), stacklevel=1)
-        return UnplannedExecutor(state, seeds, given)
+        if torch.is_grad_enabled() or any(map(_torch.is_batched, given.values())):
+            return AutogradExecutor(state, seeds, given, recorded=False)
+        try:
+            return PlannedExecutor(state, seeds, given)
+        except Untraceable as refusal:
+            state.graph.refusal = str(refusal)
+        return AutogradExecutor(state, seeds, given, recorded=True)
 
     def _awaits_outputs(self) -> bool:
         nodes = (ref() for at, ref in self._state.nodes.items() if at not in self.arrived)
         return any(node is not None and _autograd.will_run(node) for node in nodes)
 
 
-_UNPLANNED = (
-    "This backward pass runs outside the budget: a gradient reached an output that had none "
-    "before, and {}. Later steps are recorded, and keep the budget."
+_FROM_INSIDE = (
+    "This backward pass starts from a node inside a step that autoremat has planned. Start it from "
+    "the model's outputs, or with the gradients that the node got in a pass with retain_graph=True."
 )

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 import traceback
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from autoremat import _torch
 from autoremat.capture.outputs import Seeds
@@ -39,9 +39,9 @@ class PlannedExecutor:
     """Runs backward regions, as far as each demand needs."""
 
     def __init__(self, state: Pass, seeds: Seeds, given: Mapping[int, Tensor]) -> None:
-        self._state, (self._prepared, self.kept) = state, state.resume(seeds)
+        self._state, self._saved = state, state.inputs
+        self._prepared, self.kept, self._inputs = state.resume(seeds)
         self._program = program = self._prepared.runnable.program
-        self._inputs = [*state.inputs, *program.constants]
         self._regions = deque(program.backward)
         self._due = {index for region in program.backward for index in region.delivers}
         self._found: dict[int, Tensor] = {}
@@ -80,7 +80,7 @@ class PlannedExecutor:
                 self._passed.add(position)
             self._feed(position, self._totals.pop(position, None))
         region, stats = self._regions.popleft(), self._state.graph.session.stats
-        self._state.require_unchanged(region)
+        self._saved.require_unchanged(region.reads)
         stats.regions_recomputed += region.recomputed_ops > 0
         stats.ops_recomputed += region.recomputed_ops
         gradients = run_region(region, self.kept, self._inputs)
@@ -97,17 +97,20 @@ class PlannedExecutor:
         self.kept[self._program.incoming[position]] = gradient
 
 
-class UnplannedExecutor:
+class AutogradExecutor:
     """Runs the whole step again under autograd, as `create_graph=True` and batched gradients need.
 
+    So does a backward pass that cannot be traced, which keeps to the budget by being `recorded`.
     It cannot stop, so it counts on each stop's gradient coming back as it was sent.
     """
 
-    def __init__(self, state: Pass, seeds: Seeds, given: Mapping[int, Tensor]) -> None:
+    def __init__(
+        self, state: Pass, seeds: Seeds, given: Mapping[int, Tensor], recorded: bool
+    ) -> None:
         self.kept: dict[str, Any] = {}
         create_graph = torch.is_grad_enabled()
         state.shed()
-        wanted, outputs = _forward_again(state)
+        wanted, outputs = _forward_again(state, seeds.roots | seeds.stops, recorded)
         for position in seeds.stops.intersection(given):
             outputs[position].register_hook(_Replacement(given[position]))
         stops = sorted(seeds.stops.difference(given))
@@ -144,16 +147,39 @@ class _Replacement:
         return self._gradients.pop() if self._gradients else None
 
 
-def _forward_again(state: Pass) -> tuple[dict[int, Tensor], Sequence[Any]]:
-    """The outputs, from aliases of the inputs: no hook fires, and no input leads to another."""
-    graph, forward = state.graph, state.prepared.runnable.program.forward
-    with torch.enable_grad(), _torch.no_vmap(), state.as_at_first(forward) as inputs:
+def _forward_again(
+    state: Pass, positions: Collection[int], recorded: bool
+) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    """Aliases of the inputs, and some outputs from them. No hook fires on an alias."""
+    graph, saved = state.graph, state.inputs
+    reads = state.prepared.runnable.program.forward.reads
+    saved.require_same_contents(reads)
+    inputs, swapped = saved.for_rerun(reads), saved.swapped()
+
+    def forward() -> dict[int, Tensor]:
+        with state.draws.repeated():
+            outputs = _WithoutCheckpoints(graph.module).run(*inputs)
+        return {position: outputs[position] for position in positions}
+
+    with graph.ambient.restored(), _torch.no_vmap():
+        for index in swapped:
+            inputs[index] = inputs[index].detach()
         for index in graph.outputs.trainers:
-            live, edited = state.live[index], state.changed(index)
-            inputs[index] = inputs[index] + (live - live.detach()) if edited else live.view_as(live)
-        with graph.ambient.restored():
-            outputs = graph.module(*inputs)
+            alias = saved.live[index].view_as(saved.live[index])
+            alias.data, inputs[index] = inputs[index], alias
+        outputs = state.terms.recorded(forward, state.outside_bytes()) if recorded else forward()
+    for index in swapped:
+        inputs[index].data = saved.present(index)
     return {index: inputs[index] for index in graph.outputs.trainers}, outputs
+
+
+class _WithoutCheckpoints(fx.Interpreter):
+    """The model's own checkpoints would draw their random numbers anew."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.higher_order.tag_activation_checkpoint:
+            return _WithoutCheckpoints(args[0]).run(*args[1:])
+        return target(*args, **kwargs)
 
 
 def run_region(region: Region, kept: dict[str, Any], inputs: Sequence[Any]) -> Any:

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 from torch import Tensor, fx
 
+from autoremat.budget import Budget
 from autoremat.capture import operators
 from autoremat.capture.ambient import Ambient
 from autoremat.capture.exactness import require_eagers_gradients
 from autoremat.capture.joint import Choose, Joint, trace_joint
-from autoremat.capture.outputs import Seeds
+from autoremat.capture.own_errors import contained
 from autoremat.capture.step import EXPECT, Step, needed_for
 from autoremat.cost.lower import Sizes
 from autoremat.errors import Untraceable
+from autoremat.gradient_hooks import frees_gradient, has_gradient_hook
 from autoremat.options import Options
 from autoremat.plan import Plan
+from autoremat.recorded import Reach, Recorded
 from autoremat.reserve import Reserve, current_reserve, reserving
 from autoremat.rewrite.regions import straight_line
 from autoremat.rewrite.tidy import has_effect
 from autoremat.run.passes import Pass
-from autoremat.run.programs import Prepared, Programs
+from autoremat.run.programs import Prepared, Programs, Usage
 from autoremat.run.session import Session, Weights
 
 _NEGLIGIBLE_BYTES = 4 << 10  # a few scalars, for which every plan's margin has room
@@ -65,57 +68,69 @@ class Graph:
         handles = enumerate(self.step.inputs)
         self._symbols = {i: x for i, x in handles if isinstance(x, sympy.Symbol)}
         self._weights = Weights.of(session.model, [x for x in inputs if isinstance(x, Tensor)])
-        self._programs = {self.seeds: self._planning(joint)}
-        self._reruns: dict[Seeds, Programs] = {}
+        self._joints = {Usage(self.seeds): joint}
+        self._programs: dict[tuple[Usage, bool], Programs] = {}
+        self.leaves = [index for index in self.outputs.trainers if inputs[index].is_leaf]
+        self.passes = 0
+        self.has_rerun = False
+        """Whether a backward pass has had to run the whole forward pass again."""
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return self.start(inputs)[0]
 
     def start(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Pass]:
         """Runs the forward pass. Returns its outputs, and what it keeps for the backward pass."""
-        sizes = self._sizes(inputs)
-        prepared = self._prepared(inputs, sizes)
-        terms = Terms(self, sizes, current_reserve(), self.session.planner.budget_bytes)
-        state = Pass(terms, prepared, inputs)
-        return state.forward(), state
+        sizes, usage = self._sizes(inputs), self._usage(inputs)
+        prepared = self._prepared(inputs, sizes, usage)
+        terms = Terms(self, sizes, usage, current_reserve(), self.session.planner.budget_bytes)
+        state = Pass(terms, prepared)
+        outputs = state.forward(inputs)
+        self.passes += 1
+        return outputs, state
 
     def plan(self, inputs: Sequence[Any]) -> Plan:
-        return self._prepared(inputs, self._sizes(inputs), fastest=True).plan
+        return self._prepared(inputs, self._sizes(inputs), self._usage(inputs), fastest=True).plan
 
     def baseline_peak_bytes(self, inputs: Sequence[Any]) -> int:
         """The peak of the unplanned step. Nothing is measured or solved."""
-        return self.programs(self.seeds, inputs).baseline_peak_bytes(self._sizes(inputs))
+        programs = self.programs(self._usage(inputs), inputs)
+        return programs.baseline_peak_bytes(self._sizes(inputs))
 
-    def programs(self, seeds: Seeds, inputs: Sequence[Any]) -> Programs:
-        if seeds not in self._programs:
-            with self.session.planning(), self.ambient.restored():
-                self._programs[seeds] = self._planning(self._trace(inputs, lambda _: seeds))
-        return self._programs[seeds]
+    def programs(self, usage: Usage, inputs: Sequence[Any], rerun: bool = False) -> Programs:
+        """For a `rerun`, their forward pass serves only the backward pass."""
+        if (found := self._programs.get((usage, rerun))) is None:
+            joint = self._joint(usage._replace(released=()), inputs).releasing(usage.released)
+            joint = joint.backward_only() if rerun else joint
+            found = Programs(joint, self.session, self._options, self._weights)
+            self._programs[usage, rerun] = found
+        return found
 
-    def reruns(self, seeds: Seeds, inputs: Sequence[Any]) -> Programs:
-        """Programs whose forward pass serves only the backward pass."""
-        if seeds not in self._reruns:
-            joint = self.programs(seeds, inputs).joint
-            self._reruns[seeds] = self._planning(joint.backward_only())
-        return self._reruns[seeds]
+    def _joint(self, usage: Usage, inputs: Sequence[Any]) -> Joint:
+        if usage not in self._joints:
+            with self.session.planning(), self.ambient.restored(), contained():
+                self._joints[usage] = self._trace(inputs, lambda _: usage.seeds, usage.swapped)
+        return self._joints[usage]
 
-    def _trace(self, inputs: Sequence[Any], choose: Choose) -> Joint:
-        return trace_joint(self.module, inputs, choose, relayout=self._options.compile)
+    def _trace(self, inputs: Sequence[Any], choose: Choose, swapped: Sequence[int] = ()) -> Joint:
+        return trace_joint(self.module, inputs, choose, self._options.compile, swapped)
 
-    def _planning(self, joint: Joint) -> Programs:
-        return Programs(joint, self.session, self._options, self._weights)
+    def _usage(self, inputs: Sequence[Any]) -> Usage:
+        hooked = tuple(index for index in self.leaves if has_gradient_hook(inputs[index]))
+        return Usage(self.seeds, tuple(index for index in hooked if frees_gradient(inputs[index])))
 
     def _sizes(self, inputs: Sequence[Any]) -> Sizes:
         return {symbol: inputs[index] for index, symbol in self._symbols.items()}
 
-    def _prepared(self, inputs: Sequence[Any], sizes: Sizes, fastest: bool = False) -> Prepared:
+    def _prepared(
+        self, inputs: Sequence[Any], sizes: Sizes, usage: Usage, fastest: bool = False
+    ) -> Prepared:
         if self.refusal:
             raise Untraceable(self.refusal)
         if self._outcomes:
             found = self._conditions.forward([*inputs, *self.step.constants.values()])
             if tuple(map(bool, found)) != self._outcomes:
                 raise OtherBranch
-        prepared = self.programs(self.seeds, inputs).at(sizes, fastest, inputs)
+        prepared = self.programs(usage, inputs).at(sizes, fastest, inputs)
         self.session.latest = prepared.plan
         return prepared
 
@@ -126,21 +141,33 @@ class Terms:
 
     graph: Graph
     sizes: Sizes
+    usage: Usage
     reserve: Reserve
     budget_bytes: int | None
 
+    def serve(self, usage: Usage) -> bool:
+        """Whether the forward pass's own program does for such a backward pass."""
+        return not usage.swapped and self.graph.outputs.serves(self.usage.seeds, usage.seeds)
+
     def rerun(
-        self, first: Prepared, seeds: Seeds, inputs: Sequence[Any], held_bytes: int
+        self, first: Prepared, usage: Usage, inputs: Sequence[Any], held_bytes: int
     ) -> Prepared:
         """What runs the forward pass again, while so much is held beyond the `first` plan."""
         graph, session = self.graph, self.graph.session
         fits = held_bytes <= max(first.spare_bytes, _NEGLIGIBLE_BYTES)
-        if fits and graph.outputs.serves(first.runnable.seeds, seeds):
+        if fits and self.serve(usage):
             return first
         with self._restored(held_bytes):
-            prepared = graph.reruns(seeds, inputs).at(self.sizes, inputs=inputs)
+            prepared = graph.programs(usage, inputs, rerun=True).at(self.sizes, inputs=inputs)
         session.latest = max(prepared.plan, first.plan, key=lambda plan: plan.budget_bytes)
         return prepared
+
+    def recorded(self, function: Callable[[], Any], held_bytes: int) -> Any:
+        """Calls `function` as a recorded step, in what the budget leaves beside `held_bytes`."""
+        held_bytes += self.reserve.lasting_bytes
+        limit = self.budget_bytes
+        budget = Budget("min") if limit is None else Budget("bytes", limit - held_bytes)
+        return Recorded(Session(function, budget), function, Reach.RETURNED)((), {})
 
     @contextlib.contextmanager
     def _restored(self, held_bytes: int) -> Iterator[None]:

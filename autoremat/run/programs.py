@@ -7,11 +7,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
-
 from autoremat.budget import format_bytes
-from autoremat.capture import operators
-from autoremat.capture.ir import Layout, Ref
+from autoremat.capture.ir import Layout, Ref, Value
 from autoremat.capture.joint import Joint
 from autoremat.capture.outputs import Outputs, Seeds
 from autoremat.capture.own_errors import contained
@@ -30,6 +27,16 @@ from autoremat.solve import Schedule
 from autoremat.timeline import Timeline, highest_bytes
 
 _REMEMBERED_SIZES = 64
+
+
+class Usage(NamedTuple):
+    """How a caller runs the backward pass. Inputs are named by index."""
+
+    seeds: Seeds
+    released: tuple[int, ...] = ()
+    """The inputs whose gradients a hook frees, as an optimizer in the backward pass does."""
+    swapped: tuple[int, ...] = ()
+    """The inputs whose `.data` has been replaced since the forward pass."""
 
 
 class Delivery(NamedTuple):
@@ -53,11 +60,36 @@ class Runnable:
     """Inputs that the backward pass reads from copies."""
     written: tuple[int, ...]
     """Inputs that the forward pass updates, and whose values decide nothing else."""
+    exposed: frozenset[int]
+    """The other tensor inputs, which it reads where they are."""
+    saved_inputs: tuple[int, ...]
+    """Those among them that eager's backward pass reads."""
     made: tuple[int, ...]
     """The outputs that have memory of their own."""
     saved: tuple[int, ...]
     """The outputs that eager's backward pass reads."""
-    random_devices: tuple[torch.device, ...]
+
+    @classmethod
+    def of(cls, program: Program, lowering: Lowering, joint: Joint) -> Runnable:
+        step, saved = lowering.step, joint.step.saved
+        overwritten = {before for call in step.calls for before, _ in call.writes}
+        inputs = {i: x for i, x in enumerate(step.inputs) if type(x) is Value}
+        copied = tuple(i for i, x in inputs.items() if x in lowering.protection.copied)
+        written = tuple(i for i, x in inputs.items() if x in overwritten)
+        exposed = frozenset(inputs).difference(copied, written)
+        outputs = {i: x.value for i, x in enumerate(joint.step.outputs) if type(x) is Ref}
+        return cls(
+            program,
+            program.code,
+            joint.seeds,
+            _deliveries(program, joint.outputs),
+            copied,
+            written,
+            exposed,
+            saved_inputs=tuple(i for i in sorted(exposed) if joint.step.inputs[i] in saved),
+            made=tuple(i for i, value in outputs.items() if not value.external),
+            saved=tuple(i for i, value in outputs.items() if value in saved),
+        )
 
 
 @dataclass(frozen=True)
@@ -146,24 +178,8 @@ class Programs:
     ) -> Runnable:
         key = lowering, schedule, transfers
         if key not in self._runnables:
-            step, program = lowering.step, rewrite(lowering, schedule, transfers)
-            written = {before for call in step.calls for before, _ in call.writes}
-            random = (call for call in step.calls if operators.is_random(call))
-            traced = self.joint.step
-            outputs = {i: x.value for i, x in enumerate(traced.outputs) if type(x) is Ref}
-            self._runnables[key] = Runnable(
-                program,
-                program.code,
-                self.joint.seeds,
-                _deliveries(program, self.joint.outputs),
-                copied=tuple(
-                    i for i, x in enumerate(step.inputs) if x in lowering.protection.copied
-                ),
-                written=tuple(i for i, x in enumerate(step.inputs) if x in written),
-                made=tuple(i for i, value in outputs.items() if not value.external),
-                saved=tuple(i for i, value in outputs.items() if value in traced.saved),
-                random_devices=tuple({call.makes[0].layout.device for call in random}),
-            )
+            program = rewrite(lowering, schedule, transfers)
+            self._runnables[key] = Runnable.of(program, lowering, self.joint)
         return self._runnables[key]
 
 

@@ -211,3 +211,19 @@ def test_without_gradients_the_forward_peak_is_planned_for():
     assert graph.baseline_peak_bytes(inputs) == pytest.approx(eager_bytes, rel=0.02)
     torch.testing.assert_close(graph.run(inputs)[0], model(x))
     assert measure_peak_bytes(lambda: graph.run(inputs), x.device) <= eager_bytes // 8
+
+
+def test_a_gradient_into_an_output_whose_backward_does_not_trace(models):
+    class Picking(Branching):
+        def forward(self, x):
+            out = super().forward(x)
+            return out | {"side": out["logits"].gather(1, x.argmax(1, True), sparse_grad=True)}
+
+    eager, (_, _, x, budget) = Picking(), models
+    planned = autoremat.optimize(copy.deepcopy(eager), budget, exact=True)
+    steps = ("loss", "traced"), ("loss_and_side", "traced"), ("loss_and_side", "recorded")
+    for name, capture in steps:
+        (expected, _), (seen, peak_bytes) = (observe(m, x, USES[name]) for m in (eager, planned))
+        assert same(seen, expected)
+        assert peak_bytes <= budget
+        assert autoremat.get_plan(planned).capture == capture

@@ -1,0 +1,44 @@
+"""The random numbers of one forward pass, for each later run of its operators."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+
+from autoremat._torch import OpOverload, ThreadMode
+from autoremat.capture.ir import Call
+from autoremat.capture.operators import is_random
+from autoremat.draws import Draw, draw, redraw
+
+
+class Draws:
+    """Random operators are numbered in eager's order, which every variant of a step keeps."""
+
+    def __init__(self) -> None:
+        self.made: dict[int, Draw | None] = {}
+
+    def __call__(
+        self, number: int, device: torch.device, func: OpOverload, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if number in self.made:
+            return redraw(self.made[number], func, *args, **kwargs)
+        result, self.made[number] = draw(func, device, *args, **kwargs)
+        return result
+
+    def repeated(self) -> ThreadMode:
+        """A context in which the original forward pass draws the same numbers again."""
+        return _Repeating(self)
+
+
+class _Repeating(ThreadMode):
+    def __init__(self, draws: Draws) -> None:
+        super().__init__()
+        self._draws, self._numbers = draws, itertools.count()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not is_random(Call(func, args, kwargs, ())):
+            return func(*args, **kwargs)
+        return redraw(self._draws.made[next(self._numbers)], func, *args, **kwargs)

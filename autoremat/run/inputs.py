@@ -1,0 +1,101 @@
+"""The weights and inputs of one forward pass, kept for its recomputation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from autoremat import _torch
+from autoremat.capture.ir import Layout
+from autoremat.checksums import Checksums, edited
+from autoremat.run.programs import Runnable
+
+
+class SavedInputs:
+    """Made when the forward pass ends. Inputs are named by index."""
+
+    def __init__(self, live: Sequence[Any], runnable: Runnable, may_rerun: bool) -> None:
+        """If the whole forward pass `may_rerun`, every input is guarded against unseen edits."""
+        self.live, self._runnable = list(live), runnable
+        self.values = values = [x.detach() if isinstance(x, Tensor) else x for x in live]
+        """What the forward pass saw. Assigning to an input's `.data` does not change these."""
+        self._versions = {
+            index: _torch.version(x)
+            for index, x in enumerate(values)
+            if isinstance(x, Tensor) and not x.is_inference()
+        }
+        for index in runnable.copied:
+            values[index] = _copy(values[index])
+        self._checksums: list[Checksums] = []
+        self._unguarded = runnable.exposed
+        self.guard(runnable.exposed if may_rerun else runnable.program.rereads)
+
+    def guard(self, indices: Iterable[int]) -> None:
+        """Notice any edit of these inputs from now on."""
+        if new := self._unguarded.intersection(indices):
+            self._unguarded -= new
+            values = ((index, self.values[index]) for index in new)
+            resident = {i: x for i, x in values if x.untyped_storage().nbytes()}  # FSDP frees some
+            self._checksums.append(Checksums(resident))
+
+    def changed(self, index: int) -> bool:
+        """Whether an input has been written to in place, by its version counter."""
+        versions = self._versions
+        return index in versions and _torch.version(self.live[index]) != versions[index]
+
+    def require_unchanged(self, indices: Iterable[int]) -> None:
+        for index in filter(self.changed, indices):
+            if index in self._runnable.exposed:
+                raise modified(f"a tensor of shape {list(self.values[index].shape)}")
+
+    def require_same_contents(self, indices: Iterable[int]) -> None:
+        """Raises after an edit that no version counter shows."""
+        found = set[int]().union(*(checksums.changed() for checksums in self._checksums))
+        for index in found.intersection(indices):
+            if not self.changed(index):
+                raise edited(self.values[index].shape)
+
+    def swapped(self) -> tuple[int, ...]:
+        """The inputs that eager saved, and whose `.data` is now another tensor like the first."""
+        live, values = self.live, self.values
+        return tuple(
+            index
+            for index in self._runnable.saved_inputs
+            if _alike(live[index], values[index]) and not live[index].is_set_to(values[index])
+        )
+
+    def present(self, index: int) -> Tensor:
+        """A swapped input's new data, with the strides of its old."""
+        new, old = self.live[index].detach(), self.values[index]
+        same = new.stride() == old.stride()
+        return new if same else old.new_empty_strided(old.shape, old.stride()).copy_(new)
+
+    def for_rerun(self, indices: Sequence[int]) -> list[Any]:
+        """Inputs with which a forward pass that reads these repeats, and changes nothing."""
+        self.require_unchanged(indices)
+        values = list(self.values)
+        for index in self._runnable.written:
+            values[index] = _copy(values[index])
+        return values
+
+
+def modified(what: str) -> RuntimeError:
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: {what}, which the backward pass or its recomputation reads. "
+        "Change it after the backward pass, or change a copy."
+    )
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, even where they leave gaps or repeat elements."""
+    if tensor.is_contiguous():
+        return tensor.clone()
+    span = Layout.of(tensor).span_bytes // tensor.element_size()
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
