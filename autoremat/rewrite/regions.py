@@ -23,6 +23,7 @@ from autoremat.capture.step import INCOMING, Fused, Loop
 from autoremat.cost.lower import Lowering
 from autoremat.offload.splice import Splicer
 from autoremat.offload.transfers import Transfer
+from autoremat.rewrite.bindings import use_bindings
 from autoremat.rewrite.emit import Emitter
 from autoremat.rewrite.primitives import get_random_state, set_random_state, zero_if_unused
 from autoremat.rewrite.unused import joining, origins
@@ -224,9 +225,14 @@ class _Rewriter:
         for value, tensor in list(emitter.tensors.items()):
             if self.live.get(value, -1) >= span.stop and value not in self.splicer.away:
                 emitter.node(operator.setitem, kept, self.keys[value], tensor)
-        module, recomputed_ops = emitter.module(returned, name), sum(map(self._is_replay, span))
+        module, recomputed_ops = self._module(emitter, returned, name), sum(map(self._is_replay, span))
         stop = self.stops.get(span.stop)
         return Region(module, tuple(reads), delivers or (), recomputed_ops, stop)
+
+    def _module(self, emitter: Emitter, result: Any, name: str) -> fx.GraphModule:
+        if not self.exported:
+            use_bindings(emitter.graph)
+        return emitter.module(result, name)
 
     def _input_name(self, handle: Any, index: int) -> str:
         if isinstance(handle, sympy.Symbol):
@@ -281,18 +287,19 @@ class _Rewriter:
         if not isinstance(call.func, Loop):
             return emitter.run(call, overwritten)
         if call not in self.bodies:
-            self.bodies[call] = _loop_body(self.lowering.bodies[call], f"chunk_{len(self.bodies)}")
+            body = _loop_body(self.lowering.bodies[call])
+            self.bodies[call] = self._module(body, None, f"chunk_{len(self.bodies)}")
         return emitter.run_loop(call, self.bodies[call], overwritten)
 
 
-def _loop_body(lowering: Lowering, name: str) -> fx.GraphModule:
-    """A module that takes the body's inputs in order, and returns nothing."""
+def _loop_body(lowering: Lowering) -> Emitter:
+    """Code that takes the body's inputs in order."""
     body = lowering.step
     emitter = Emitter.taking(body.inputs, body.input_names)
     overwritten = simulate(lowering.problem, unplanned(lowering.problem)).overwritten
     for at, call in enumerate(body.calls):
         emitter.run(call, lowering.values[overwritten[at]] if at in overwritten else None)
-    return emitter.module(None, name)
+    return emitter
 
 
 def straight_line(calls: Sequence[Call], inputs: Sequence[Any], results: Any) -> fx.GraphModule:

@@ -1,0 +1,42 @@
+"""Calls the commonest operators through their Python bindings, which take less host time.
+
+`torch.ops.aten.mm.default(a, b)` and `torch.mm(a, b)` reach the same kernel, and the second does
+so about a microsecond sooner. A step has a thousand such calls or more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+aten = torch.ops.aten
+
+# Only those whose binding takes the same arguments, and picks this very overload for them.
+_BINDINGS: dict[Any, Callable[..., Any]] = {
+    aten.add.Tensor: torch.add,
+    aten.add.out: torch.add,
+    aten.addmm.default: torch.addmm,
+    aten.bmm.default: torch.bmm,
+    aten.mm.default: torch.mm,
+    aten.mul.Tensor: torch.mul,
+    aten.mul.out: torch.mul,
+    aten.sum.dim_IntList: torch.sum,
+}
+
+
+def use_bindings(graph: fx.Graph) -> None:
+    """Changes `graph` in place."""
+    for node in graph.nodes:
+        if node.target is aten._to_copy.default and _is_plain_cast(node.kwargs):
+            node.op, node.target = "call_method", "to"
+            node.kwargs = {k: v for k, v in node.kwargs.items() if k != "layout"} | {"copy": True}
+        elif node.op == "call_function":
+            node.target = _BINDINGS.get(node.target, node.target)
+
+
+def _is_plain_cast(options: Mapping[str, Any]) -> bool:
+    """A traced step has only strided tensors, so `layout` says nothing."""
+    return options.get("dtype") is not None and options.keys() <= {"dtype", "device", "layout"}
