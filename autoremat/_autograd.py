@@ -1,4 +1,4 @@
-"""The private names of PyTorch's autograd engine that traced steps use."""
+"""The private names that traced steps use to trace and run a backward pass."""
 
 from __future__ import annotations
 
@@ -20,3 +20,10 @@ def retains_graph() -> bool:
 def will_run(node: Any) -> bool:
     """Whether the running backward pass includes this node."""
     return torch._C._will_engine_execute_node(node)
+
+
+def late_guards(mode: Any) -> tuple[Any, ...]:
+    """All of a fake mode's guards on sizes, if some were added after Dynamo had collected them."""
+    shapes = mode.shape_env
+    is_late = shapes is not None and shapes.counter["ignored_backward_guard"]
+    return tuple(guard.expr for guard in shapes.guards) if is_late else ()

@@ -7,14 +7,16 @@ eager's too.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 
-from autoremat import _torch
+from autoremat import _autograd, _torch
 from autoremat.capture.backward import trace_backward
 from autoremat.capture.channels_last import channels_last, means_the_same
 from autoremat.capture.interpret import FakeRecorder, handle_of, run_forward, stand_in
@@ -22,7 +24,7 @@ from autoremat.capture.ir import Value, plain
 from autoremat.capture.labels import input_names
 from autoremat.capture.lifetimes import Lifetimes
 from autoremat.capture.outputs import Outputs, Seeds
-from autoremat.capture.step import Step
+from autoremat.capture.step import Step, evaluator
 from autoremat.capture.tokens import by_token
 from autoremat.errors import Untraceable
 from autoremat.planner import require_plannable
@@ -38,6 +40,11 @@ class Joint:
     """The same step, or one that differs from it by rounding, and splits or runs better."""
     outputs: Outputs
     seeds: Seeds
+    guards: tuple[sympy.Basic, ...] = ()
+    """What the trace assumed of the sizes, if it was made too late for Dynamo to check that."""
+
+    def holds_at(self, sizes: Mapping[sympy.Symbol, int]) -> bool:
+        return _hold(self.guards, tuple(sizes.items()))
 
     def backward_only(self) -> Joint:
         """For a forward pass that runs a second time, and so has no outputs to make."""
@@ -51,6 +58,12 @@ class Joint:
         step, rearranged = (replace(x, released=released) for x in (self.step, self.rearranged))
         lifetimes = self.lifetimes.releasing(step)
         return replace(self, step=step, rearranged=rearranged, lifetimes=lifetimes)
+
+
+@functools.lru_cache(maxsize=256)
+def _hold(guards: tuple[sympy.Basic, ...], sizes: tuple[tuple[sympy.Symbol, int], ...]) -> bool:
+    given = dict(sizes)
+    return all(map(evaluator(given), (x for x in guards if x.free_symbols <= given.keys())))
 
 
 Choose = Callable[[Outputs], Seeds]
@@ -81,7 +94,7 @@ def trace_joint(
         with contextlib.suppress(RuntimeError, ValueError):  # a view that needs eager's strides
             changed = alike(relaid)
             rearranged = changed if means_the_same(changed, rearranged) else rearranged
-    return replace(joint, rearranged=rearranged)
+    return replace(joint, rearranged=rearranged, guards=_autograd.late_guards(_fake_mode(module)))
 
 
 def _trace(

@@ -225,7 +225,10 @@ class _Rewriter:
         for value, tensor in list(emitter.tensors.items()):
             if self.live.get(value, -1) >= span.stop and value not in self.splicer.away:
                 emitter.node(operator.setitem, kept, self.keys[value], tensor)
-        module, recomputed_ops = self._module(emitter, returned, name), sum(map(self._is_replay, span))
+        module, recomputed_ops = (
+            self._module(emitter, returned, name),
+            sum(map(self._is_replay, span)),
+        )
         stop = self.stops.get(span.stop)
         return Region(module, tuple(reads), delivers or (), recomputed_ops, stop)
 

@@ -103,6 +103,8 @@ class Graph:
             joint = joint.backward_only() if rerun else joint
             found = Programs(joint, self.session, self._options, self._weights)
             self._programs[usage, rerun] = found
+        if found.joint.guards and not found.joint.holds_at(self._sizes(inputs)):
+            raise Untraceable("its backward pass takes another branch at these sizes")
         return found
 
     def _joint(self, usage: Usage, inputs: Sequence[Any]) -> Joint:

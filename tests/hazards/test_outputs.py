@@ -227,3 +227,29 @@ def test_a_gradient_into_an_output_whose_backward_does_not_trace(models):
         assert same(seen, expected)
         assert peak_bytes <= budget
         assert autoremat.get_plan(planned).capture == capture
+
+
+@torch.library.custom_op("autoremat_tests::damped", mutates_args=())
+def damped(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+damped.register_fake(torch.empty_like)
+damped.register_autograd(lambda _, gradient: gradient * (0.5 if len(gradient) > 100 else 1.0))
+
+
+@pytest.mark.parametrize("rows", [(64, 80, 90, 128), (64, 80, 128)])
+def test_a_backward_pass_that_is_traced_late_and_branches_on_a_size(rows):
+    """Dynamo has made its guards before a gradient first reaches the output."""
+
+    class Damped(Branching):
+        def forward(self, x):
+            out = super().forward(x)
+            return {"loss": out["loss"], "side": damped(out["logits"])}
+
+    eager = Damped()
+    planned = autoremat.optimize(copy.deepcopy(eager), "1GiB")
+    for step, x in enumerate(torch.randn(n, WIDTH) for n in rows):
+        use = USES["loss" if step < 2 else "loss_and_side"]
+        assert same(observe(planned, x, use)[0], observe(eager, x, use)[0])
+        assert step >= 2 or autoremat.get_plan(planned).capture == "traced"
