@@ -14,7 +14,12 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, Shap
 
 from autoremat._torch import FakeTensorMode, no_autocast
 
-_OPTIONS = {"pattern_matcher": False}  # its patterns are about products, which stay outside
+_OPTIONS = {
+    "pattern_matcher": False,  # its patterns are about products, which stay outside
+    # Tuning a Triton kernel at its first call takes memory that no plan has room for.
+    "deterministic": True,
+    "triton.autotune_pointwise": False,
+}
 
 
 def compile_for(

@@ -33,6 +33,11 @@ def schema(func: OpOverload) -> torch.FunctionSchema:
     return func._schema
 
 
+def copy_all(targets: Any, sources: Any) -> None:
+    """Copy between two sequences of tensors, in one launch on a GPU."""
+    torch._foreach_copy_(targets, sources)
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often the tensor, or a view of it, has been written in place."""
     return tensor._version

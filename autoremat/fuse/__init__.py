@@ -11,10 +11,12 @@ from __future__ import annotations
 from autoremat.capture.ir import Evaluate
 from autoremat.capture.step import Step
 from autoremat.fuse.batch_norm import with_statistics_apart
+from autoremat.fuse.casts import with_casts_batched, with_casts_shared
 from autoremat.fuse.groups import grouped
 from autoremat.fuse.rederive import rederived
 from autoremat.manual import Manual
 
 
 def fuse(step: Step, evaluate: Evaluate, manual: Manual) -> Step:
-    return grouped(rederived(with_statistics_apart(step), evaluate, manual), evaluate, manual)
+    step = rederived(with_statistics_apart(with_casts_shared(step, manual)), evaluate, manual)
+    return grouped(with_casts_batched(step, evaluate, manual), evaluate, manual)

@@ -12,20 +12,31 @@ from autoremat.rewrite.build import Builder, new_value
 
 aten = torch.ops.aten
 
+_FORWARDS = aten.native_batch_norm.default, aten.cudnn_batch_norm.default
+
 
 def with_statistics_apart(step: Step) -> Step:
     calls: list[Call] = []
     for call in step.calls:
-        if call.func is aten.native_batch_norm.default and call.args[5]:
+        if call.func in _FORWARDS and call.args[5]:
             _split(call, Builder(calls, call))
+        elif call.func is aten.cudnn_batch_norm_backward.default:
+            calls.append(_native_backward(call))
         else:
             calls.append(call)
     return step.with_calls(calls)
 
 
+def _native_backward(call: Call) -> Call:
+    """It needs none of the reserve space that cuDNN's forward call would have filled."""
+    x, gradient, *weight_and_statistics, epsilon, _reserve = call.args
+    args = gradient, x, *weight_and_statistics, True, epsilon, (True, True, True)
+    return replace(call, func=aten.native_batch_norm_backward.default, args=args)
+
+
 def _split(call: Call, build: Builder) -> None:
     x, weight, bias, running_mean, running_variance, _, momentum, epsilon = call.args
-    result, mean, inverse_deviation = call.outputs
+    result, mean, inverse_deviation = call.outputs[:3]
     assert mean and inverse_deviation
     variance, shape = replace(mean), x.layout.shape
     dims = tuple(dim for dim in range(len(shape)) if dim != 1)

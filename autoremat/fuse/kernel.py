@@ -23,14 +23,20 @@ _compiling = threading.Lock()
 
 
 def fused_call(
-    calls: Sequence[Call], exported: Sequence[Value], fixed: Mapping[sympy.Symbol, int]
+    calls: Sequence[Call],
+    exported: Sequence[Value],
+    fixed: Mapping[sympy.Symbol, int],
+    kind: Callable[[str, str, Step], Fused] | None = None,
 ) -> Call:
-    """One call that makes the `exported` values. It takes its sizes first, then its tensors."""
+    """One call that makes the `exported` values. It takes its sizes first, then its tensors.
+
+    Inductor compiles it, unless another `kind` of kernel is given.
+    """
     body, operands = _body(calls, exported, fixed)
     key = _key(body)
     if key not in _kernels:
         names = dict.fromkeys(call.func.__name__.partition(".")[0].strip("_") for call in calls)
-        _kernels[key] = _Inductor("_".join(["fused", *list(names)[:4]]), key, body)
+        _kernels[key] = (kind or _Inductor)("_".join(["fused", *list(names)[:4]]), key, body)
     symbols = [handle for handle in body.inputs if isinstance(handle, sympy.Symbol)]
     last = calls[-1]
     labels = last.forward, last.module, last.source

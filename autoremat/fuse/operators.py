@@ -20,13 +20,15 @@ _ELEMENTWISE = _named(
     "_to_copy clone copy_ empty_strided fill_ zero_ masked_fill_ native_dropout_backward",
     "gelu gelu_backward hardsigmoid_backward hardswish hardswish_ hardswish_backward",
     "hardtanh_backward leaky_relu_backward _native_batch_norm_legit_no_training",
+    "native_batch_norm cudnn_batch_norm",  # frozen ones: the others have been split by now
 )
 _OTHERS = _named(
     "cat stack constant_pad_nd slice_backward select_backward",
     "sum mean amax var_mean logsumexp linalg_vector_norm",
     "_softmax _safe_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data",
     "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
-    "native_layer_norm native_layer_norm_backward native_batch_norm_backward",
+    "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward",
+    "native_batch_norm_backward",
 )
 
 
@@ -37,6 +39,11 @@ def is_elementwise(call: Call) -> bool:
 
 
 def is_fusible(call: Call) -> bool:
+    if call.func is aten.embedding_dense_backward.default:
+        # CUDA's own sorts its indices, in a dozen launches. In a narrower type Inductor's would
+        # add up in a float32 copy.
+        layout = call.makes[0].layout
+        return layout.device.type == "cuda" and layout.dtype == torch.float32
     return is_elementwise(call) or (_is_pure(call) and call.func.overloadpacket in _OTHERS)
 
 
