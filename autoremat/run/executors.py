@@ -87,7 +87,7 @@ class PlannedExecutor:
         self._found.update(zip(region.delivers, gradients, strict=True))
         self._due.difference_update(region.delivers)
         self._waiting = region.stop
-        self._stops.discard(region.stop)  # type: ignore[arg-type]
+        self._stops.discard(region.stop)
 
     def _feed(self, position: int, gradient: Tensor | None) -> None:
         shape, strides, _, dtype, device = layout = self._prepared.incoming[position]

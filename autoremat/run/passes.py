@@ -95,7 +95,8 @@ class Pass:
         if (found := self._backwards.get(task)) is None:
             live = self.inputs.live
             gradient_hooks.observe(live[index] for index in self.graph.leaves)
-            found = self._backwards[task] = Backward(self)
+            # No cycle, so that a backward pass which fails leaves nothing for the collector.
+            found = self._backwards[task] = Backward(weakref.proxy(self))
             _torch.after_backward(functools.partial(self._end_backward, task))
         return found
 

@@ -1,11 +1,13 @@
 """Other ways to run a traced step's backward pass than `loss.backward()` and then an optimizer."""
 
+import contextlib
 import copy
 import functools
 
 import pytest
 import torch
 from against_eager import assert_same, observe
+from hazards.harness import memory_use
 from torch import nn
 from torch.autograd.graph import GradientEdge
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
@@ -98,3 +100,19 @@ def test_compiled_autograd():
         assert_same(ours, expected)
         assert ours.peak_bytes <= autoremat.get_plan(planned).budget_bytes
     assert autoremat.get_plan(planned).capture == "traced"
+
+
+def test_a_backward_pass_that_fails_frees_its_tensors_with_the_loss():
+    def fail(_):
+        raise KeyboardInterrupt
+
+    model, x = autoremat.optimize(Residual(16), "1GiB"), torch.randn(1024, 16)
+    model(x).backward()
+    model.blocks[5][0].weight.register_hook(fail)
+
+    def step():
+        with contextlib.suppress(KeyboardInterrupt):
+            model(x).backward()
+        torch.ones((), requires_grad=True).backward()  # empties the engine's queue
+
+    assert memory_use(step)[1] < x.nbytes
