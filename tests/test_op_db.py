@@ -219,25 +219,28 @@ def test_a_call_scales_with_the_arguments_in_which_it_is_listed_as_linear(cases)
 
 
 def overwritten(case, target):
-    """The results of writing over `target`, and the most that doing so allocates at once."""
+    """The result of writing over `target`, and how many fewer bytes that allocates."""
     func, kwargs = inplace.overwriting(case.call, target)
     case, position = case.copy(), [ref.value for ref in case.call.refs].index(target)
     tensor = case.tensors[position]
     out = {name: tensor for name, x in kwargs.items() if type(x) is Ref and x.value is target}
-    with allocations(tensor.device) as changes:
-        func(*case.args, **case.kwargs | out)
-    return tensor, max(changes, default=0)
+    usual_bytes = allocated_bytes(case.func, case.args, case.kwargs)
+    return tensor, usual_bytes - allocated_bytes(func, case.args, case.kwargs | out)
+
+
+def allocated_bytes(func, args, kwargs):
+    with allocations(torch.device("cpu")) as changes:
+        func(*args, **kwargs)
+    return sum(change for change in changes if change > 0)
 
 
 def test_a_result_written_over_an_input_is_the_same_and_needs_no_copy(cases):
     checked, wrong = set(), []
     for case in each(cases):
         for target in () if case.call.writes else inplace.overwritable(case.call):
-            (result, allocated_bytes), (wanted,) = overwritten(case, target), case.run()
+            (result, saved_bytes), (wanted,) = overwritten(case, target), case.run()
             same = torch.allclose(result, wanted, 0, 0, equal_nan=True)
-            uniform = all(x.dtype in (wanted.dtype, torch.bool) for x in case.tensors)
-            copies = uniform and allocated_bytes >= wanted.nbytes > 64
-            wrong += [] if same and not copies else [(case, same, allocated_bytes)]
+            wrong += [] if same and saved_bytes >= wanted.nbytes else [(case, same, saved_bytes)]
             checked.add(case.func)
     listed = {*inplace._OUT_FORMS, *inplace._ROW_FORMS, *inplace._IN_PLACE_FORMS}
     assert not wrong
