@@ -60,7 +60,7 @@ def _flat_cross_entropy(scores: Tensor, target: Tensor, *args: Any, **kwargs: An
 
 
 def _picks(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
-    """Each choice of one column in every row of a matrix, with the columns."""
+    """Each choice of one column from each of a matrix's first rows, with the columns."""
     found = []
     for node in graph.find_nodes(op="call_function", target=operator.getitem):
         source, index = node.args
@@ -70,12 +70,11 @@ def _picks(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
         if matrix is None or rows is None or columns is None or matrix.dim() != 2:
             continue
         counts = index[0].target is torch.arange and len(index[0].args) == 1 and not version(rows)
-        shapes = {
-            tuple(map(plain, shape)) for shape in (matrix.shape[:1], rows.shape, columns.shape)
-        }
+        # Sizes that both vary are equal, or indexing would have failed to broadcast them.
+        paired = columns.dim() == 1 and 1 not in map(plain, (*rows.shape, *columns.shape))
         plain_call = index[0].kwargs.keys() <= {"device", "dtype"}
         usable = columns.dtype == torch.int64 and columns.device == matrix.device
-        if counts and plain_call and usable and len(shapes) == 1:
+        if counts and plain_call and usable and paired:
             found.append((node, index[1]))
     return found
 

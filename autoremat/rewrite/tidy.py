@@ -12,6 +12,7 @@ from autoremat.capture import operators
 from autoremat.capture.ir import Call, Evaluate, Layout, Value
 from autoremat.capture.step import EXPECT, INCOMING, Step
 from autoremat.rewrite.build import Builder
+from autoremat.rewrite.nonempty import assume_nonempty
 
 aten = torch.ops.aten
 
@@ -19,7 +20,8 @@ _LOOKAHEAD = 4  # about one autograd node: further ahead, a saved tensor may not
 
 
 def tidy(step: Step, evaluate: Evaluate) -> Step:
-    return free_early(without_dead_calls(_own_gradients(_without_templates(step))), evaluate)
+    step = _own_gradients(_without_templates(assume_nonempty(step, evaluate)))
+    return free_early(without_dead_calls(step), evaluate)
 
 
 def without_dead_calls(step: Step) -> Step:
