@@ -12,6 +12,7 @@ from autoremat.peak import measure_peak_bytes
 
 VOCABULARY, WIDTH, BATCH, LENGTH = 4096, 128, 2, 256
 WEIGHT_BYTES, LOGITS_BYTES = 4 * VOCABULARY * WIDTH, 4 * VOCABULARY * BATCH * LENGTH
+STORED = torch.randn(BATCH, LENGTH, VOCABULARY)
 
 
 def chosen(logits, ids):
@@ -53,8 +54,18 @@ def indexed(head, teacher, ids):
     return [scores[torch.arange(len(scores)), ids.flatten() - 100].mean()]
 
 
+def from_stored_logits(head, teacher, ids):
+    """They are an input, whose chosen rows do not follow one another."""
+    ours, theirs = head()[:, 3:-1].log_softmax(-1), STORED[:, 3:-1].softmax(-1)
+    return [F.kl_div(ours, theirs, reduction="sum")]
+
+
 def edits_the_slice(head, teacher, ids):
     return [chosen(head()[:, :-1].div_(0.7), ids[:, 1:]).sum()]
+
+
+def rounds_a_sum(head, teacher, ids):
+    return [head().softmax(-1).sum((0, 1)).bfloat16().float().square().sum()]
 
 
 def edits_a_copy(head, teacher, ids):
@@ -89,7 +100,7 @@ class Heads(nn.Module):
         return self.work(lambda: hidden @ self.weight.T, lambda: F.linear(hidden, self.taught), ids)
 
 
-def compared(work, context=torch.enable_grad, tolerance=1e-5):
+def compared(work, context=torch.enable_grad, tolerance=1e-5, earlier_shape=None):
     """The peak at "min", once the results have proved to be eager's."""
     model, found = Heads(work), []
     hidden = torch.randn(BATCH, LENGTH, WIDTH, requires_grad=True)
@@ -104,6 +115,9 @@ def compared(work, context=torch.enable_grad, tolerance=1e-5):
 
     step()
     autoremat.optimize(model, "min")
+    if earlier_shape:
+        other = torch.randn(*earlier_shape, WIDTH, requires_grad=True)
+        model(other, torch.randint(VOCABULARY, earlier_shape))[0].backward()
     step()
     peak_bytes = measure_peak_bytes(step)
     for ours, eager in zip(found[-1], found[0], strict=True):
@@ -120,6 +134,7 @@ def compared(work, context=torch.enable_grad, tolerance=1e-5):
         metrics,
         sample_by_sample,
         indexed,
+        from_stored_logits,
         edits_the_slice,
         slices_without_gradient,
     ],
@@ -129,9 +144,18 @@ def test_a_head_needs_neither_a_sample_of_its_logits_nor_a_second_gradient(work)
     assert compared(work) < WEIGHT_BYTES + allowed < LOGITS_BYTES
 
 
+@pytest.mark.parametrize("work", [preference, indexed])
+def test_a_head_still_splits_into_tokens_once_its_length_is_a_symbol(work):
+    assert compared(work, earlier_shape=(2, 240)) < 2 * WEIGHT_BYTES
+
+
 @pytest.mark.parametrize("work", [edits_a_copy, edits_the_whole])
 def test_a_slice_stays_behind_the_head_where_an_edit_would_notice(work):
     compared(work)
+
+
+def test_the_models_own_rounding_of_a_sum_stays():
+    compared(rounds_a_sum)
 
 
 def test_under_autocast_the_gradient_has_one_buffer_beside_the_cast_weight():

@@ -3,24 +3,51 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 
-from autoremat.capture.ir import Call, Ref, Value
+from autoremat.capture.ir import Call, Layout, Ref, Size, Value
 from autoremat.capture.step import Loop, Step, substituted
-from autoremat.rewrite.build import fills
+from autoremat.rewrite.build import Builder, fills
 
 aten = torch.ops.aten
 
+_MOST_BLOCKS = 8
 
-def accumulate_in_place(step: Step) -> Step:
+
+def add_product(build: Builder, total: Ref, factors: Sequence[Ref], blocks: int) -> None:
+    """A half-precision product needs a buffer before it is added, so it is made in blocks."""
+    if factors[0].layout.dtype == total.layout.dtype:
+        build.write(aten.addmm_.default, total, *factors)
+        return
+    lengths = [n if isinstance(n, int) else 0 for n in total.layout.shape]
+    dim = lengths.index(length := max(lengths))
+    starts = range(0, length, -(-length // min(blocks, _MOST_BLOCKS))) if length else [0]
+    for start, stop in pairwise([*starts, total.layout.shape[dim]]):
+        parts = [_block(x, dim, start, stop) if n == dim else x for n, x in enumerate(factors)]
+        target = _block(total, dim, start, stop)
+        layout = Layout.contiguous(target.layout.shape, factors[0].layout)
+        product = build.call(aten.mm.default, layout, *parts)
+        total = Ref(build.write(aten.add_.Tensor, target, product).value, total.layout)
+
+
+def _block(matrix: Ref, dim: int, start: Size, stop: Size) -> Ref:
+    shape, strides, offset, _, _ = layout = matrix.layout
+    shape = (*shape[:dim], stop - start, *shape[dim + 1 :])
+    return Ref(matrix.value, layout._replace(shape=shape, offset=offset + start * strides[dim]))
+
+
+def accumulate_in_place(step: Step, users_casts: Collection[Value]) -> Step:
     """Where two loops' sums are added, the later loop goes on from the earlier one's sum.
 
     Under autocast a sum is rounded to half precision only to be cast back, so it is left as it is.
+    The roundings that make `users_casts` are the model's own, and stay.
     """
-    sums = _Sums(step)
+    sums = _Sums(step, users_casts)
     for call in step.calls:
         sums.add(call)
     return replace(
@@ -32,8 +59,9 @@ def accumulate_in_place(step: Step) -> Step:
 
 
 class _Sums:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, users_casts: Collection[Value]) -> None:
         self.calls: list[Call] = []
+        self._users_casts = users_casts
         self._uses = Counter(ref.value for call in step.calls for ref in call.refs)
         self._uses.update(step.results)
         self._renamed: dict[Value, Value] = {}
@@ -54,7 +82,7 @@ class _Sums:
             return
         if isinstance(call.func, Loop):
             self._trails |= {call.makes[at]: (call.makes[at],) for at in call.func.sums}
-        elif _is_scaling(call) and self._takes_over(call, call.args[0]):
+        elif self._is_scaling(call) and self._takes_over(call, call.args[0]):
             self._trails[call.makes[0]] = *self._trails[call.args[0].value], call.makes[0]
         self._insert(len(self.calls), call)
 
@@ -97,6 +125,11 @@ class _Sums:
         self.calls.remove(loop)
         return late[-1]
 
+    def _is_scaling(self, call: Call) -> bool:
+        if call.func is aten.mul.Tensor:
+            return type(call.args[1]) is Ref and call.args[1].layout.shape == ()
+        return call.func is aten._to_copy.default and call.makes[0] not in self._users_casts
+
     def _scalings(self, forms: tuple[Value, ...]) -> list[object]:
         makers = map(self._makers.__getitem__, forms)
         return [(call.func, call.args[1:], call.makes[0].layout.dtype) for call in makers]
@@ -111,15 +144,6 @@ class _Sums:
             return None
         self.calls.remove(rounding)
         return rounding.reads[0]
-
-
-def _is_scaling(call: Call) -> bool:
-    if call.func is aten.mul.Tensor:
-        return type(call.args[1]) is Ref and call.args[1].layout.shape == ()
-    if call.func is not aten._to_copy.default:
-        return False
-    before, after = call.args[0].layout, call.makes[0].layout
-    return before.device == after.device and after.dtype.is_floating_point
 
 
 def _continuing(call: Call, start: Value, total: Value) -> Call:

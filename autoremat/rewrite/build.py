@@ -54,6 +54,11 @@ class Builder:
     def full(self, layout: Layout, fill: Any, after: Value | None = None) -> Ref:
         return self.write(aten.fill_.Scalar, self.empty(layout), fill, after=after)
 
+    def copy(self, ref: Ref) -> Ref:
+        """A contiguous copy."""
+        dense = Layout.contiguous(ref.layout.shape, ref.layout)
+        return self.write(aten.copy_.default, self.empty(dense), ref)
+
     def cast(self, ref: Ref, dtype: torch.dtype, result: Value | None = None) -> Ref:
         """`ref`, which must be dense, in another type."""
         layout = ref.layout._replace(dtype=dtype, offset=0)

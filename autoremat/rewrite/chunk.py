@@ -69,7 +69,8 @@ def _with_loops(step: Step, calls: list[Call], evaluate: Evaluate) -> Step:
     assumed = dict.fromkeys(each for body in (step, *bodies) for each in body.assumptions)
     notes = (*step.notes, _note(calls, evaluate))
     chunked = replace(step, calls=tuple(calls), notes=notes, assumptions=tuple(assumed))
-    return accumulate_in_place(without_dead_calls(chunked))
+    users_casts = _made_by([call for call in step.calls if call.func is aten._to_copy.default])
+    return accumulate_in_place(without_dead_calls(chunked), users_casts)
 
 
 class _Chunker:

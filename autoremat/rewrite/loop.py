@@ -27,13 +27,12 @@ from autoremat.capture.ir import (
     map_operands,
 )
 from autoremat.capture.step import ROWS, START, Loop, Step
+from autoremat.rewrite.accumulate import add_product
 from autoremat.rewrite.assumptions import Assumptions
 from autoremat.rewrite.build import Builder, fills, new_value
 from autoremat.rewrite.dimensions import SIZE_ARGUMENT, Labels, rule
 
 aten = torch.ops.aten
-
-_MOST_BLOCKS = 8
 
 
 class NotRowWise(Exception):
@@ -50,7 +49,7 @@ class Split:
     rows: Size
     chunks: int
     largest_copy: int
-    """The most elements that an operand may have, if it must be copied to put its rows in line."""
+    """In elements. A larger operand is never copied whole."""
 
 
 def make_loop(
@@ -107,6 +106,8 @@ class _Body:
         self.outputs: dict[Value, Value] = {}
         self.mirrors: dict[Value, Value] = {}
         """Operands and outputs as the body sees them, which is as externals."""
+        self.beside: Call
+        """The call that is being added, whose labels its helpers get."""
         self._copies: dict[Ref, Value] = {}
         self._per_row: dict[Size, Size | None] = {}
 
@@ -117,7 +118,7 @@ class _Body:
         return sorted(free_symbols([*sizes, *self.sizes.relations]) - {START, ROWS}, key=str)
 
     def add(self, call: Call, is_replay: bool) -> None:
-        labelled = rule(call)
+        labelled, self.beside = rule(call), replace(call, forward=False)
         if labelled is None or any(before not in self.chunks for before, _ in call.writes):
             raise NotRowWise
         results = [value for value in call.outputs if value is not None]
@@ -204,14 +205,12 @@ class _Body:
         _require(all(self.sizes.equal(shape[dim], rows[label]) for label, dim in varying.items()))
         steps = [strides[varying[label]] if label in varying else 0 for label in rows]
         if not any(step != 0 for step in steps):
-            layout = self._repeated(ref.layout, varying, rows)
-        else:
-            _require(len(dims) == len(rows))
-            if not self._in_line(rows.values(), steps):
-                ref = self._lined_up(ref, dict(zip(dims, rows.values(), strict=True)))
-            layout = self._narrowed(ref.layout, dims, START)
-        self.operands[ref.value] = None
-        return Ref(self._mirror(ref.value), layout)
+            self.operands[ref.value] = None
+            return Ref(self._mirror(ref.value), self._repeated(ref.layout, varying, rows))
+        _require(len(dims) == len(rows))
+        if self._in_line(rows.values(), steps):
+            return self._chunk_of(ref, dims)
+        return self._lined_up(ref, dict(zip(dims, rows.values(), strict=True)))
 
     def _repeated(self, layout: Layout, dims: dict[Hashable, int], rows: RowSizes) -> Layout:
         """A chunk of an operand that is the same for every row."""
@@ -221,20 +220,47 @@ class _Body:
         return layout._replace(shape=tuple(shape))
 
     def _lined_up(self, ref: Ref, rows: dict[int, Size]) -> Ref:
-        """A copy in which the rows follow one another, as those of `labels[:, 1:]` do not."""
-        old, rank = ref.layout, len(ref.layout.shape)
-        shape = tuple(rows.get(dim, size) for dim, size in enumerate(old.shape))
-        others = [dim for dim in range(rank) if dim not in rows and old.strides[dim] != 0]
-        order = [*rows, *sorted(others, key=lambda dim: -self.evaluate(old.strides[dim]))]
-        dense = Layout.contiguous(tuple(shape[dim] for dim in order), old)
-        _require(self.evaluate(dense.numel) <= self.split.largest_copy)
-        steps = tuple(0 if old.shape[dim] == 1 else old.strides[dim] for dim in order)
-        source = Ref(ref.value, old._replace(shape=dense.shape, strides=steps))
-        if source not in self._copies:
-            copy = self.outside.write(aten.copy_.default, self.outside.empty(dense), source)
-            self._copies[source] = copy.value
-        strides = tuple(dense.strides[order.index(d)] if d in order else 0 for d in range(rank))
-        return Ref(self._copies[source], dense._replace(shape=shape, strides=strides))
+        """A chunk of an operand whose rows do not follow one another, as in `labels[:, 1:]`."""
+        rows_first = RowsFirst(ref, rows, self.evaluate)
+        if self.evaluate(rows_first.dense.numel) > self.split.largest_copy:
+            return self._picked(rows_first, list(rows))
+        if (source := rows_first.source) not in self._copies:
+            self._copies[source] = self.outside.copy(source).value
+        return self._chunk_of(rows_first.seen_in(self._copies[source]), list(rows))
+
+    def _picked(self, wide: RowsFirst, dims: list[int]) -> Ref:
+        """Each trip copies its own rows, from a window that also covers the gaps among them."""
+        _require(len(dims) == 2)
+        layout = wide.source.layout
+        (samples, length, *shape), (outer, inner, *strides) = layout.shape, layout.strides
+        period = self.sizes.quotient(outer, inner) if inner != 0 else None
+        _require(bool(period) and self.sizes.less(length, period))
+        numbers = layout._replace(shape=(samples, length), strides=(period, 1), offset=0)
+        every = Layout.contiguous((samples * period,), numbers._replace(dtype=torch.int64))
+        counted = self.outside.call(aten.arange.default, every, every.numel, device=every.device)
+        wanted = self.outside.copy(Ref(counted.value, numbers._replace(dtype=torch.int64)))
+
+        inside, count = Builder(self.calls, self.beside), self._chunk_extent((samples, length))
+        first, places = START * (count / ROWS), Layout.contiguous((count,), every)
+        own = Ref(self._chunk_of(wanted, [0, 1]).value, places._replace(offset=first))
+        window = layout._replace(
+            shape=(count + (samples - 1) * (period - length), *shape),
+            strides=(inner, *strides),
+            offset=layout.offset + first * inner,
+        )
+        self.operands[wide.source.value] = None
+        picked = inside.call(
+            aten.index_select.default,
+            Layout.contiguous((count, *shape), layout),
+            Ref(self._mirror(wide.source.value), window),
+            0,
+            inside.call(aten.sub.Tensor, places, own, first),
+        )
+        return Ref(picked.value, self._narrowed(wide.seen_in(picked.value).layout, dims, 0))
+
+    def _chunk_of(self, ref: Ref, dims: list[int]) -> Ref:
+        self.operands[ref.value] = None
+        return Ref(self._mirror(ref.value), self._narrowed(ref.layout, dims, START))
 
     def _declare(self, value: Value, labels: Labels, rows: RowSizes) -> None:
         if rows.keys().isdisjoint(labels):
@@ -288,31 +314,27 @@ class _Body:
             dtype = wide if layout.dtype.is_floating_point else layout.dtype
             output = self.outputs[value] = new_value(layout._replace(dtype=dtype))
             total = Ref.whole(self._mirror(output))
-            if part.func is aten.mm.default and dtype == layout.dtype:
-                self.calls.pop()
-                build.write(aten.addmm_.default, total, *part.args)
-            elif part.func is aten.mm.default:
-                self.calls.pop()
-                self._add_product_in_blocks(build, total, *part.args)
+            if part.func is aten.mm.default:
+                blocks = -(-self.evaluate(layout.numel) // self.split.largest_copy)
+                add_product(build, total, self.calls.pop().refs, blocks)
             else:
                 build.write(aten.add_.Tensor, total, chunk)
 
-    def _add_product_in_blocks(self, build: Builder, total: Ref, left: Ref, right: Ref) -> None:
-        """A half-precision product cannot be added as it is made, and may be a weight's size."""
-        numel, shape = self.evaluate(total.layout.numel), total.layout.shape
-        dim = int(self.evaluate(shape[1]) > self.evaluate(shape[0]))
-        length, blocks = shape[dim], min(_MOST_BLOCKS, -(-numel // self.split.largest_copy))
-        cuts = range(0, length, -(-length // blocks)) if isinstance(length, int) else [0]
-        for start, stop in pairwise([*cuts, length]):
-            factors = [left, right]
-            factors[dim] = _block(factors[dim], dim, start, stop)
-            target = _block(total, dim, start, stop)
-            layout = Layout.contiguous(target.layout.shape, left.layout)
-            product = build.call(aten.mm.default, layout, *factors)
-            total = Ref(build.write(aten.add_.Tensor, target, product).value, total.layout)
 
+class RowsFirst:
+    """An operand with its rows as the outermost dimensions, and without its broadcast ones."""
 
-def _block(matrix: Ref, dim: int, start: Size, stop: Size) -> Ref:
-    shape, strides, offset, _, _ = layout = matrix.layout
-    shape = (*shape[:dim], stop - start, *shape[dim + 1 :])
-    return Ref(matrix.value, layout._replace(shape=shape, offset=offset + start * strides[dim]))
+    def __init__(self, ref: Ref, rows: dict[int, Size], evaluate: Evaluate) -> None:
+        old, rank = ref.layout, len(ref.layout.shape)
+        self._shape = tuple(rows.get(dim, size) for dim, size in enumerate(old.shape))
+        others = [dim for dim in range(rank) if dim not in rows and old.strides[dim] != 0]
+        self._order = [*rows, *sorted(others, key=lambda dim: -evaluate(old.strides[dim]))]
+        self.dense = Layout.contiguous(tuple(self._shape[dim] for dim in self._order), old)
+        steps = tuple(0 if old.shape[dim] == 1 else old.strides[dim] for dim in self._order)
+        self.source = Ref(ref.value, old._replace(shape=self.dense.shape, strides=steps))
+
+    def seen_in(self, copy: Value) -> Ref:
+        """The operand, in a dense copy of `source`."""
+        steps = dict(zip(self._order, self.dense.strides, strict=True))
+        strides = tuple(steps.get(dim, 0) for dim in range(len(self._shape)))
+        return Ref(copy, self.dense._replace(shape=self._shape, strides=strides))

@@ -67,8 +67,7 @@ def _embedding_gradient(call: Call, build: Builder) -> None:
     """The kernel copies a broadcast gradient in full. Out in the open, that copy can be split."""
     gradient, *rest = call.args
     if 0 in gradient.layout.strides:
-        dense = Layout.contiguous(gradient.layout.shape, gradient.layout)
-        gradient = build.write(aten.copy_.default, build.empty(dense), gradient)
+        gradient = build.copy(gradient)
     build.calls.append(replace(call, args=(gradient, *rest)))
 
 
@@ -81,7 +80,7 @@ def _likelihood(call: Call, build: Builder) -> None:
         return
     labels = Layout.contiguous(target.layout.shape, target.layout)
     if not labels.agrees_with(target.layout.strides):
-        target = build.write(aten.copy_.default, build.empty(labels), target)
+        target = build.copy(target)
     mask = labels._replace(dtype=torch.bool)
     if weight is None:
         counted = build.call(aten.ne.Scalar, mask, target, ignored)

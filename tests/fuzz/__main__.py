@@ -1,6 +1,7 @@
 """`python -m fuzz [FIRST] [STOP]` checks the networks of those seeds, and prints each fault."""
 
 import argparse
+import gc
 import os
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from fuzz.compare import Unusable, check
 from fuzz.forcing import small_scale
 from fuzz.networks import draw
 
-REPORT_EVERY = 50
+COLLECT_EVERY, REPORT_EVERY = 25, 50
 
 
 def simpler(case):
@@ -61,6 +62,8 @@ def main():
         os.environ["AUTOREMAT_CACHE_DIR"] = cache
         for count, seed in enumerate(range(options.first, options.stop), 1):
             run(seed, tally, options.shrink)
+            if count % COLLECT_EVERY == 0:
+                gc.collect()  # planning makes its garbage old, where the collector seldom looks
             if count % REPORT_EVERY == 0 or seed + 1 == options.stop:
                 counts = ", ".join(f"{n} {what}" for what, n in sorted(tally.items()))
                 seconds = (time.process_time() - start) / count

@@ -237,6 +237,7 @@ LOSSES = _lines("""
     F.kl_div({y}[:, 1:].log_softmax(-1), {x}[:, 1:].log_softmax(-1), None, None, "sum", True)
     -({x}.softmax(-1) * {x}.log_softmax(-1)).sum(-1).mean()
     ((1 - chosen({x}.softmax(-1), {ids})) ** 2 * chosen({x}.log_softmax(-1), {ids})).mean()
+    ({x}[:, :-1].log_softmax(-1) * {y}.flip(0)[:, 1:].softmax(-1)).sum()
     F.mse_loss({x}, {y})
     F.mse_loss({x}, {y}, reduction="sum").sqrt()
     F.l1_loss({x}, {y})
