@@ -13,6 +13,7 @@ Result = TypeVar("Result")
 _NEEDS = {
     "default_generators": "no random generator that a recomputation could rewind",
     "memory_stats": "no statistics of its allocator, from which workspace could be measured",
+    "get_per_process_memory_fraction": "no way to tell how much memory the process may use",
 }
 
 

@@ -20,10 +20,11 @@ _CGROUP_FILES = {
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return min([psutil.virtual_memory().available, *_container_free_bytes()])
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    reachable = min(free + torch.cuda.memory_reserved(device), allowed)
-    return reachable - torch.cuda.memory_allocated(device)
+    free, total = torch.accelerator.get_memory_info(device)
+    backend = torch.get_device_module(device)
+    allowed = int(total * backend.get_per_process_memory_fraction(device.index))
+    reachable = min(free + torch.accelerator.memory_reserved(device), allowed)
+    return reachable - torch.accelerator.memory_allocated(device)
 
 
 def _container_free_bytes() -> Iterator[int]:

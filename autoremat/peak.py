@@ -15,11 +15,11 @@ def measure_peak_bytes(action: Callable[[], object], device: torch.device | str 
     """The most tensor memory that `action` holds above what was held when it began."""
     device = torch.device(device)
     gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        start = torch.cuda.memory_allocated(device)
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats(device)
+        start = torch.accelerator.memory_allocated(device)
         action()
-        return torch.cuda.max_memory_allocated(device) - start
+        return torch.accelerator.max_memory_allocated(device) - start
     with allocations(device) as changes:
         action()
     return max(accumulate(changes, initial=0))

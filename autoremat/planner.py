@@ -19,6 +19,7 @@ from autoremat.free_memory import free_bytes
 from autoremat.manual import Manual, allows, constrain
 from autoremat.plan import Plan
 from autoremat.refusal import Cause
+from autoremat.reserve import current_reserve
 from autoremat.solve.problem import Problem, Schedule, Solution
 from autoremat.solve.simulate import simulate, unplanned_peak_bytes
 
@@ -116,6 +117,11 @@ class Planner:
         if self.budget_bytes is None:
             return None
         return int((self.budget_bytes - _MARGIN_BYTES) * (1 - _MARGIN_SHARE)) - slack_bytes
+
+    def measuring_bytes(self, unsettled_bytes: float = math.inf) -> float:
+        """What measuring a kernel may take. A backward pass plans while its step holds memory."""
+        limit_bytes = unsettled_bytes if self.budget_bytes is None else self.budget_bytes
+        return limit_bytes - current_reserve().lasting_bytes
 
     def rounding_bytes(self, problem: Problem, schedule: Schedule) -> int:
         """The most that the allocator's oversized blocks can add to a schedule's peak."""

@@ -7,7 +7,7 @@ import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -145,13 +145,14 @@ class Costs:
 
     def _measurement(self, operands: Operands, timed: bool) -> Measurement | None:
         """Only what is slow to find, exact and the same in another process goes to the disk."""
+        device = operands.kernel.accelerator or self.device  # a model may span several
         if not timed or is_autotuned(operands.kernel):
-            return measure(operands, self.device, timed)
-        key = digest(self._setting, operands.kernel)
+            return measure(operands, device, timed)
+        key = digest(self._setting, _device_name(device), operands.kernel)
         found = _measurements.get(key)
         if found is None:
-            found = measure(operands, self.device, timed)
-            if found and found.workspace_bytes is not None and is_itemized(self.device):
+            found = measure(operands, device, timed)
+            if found and found.workspace_bytes is not None and is_itemized(device):
                 _measurements.put(key, found)
         return found
 
@@ -186,7 +187,6 @@ class Costs:
         """A digest of everything but the kernel that a measurement depends on."""
         return digest(
             source_digest(Path(__file__).parent),
-            self.name,
             platform.machine(),
             torch.backends.cpu.get_cpu_capability(),
             torch.__version__,
@@ -224,6 +224,7 @@ def _key(tensor: Tensor) -> tuple[int, torch.dtype, torch.device]:
     return min(tensor.nbytes, tensor.untyped_storage().nbytes()), tensor.dtype, tensor.device
 
 
+@cache
 def _device_name(device: torch.device) -> str:
     if device.type in ("cpu", "meta"):
         return device.type.upper()

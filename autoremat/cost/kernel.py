@@ -87,6 +87,11 @@ class Kernel:
         return [*self.operands, *filter(None, self.outputs)]
 
     @property
+    def accelerator(self) -> torch.device | None:
+        """The device that runs it, unless that is the CPU."""
+        return next((x.device for x in reversed(self.layouts) if x.device.type != "cpu"), None)
+
+    @property
     def is_pointwise(self) -> bool:
         built_in = self.packet is not None and self.func.namespace == "aten"
         return built_in and torch.Tag.pointwise in self.func.tags

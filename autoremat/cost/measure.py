@@ -98,8 +98,9 @@ def _drawing_aside(kernel: Kernel, args: Any, kwargs: Any) -> Iterator[functools
         func.namespace != "aten" or is_random(Call(func, kernel.args, kwargs, ()))
     ):
         if taking := taking_a_generator(func):
-            own = torch.Generator(kernel.layouts[-1].device)
-            func, kwargs = taking, kwargs | {"generator": own}
+            names = (argument.name for argument in _torch.schema(func).arguments)
+            own = {"generator": torch.Generator(kernel.accelerator or "cpu")}
+            func, args, kwargs = taking, (), dict(zip(names, args, strict=False)) | kwargs | own
         else:
             devices = {torch.device("cpu"), *(layout.device for layout in kernel.layouts)}
             generators = list(map(default_generator, devices))

@@ -41,7 +41,7 @@ _KEEP_INTEGERS = {aten.clone, aten.masked_fill, aten.masked_fill_, aten.where}
 
 def accepts_made_up(kernel: Kernel) -> bool:
     """Whether the kernel can be given `Operands` without risk to the process."""
-    if all(layout.device.type == "cpu" for layout in kernel.layouts):
+    if kernel.accelerator is None:
         return True
     if not isinstance(kernel.func, OpOverload):
         return not _computes_targets(kernel.func.body.calls)
@@ -59,6 +59,8 @@ def may_borrow(kernel: Kernel) -> bool:
     """Whether the kernel can read the model's floating-point tensors in place of made-up ones."""
     if not isinstance(kernel.func, OpOverload):
         return True
+    if kernel.func.namespace != "aten":  # its floats may be positions, as `roi_align`'s are
+        return False
     random = torch.Tag.nondeterministic_seeded in kernel.func.tags
     return not (may_write(kernel.func) or random or kernel.packet in _TAKE_PROBABILITIES)
 

@@ -36,6 +36,8 @@ class Adapter:
         self._choosers: dict[Hashable, Chooser] = {}
         self._refitters: dict[Costs, Refitter] = {}
         self._solved: set[tuple[Costs, int | None]] = set()
+        self._shaping = joint.step.size_symbols
+        self._numbers: Sizes | None = None
 
     def baseline(self, sizes: Sizes, costs: Costs) -> Timeline:
         """The unplanned step, by what has been measured so far."""
@@ -50,6 +52,7 @@ class Adapter:
 
         With `fastest`, sizes that were solved for under another budget are solved for again.
         """
+        sizes = self._steadied(sizes)
         again = fastest and _key(sizes, costs) in self._choosers
         if not again and (costs, self._budget_class()) in self._solved:
             refitter = self._refitters[costs]
@@ -69,8 +72,14 @@ class Adapter:
             self._choosers[key] = chooser
             self._solved.add((costs, self._budget_class()))
             self._refitters.setdefault(costs, Refitter(chooser)).add(chooser, choice)
-            ladder = self._planner.ladder(choice.problem) if sizes else []
+            ladder = self._planner.ladder(choice.problem) if self._shaping else []
         return Adapted(choice, chooser.baseline(sizes), ladder)
+
+    def _steadied(self, sizes: Sizes) -> Sizes:
+        """A number that shapes no tensor, such as a loss weight, keeps its first value."""
+        if self._numbers is None:
+            self._numbers = {x: number for x, number in sizes.items() if x not in self._shaping}
+        return {**sizes, **self._numbers}
 
     def _budget_class(self) -> int | None:
         budget_bytes = self._planner.budget_bytes

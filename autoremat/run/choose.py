@@ -76,7 +76,7 @@ class Chooser:
         choice = self._best()
         if not choice.fits:
             choice = self._without_margins(choice)
-        self._eager.measure(self.planner.budget_bytes or choice.solution.peak_bytes)
+        self._eager.measure(self.planner.measuring_bytes(choice.solution.peak_bytes))
         return replace(choice, solution=replace(choice.solution, solve_seconds=self._solve_seconds))
 
     def unplanned(self, sizes: Sizes, baseline_bytes: int) -> Choice | None:
@@ -111,7 +111,7 @@ class Chooser:
         planner.check_names(self._eager.problem)
         foreseen = planner.foresee(highest_bytes(self.baseline(sizes)), device, trainable_bytes)
         if foreseen is not None:
-            self._eager.measure(foreseen)
+            self._eager.measure(planner.measuring_bytes(foreseen))
         self._baseline_bytes = highest_bytes(self.baseline(sizes))
         rounding, doubt_bytes = self.costs.rounding, self._eager.doubt_bytes(sizes)
         planner.settle(self._baseline_bytes, device, trainable_bytes, (), rounding, doubt_bytes)
@@ -252,7 +252,7 @@ class Chooser:
 
     def _measure(self, lowering: Lowering, limit_bytes: float | None = None) -> bool:
         """Whether the variant's kernels then prove to lay out their results as traced."""
-        lowering.measure(limit_bytes or self.planner.budget_bytes or math.inf)
+        lowering.measure(limit_bytes or self.planner.measuring_bytes())
         return lowering.layouts_hold(self.sizes)
 
     def _solve(self, lowering: Lowering) -> Choice:

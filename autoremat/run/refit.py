@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 from autoremat.cost.lower import Lowering, Sizes
@@ -38,10 +37,10 @@ class Refitter:
 
     def refit(self, sizes: Sizes, baseline: Timeline) -> Choice | None:
         """The fastest that fits once its workspace is measured at these sizes, if any does."""
-        baseline_bytes, budget_bytes = highest_bytes(baseline), self._planner.budget_bytes
+        baseline_bytes = highest_bytes(baseline)
         while choice := self._estimated(sizes, baseline_bytes):
             lowering = choice.lowering
-            if not lowering.measure_at(sizes, math.inf if budget_bytes is None else budget_bytes):
+            if not lowering.measure_at(sizes, self._planner.measuring_bytes()):
                 return choice if lowering.layouts_hold(sizes) else None
         return None
 
@@ -81,4 +80,5 @@ def _at(lowering: Lowering, sizes: Sizes) -> Problem:
 
 
 def _distance(sizes: Sizes, other: Sizes) -> float:
-    return sum(abs(math.log((sizes[x] + 1) / (other[x] + 1))) for x in sizes)
+    pairs = ((size, other[x]) for x, size in sizes.items() if size != other[x])
+    return sum(abs(a - b) / (abs(a) + abs(b)) for a, b in pairs)
