@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from autoremat._torch import DATA_DEPENDENCE
+from autoremat.auto import auto_bytes
 from autoremat.budget import Budget
 from autoremat.capture.gpu_kernels import gpu_kernels
 from autoremat.capture.weightless import has_no_weights, with_fake_weights
 from autoremat.cost.devices import roofline_named
-from autoremat.planner import auto_bytes
 from autoremat.reachable import weights_of
 from autoremat.run.attachment import Attachment
 from autoremat.run.session import Weights

@@ -9,13 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from autoremat import refusal, solve
+from autoremat.auto import auto_limits
 from autoremat.budget import Budget, format_bytes
 from autoremat.cache import Cache, digest, source_digest
 from autoremat.cost.rounding import NO_ROUNDING, Rounding, rounding_on
 from autoremat.errors import BudgetError
-from autoremat.free_memory import free_bytes
 from autoremat.manual import Manual, allows, constrain
 from autoremat.plan import Plan
 from autoremat.refusal import Cause
@@ -29,8 +30,6 @@ MAX_OPS = 200_000
 _MARGIN_SHARE = 0.002
 _MARGIN_BYTES = 16 << 10  # scalars, and generator states on their way in and out
 _LADDER_STEP = 0.7
-_AUTO_SHARE = 0.9  # of free memory; the rest is lost to fragmentation
-_LATER_COPIES = 3  # of the weights: Adam's two moments, and gradients held for accumulation
 
 _solutions = Cache("schedules", Solution)
 
@@ -62,6 +61,7 @@ class Planner:
         """Whether the user's `exact=True` has kept a step from being chunked."""
         self._settled_on_bytes: int | None = None
         self._settled_earlier = False
+        self._utmost_bytes = 0
         self._known: dict[int, dict[Schedule, None]] = {}
         self._solver: tuple[Problem, solve.Solver] | None = None
 
@@ -70,38 +70,43 @@ class Planner:
         baseline_peak_bytes: int,
         device: torch.device,
         trainable_bytes: int,
-        others: Iterable[torch.device] = (),
+        weights: Iterable[Tensor] = (),
         rounding: Rounding | None = None,
         doubt_bytes: int = 0,
     ) -> None:
         """Turn a share, or "auto", into bytes. Only the first call counts.
 
-        The step computes on `device`, and on any `others`. Without a plan it may take `doubt_bytes`
-        more than its baseline, which a share of the whole has to cover.
+        The step computes on `device`, and on any other that holds some of `weights`. Without a plan
+        it may take `doubt_bytes` more than its baseline, which a share of the whole has to cover.
         """
         self.rounding = rounding or rounding_on(device)
         self._settled_earlier = self._settled_on_bytes is not None
-        if self._is_unsettled:
-            whole = self.budget.kind == "share" and self.budget.amount >= 1
-            peak_bytes = baseline_peak_bytes + whole * doubt_bytes
-            self.budget_bytes = self.foresee(peak_bytes, device, trainable_bytes, others)
-            self._settled_on_bytes = baseline_peak_bytes
+        if not self._is_unsettled:
+            return
+        if self.budget.kind == "auto":
+            self.budget_bytes, self._utmost_bytes = auto_limits(device, trainable_bytes, weights)
+        else:
+            covered_bytes = baseline_peak_bytes + (doubt_bytes if self.budget.amount >= 1 else 0)
+            self.budget_bytes = int(self.budget.amount * covered_bytes)
+        self._settled_on_bytes = baseline_peak_bytes
 
     def foresee(
-        self,
-        baseline_peak_bytes: int,
-        device: torch.device,
-        trainable_bytes: int,
-        others: Iterable[torch.device] = (),
+        self, baseline_peak_bytes: int, device: torch.device, trainable_bytes: int
     ) -> int | None:
         """What `settle` would make of the budget."""
         if not self._is_unsettled:
             return self.budget_bytes
         if self.budget.kind == "share":
             return int(self.budget.amount * baseline_peak_bytes)
-        # A budget bounds the sum over devices, all of which a plan may keep on the fullest one.
-        devices = [device, *(other for other in others if other.type == device.type)]
-        return auto_bytes(min(map(free_bytes, devices)), trainable_bytes)
+        return auto_limits(device, trainable_bytes).usual_bytes
+
+    def stretched(self, solution: Solution, slack_bytes: int) -> Solution:
+        """Rather than refuse a smallest plan, "auto" gives up its precautions and grows to it."""
+        needed_bytes = self.needed_bytes(solution.peak_bytes, slack_bytes)
+        if solution.status != "over budget" or needed_bytes > self._utmost_bytes:
+            return solution
+        self.budget_bytes = max(self.budget_bytes or 0, needed_bytes)
+        return replace(solution, status="feasible")
 
     @property
     def _is_unsettled(self) -> bool:
@@ -201,12 +206,13 @@ class Planner:
         minimum_bytes = self.needed_bytes(smallest.peak_bytes, slack_bytes)
         causes = [*refusal.causes(problem, smallest.schedule, minimum_bytes), *self._own_causes()]
         auto = self.budget.kind == "auto"
+        budget_bytes = max(self.budget_bytes, self._utmost_bytes)
         remedies = [] if auto else ["raise the budget", 'use "min"']
         remedies += [cause.remedy for cause in causes if cause.remedy]
-        if refusal.gradient_bytes(problem) < self.budget_bytes:
+        if refusal.gradient_bytes(problem) < budget_bytes:
             remedies.append("shrink the batch")
         sentences = (
-            refusal.shortfall(problem, smallest.schedule, self.budget_bytes, minimum_bytes),
+            refusal.shortfall(problem, smallest.schedule, budget_bytes, minimum_bytes),
             *(cause.fact for cause in causes),
             refusal.advice(remedies),
         )
@@ -222,8 +228,8 @@ class Planner:
             )
         if self.budget.kind == "auto":
             yield Cause(
-                '"auto" is nine tenths of the memory that was free at the first call, less three '
-                "copies of the trainable weights for Adam's state and accumulated gradients.",
+                '"auto" is at most nine tenths of the memory that was free at the first call, less '
+                "two copies of the trainable weights for Adam's state.",
                 "give the budget as a size if your optimizer needs less",
             )
         if self.manual:
@@ -254,8 +260,3 @@ def _solver_digest() -> str:
 def structure(problem: Problem) -> int:
     """A name for a problem's ops and edges, whatever their sizes."""
     return hash(tuple((op.name, op.inputs, op.outputs, op.recomputable) for op in problem.ops))
-
-
-def auto_bytes(available_bytes: int, trainable_bytes: int) -> int:
-    """The budget "auto" on a device with this much free."""
-    return max(0, int(available_bytes * _AUTO_SHARE) - _LATER_COPIES * trainable_bytes)

@@ -39,8 +39,8 @@ def causes(problem: Problem, smallest: Schedule, minimum_bytes: int) -> Iterator
         yield Cause(fact, "train fewer weights")
     if 4 * output_bytes > minimum_bytes:  # their gradients take as much again
         yield Cause(
-            f"The call's outputs take {format_bytes(output_bytes)}, and must exist whole.",
-            "optimize a function that returns only the loss",
+            f"What the model returns takes {format_bytes(output_bytes)}, and must exist whole.",
+            "turn off outputs that you do not use",
         )
     workspace_bytes = _peak_op(problem, smallest).workspace_bytes
     if 2 * workspace_bytes > minimum_bytes:

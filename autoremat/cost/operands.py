@@ -47,7 +47,7 @@ def accepts_made_up(kernel: Kernel) -> bool:
         return not _computes_targets(kernel.func.body.calls)
     if kernel.packet in _ASSERTIONS:
         return False
-    known = _ZEROS_ARE_VALID if kernel.func.namespace == "aten" else ()
+    known = _ZEROS_ARE_VALID if kernel.func.namespace in ("aten", "torch_nn") else ()
     return kernel.is_pointwise or all(
         name in known or layout.dtype.is_floating_point or layout.dtype in _PACKED_DATA
         for name, layout in _named_layouts(kernel)

@@ -76,8 +76,9 @@ class Chooser:
         choice = self._best()
         if not choice.fits:
             choice = self._without_margins(choice)
-        self._eager.measure(self.planner.measuring_bytes(choice.solution.peak_bytes))
-        return replace(choice, solution=replace(choice.solution, solve_seconds=self._solve_seconds))
+        solution = self.planner.stretched(choice.solution, choice.slack_bytes)
+        self._eager.measure(self.planner.measuring_bytes(solution.peak_bytes))
+        return replace(choice, solution=replace(solution, solve_seconds=self._solve_seconds))
 
     def unplanned(self, sizes: Sizes, baseline_bytes: int) -> Choice | None:
         """The step as it was, if the budget is one that it is sure to meet without a plan."""
