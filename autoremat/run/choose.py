@@ -112,7 +112,8 @@ class Chooser:
         planner.check_names(self._eager.problem)
         foreseen = planner.foresee(highest_bytes(self.baseline(sizes)), device, trainable_bytes)
         if foreseen is not None:
-            self._eager.measure(planner.measuring_bytes(foreseen))
+            whole = planner.budget.kind == "share" and planner.budget.amount >= 1
+            self._eager.measure(math.inf if whole else planner.measuring_bytes(foreseen))
         self._baseline_bytes = highest_bytes(self.baseline(sizes))
         rounding, doubt_bytes = self.costs.rounding, self._eager.doubt_bytes(sizes)
         planner.settle(self._baseline_bytes, device, trainable_bytes, (), rounding, doubt_bytes)

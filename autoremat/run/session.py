@@ -130,6 +130,7 @@ class Session:
         """Make a solution the latest plan, or raise `BudgetError` if it is over the budget."""
         planner = self.planner
         require_same_model(planner.saved, weights)
+        solution = planner.stretched(solution, slack_bytes)
         if solution.status == "over budget":
             raise planner.refuse(problem, solution, slack_bytes)
         self.stats.plans += 1

@@ -1,0 +1,112 @@
+"""What measuring gives to a kernel, and what it makes of a failure."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autoremat.capture.ir import Layout, leaves, map_operands
+from autoremat.cost.costs import Costs
+from autoremat.cost.kernel import Kernel
+from autoremat.cost.operands import Operands, accepts_made_up
+
+CPU = torch.device("cpu")
+
+# The operators of PyTorch's own samples that check their data, and so could trip an assert.
+CHECKING = (
+    "index", "gather", "scatter", "take", "put", "masked_", "embedding", "nll", "entropy", "margin",
+    "unpool", "max_pool2d", "ctc", "repeat_interleave", "segment", "lu_unpack", "multinomial",
+    "bernoulli", "normal", "getitem", "nonzero", "searchsorted",
+)  # fmt: skip
+
+
+class Kernels(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def layout(x):
+            if isinstance(x, torch.Generator):
+                return None
+            return Layout.of(x)._replace(offset=0) if isinstance(x, torch.Tensor) else x
+
+        operands, named = map_operands(layout, (args, kwargs or {}))
+        result = func(*args, **kwargs or {})
+        if not func.is_view:
+            outputs = (layout(x) if isinstance(x, torch.Tensor) else None for x in leaves(result))
+            self.seen[Kernel(func, operands, tuple(named.items()), tuple(outputs))] = None
+        return result
+
+
+def kernel_of(action):
+    with Kernels() as kernels:
+        action()
+    return [*kernels.seen][-1]
+
+
+def on_a_gpu(kernel):
+    def moved(x):
+        return x._replace(device=torch.device("cuda", 0)) if type(x) is Layout else x
+
+    return Kernel(kernel.func, *map_operands(moved, (kernel.args, kernel.kwargs, kernel.outputs)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_kernel_that_would_run_on_a_gpu_rejects_its_made_up_operands():
+    """A CPU raises an exception for the data on which a GPU asserts."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    kernels = Kernels()
+    for op in op_db:
+        if any(word in op.name for word in CHECKING) and torch.float32 in op.dtypes:
+            samples = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
+            for sample in itertools.islice(samples, 8):
+                if any(isinstance(x, torch.Tensor) and x.is_sparse for x in sample.args):
+                    continue
+                if sample.kwargs.get("sparse") or sample.kwargs.get("sparse_grad"):
+                    continue
+                with kernels:
+                    result = next(leaves(op(sample.input, *sample.args, **sample.kwargs)))
+                    if result.requires_grad:
+                        result.backward(torch.ones_like(result))
+    accepted = [kernel for kernel in kernels.seen if accepts_made_up(on_a_gpu(kernel))]
+    for kernel, shared in itertools.product(accepted, (False, True)):
+        args, kwargs = Operands(kernel, {}, shared).make()
+        kernel.func(*args, **kwargs)
+    aten, run = torch.ops.aten, {kernel.packet for kernel in accepted}
+    assert run >= {aten.masked_scatter, aten.index_put, aten.nll_loss_backward}
+    assert run.isdisjoint({aten._ctc_loss, aten.lu_unpack, aten.repeat_interleave})
+
+
+def test_running_out_of_memory_gives_a_generous_guess_and_another_try(monkeypatch):
+    x = torch.randn(128, 300)
+    kernel, costs = kernel_of(lambda: x.T.softmax(-1)), Costs(CPU)
+
+    def full(_):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Operands, "make", full)
+        costs.measure([kernel], 1 << 30)
+    assert (costs[kernel].guessed, costs[kernel].workspace_bytes) == (True, 2 * x.nbytes)
+    costs.measure([kernel], 1 << 30)
+    assert (costs[kernel].guessed, costs[kernel].workspace_bytes) == (False, x.nbytes)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: torch.randn(77),
+        lambda: torch.ones(77).bernoulli_(0.3),
+        lambda: torch.poisson(torch.ones(77), torch.Generator()),
+        lambda: torch.native_dropout(torch.ones(77), 0.5, True),
+    ],
+)
+def test_a_random_kernel_is_measured_without_a_draw_from_the_default_generator(draw):
+    kernel, costs = kernel_of(draw), Costs(CPU)
+    state = torch.get_rng_state()
+    costs.measure([kernel], 1 << 30)
+    assert not costs[kernel].guessed
+    assert torch.equal(torch.get_rng_state(), state)
