@@ -37,7 +37,7 @@ def causes(problem: Problem, smallest: Schedule, minimum_bytes: int) -> Iterator
     if 2 * new_bytes > minimum_bytes:
         fact = f"The new gradients alone take {format_bytes(new_bytes)}."
         yield Cause(fact, "train fewer weights")
-    if 4 * output_bytes > minimum_bytes:  # their gradients take as much again
+    if 6 * output_bytes > minimum_bytes:  # with their gradients, a third of it
         yield Cause(
             f"What the model returns takes {format_bytes(output_bytes)}, and must exist whole.",
             "turn off outputs that you do not use",

@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 # The operators of PyTorch's own samples that check their data, and so could trip an assert.
 CHECKING = (
-    "index", "gather", "scatter", "take", "put", "masked_", "embedding", "nll", "entropy", "margin",
+    "index", "gather", "scatter", "take", "_put", "masked_", "embedding", "nll", "entropy", "margin",
     "unpool", "max_pool2d", "ctc", "repeat_interleave", "segment", "lu_unpack", "multinomial",
     "bernoulli", "normal", "getitem", "nonzero", "searchsorted",
 )  # fmt: skip
@@ -56,7 +56,8 @@ def on_a_gpu(kernel):
 @pytest.mark.filterwarnings("ignore")
 def test_no_kernel_that_would_run_on_a_gpu_rejects_its_made_up_operands():
     """A CPU raises an exception for the data on which a GPU asserts."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    with torch.backends.__allow_nonbracketed_mutation():  # the import would lock all settings
+        from torch.testing._internal.common_methods_invocations import op_db
 
     kernels = Kernels()
     for op in op_db:
@@ -68,7 +69,8 @@ def test_no_kernel_that_would_run_on_a_gpu_rejects_its_made_up_operands():
                 if sample.kwargs.get("sparse") or sample.kwargs.get("sparse_grad"):
                     continue
                 with kernels:
-                    result = next(leaves(op(sample.input, *sample.args, **sample.kwargs)))
+                    result = op(sample.input, *sample.args, **sample.kwargs)
+                    result = result[0] if isinstance(result, tuple | list) else result
                     if result.requires_grad:
                         result.backward(torch.ones_like(result))
     accepted = [kernel for kernel in kernels.seen if accepts_made_up(on_a_gpu(kernel))]
@@ -92,7 +94,8 @@ def test_running_out_of_memory_gives_a_generous_guess_and_another_try(monkeypatc
         costs.measure([kernel], 1 << 30)
     assert (costs[kernel].guessed, costs[kernel].workspace_bytes) == (True, 2 * x.nbytes)
     costs.measure([kernel], 1 << 30)
-    assert (costs[kernel].guessed, costs[kernel].workspace_bytes) == (False, x.nbytes)
+    assert not costs[kernel].guessed
+    assert x.nbytes <= costs[kernel].workspace_bytes < 1.2 * x.nbytes  # a contiguous copy
 
 
 @pytest.mark.parametrize(

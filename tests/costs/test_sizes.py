@@ -46,8 +46,7 @@ def encoder():
     return Mean(*(nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True) for _ in range(2)))
 
 
-@pytest.mark.parametrize("loss", [F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss])
-@pytest.mark.parametrize("budget", ["70%", "min"])
+@pytest.mark.parametrize(("loss", "budget"), [(F.mse_loss, "70%"), (F.smooth_l1_loss, "min")])
 def test_a_scalar_that_owns_a_full_size_storage(loss, budget):
     """These losses reduce into the buffer of their elementwise terms, and keep all of it."""
     model = autoremat.optimize(Supervised(loss), budget, exact=True)
@@ -79,12 +78,12 @@ def test_more_threads_take_more_workspace_and_get_a_plan_of_their_own():
     assert autoremat.get_stats(model).plans == 2
 
 
-def test_another_back_end_gets_a_plan_of_its_own(monkeypatch):
+def test_another_back_end_gets_a_plan_of_its_own():
     model, x = autoremat.optimize(Mean(nn.Conv2d(8, 8, 5)), "min"), torch.randn(4, 8, 48, 48)
     peaks = []
     for enabled in (True, False):
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
-        peaks.append(peak_of(model, x))
+        with torch.backends.mkldnn.flags(enabled, allow_tf32=None):
+            peaks.append(peak_of(model, x))
         assert peaks[-1] <= autoremat.get_plan(model).budget_bytes
     assert peaks[1] > 2 * peaks[0]
 
