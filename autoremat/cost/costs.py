@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -119,17 +120,14 @@ class Costs:
         if not self.measures or not new:
             return
         self._forget_the_oldest()
+        least = [Operands(kernel, self._borrowed(kernel), shared=True) for kernel in new]
+        room_bytes = limit_bytes if limit_bytes < math.inf else max(x.nbytes for x in least)
         with _measuring_thread(self.device) as run:
-            for kernel in new:
-                operands = self._operands(kernel, limit_bytes, timed)
+            for operands in least:
                 if operands.nbytes <= limit_bytes:
-                    run(self._measure, operands, timed)
-                elif required and kernel not in self.measurements:
+                    run(self._measure, operands.apart_within(room_bytes * timed), timed)
+                elif required and operands.kernel not in self.measurements:
                     self._note(operands, None)
-
-    def _operands(self, kernel: Kernel, limit_bytes: float, timed: bool) -> Operands:
-        apart = Operands(kernel, self._borrowed(kernel), shared=False)
-        return apart if timed and 2 * apart.nbytes <= limit_bytes else replace(apart, shared=True)
 
     def _measure(self, operands: Operands, timed: bool) -> None:
         kernel = operands.kernel

@@ -8,7 +8,7 @@ raises an exception instead, and may be tried with anything.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -80,6 +80,11 @@ class Operands:
         own = (x.span_bytes for x in self.kernel.operands if not self._is_at_hand(x))
         results = (x.span_bytes for x in self.kernel.outputs if x)
         return sum(own) + sum(x.span_bytes for x in self._widest().values()) + sum(results)
+
+    def apart_within(self, room_bytes: float) -> Operands:
+        """With a buffer for each operand, if that leaves ample room for any workspace."""
+        apart = replace(self, shared=False)
+        return apart if apart.nbytes * (1 if self.kernel.is_simple else 4) <= room_bytes else self
 
     def make(self) -> tuple[Any, dict[str, Any]]:
         kernel = self.kernel

@@ -17,7 +17,7 @@ from autoremat.cost.rounding import rounding_on
 from autoremat.peak import measure_peak_bytes
 
 MIB = 1 << 20
-DEFAULTS = "roundup_power2_divisions:0"  # any new settings reset the others
+DEFAULTS = "expandable_segments:False"  # any new settings reset the others
 SETTINGS = [DEFAULTS, "roundup_power2_divisions:[4:8,16:2,>:4]", "max_split_size_mb:21"]
 
 

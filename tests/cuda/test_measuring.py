@@ -51,7 +51,7 @@ def tiny_qwen_vl():
     from transformers import Qwen2VLConfig, Qwen2VLForConditionalGeneration
 
     text = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
-    text |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0}
     text["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 3, 3]}
     vision = {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "patch_size": 4}
     tokens = {"image_token_id": 1, "video_token_id": 2, "vision_start_token_id": 3}
