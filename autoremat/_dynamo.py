@@ -19,6 +19,7 @@ from torch._dynamo.eval_frame import reset_code
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator
 from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autoremat._dynamo_numbers import numbers_as_inputs
 from autoremat._dynamo_patches import admits_tracing, expect, tracing_like_eager
@@ -28,8 +29,11 @@ from autoremat.errors import Untraceable
 
 __all__ = ["HigherOrderOperator", "expect", "reset_code", "without_tracing"]
 
-# Dynamo wraps its own failures, except those of assertions.
-TRACING_ERRORS = exc.TorchDynamoException, exc.FailOnRecompileLimitHit, AssertionError, Untraceable
+# Dynamo wraps its own failures, except those of assertions and of guards on data.
+TRACING_ERRORS = (
+    *(exc.TorchDynamoException, exc.FailOnRecompileLimitHit),
+    *(AssertionError, GuardOnDataDependentSymNode, Untraceable),
+)
 
 _SWITCH = re.compile(
     r"_(enter|exit|set)_|_sdpa_kernel|_backend_from_string|_saved_tensors_hooks_|set_stream"
