@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -38,19 +39,16 @@ class Checksums:
             for number, tensor in tensors.items():
                 for runs in _runs(tensor):
                     groups[runs.device, runs.dtype].append((number, runs))
-            self._groups = [
-                (group, _add_up(group, group[0][1].new_zeros(len(group), _RUNS)))
-                for group in groups.values()
-            ]
+            self._groups = [(group, _held(_add_up(group))) for group in groups.values()]
 
     def changed(self) -> set[int]:
         """This waits for the device."""
         found = set[int]()
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
             for group, sums in self._groups:
-                if sums.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing runs yet
+                if group[0][1].is_cuda and torch.cuda.is_current_stream_capturing():  # nothing runs
                     continue
-                rows = zip(group, _add_up(group, sums.clone()).tolist(), sums.tolist(), strict=True)
+                rows = zip(group, _add_up(group).tolist(), sums.tolist(), strict=True)
                 found.update(number for (number, _), now, before in rows if now != before)
         return found
 
@@ -63,7 +61,13 @@ def edited(shape: Sequence[int]) -> RuntimeError:
     )
 
 
-def _add_up(group: list[tuple[int, Tensor]], sums: Tensor) -> Tensor:
+def _held(sums: Tensor) -> Tensor | np.ndarray:
+    """On a CPU they leave PyTorch's allocator, as a budget may have not one byte to spare."""
+    return sums.numpy().copy() if sums.is_cpu else sums
+
+
+def _add_up(group: list[tuple[int, Tensor]]) -> Tensor:
+    sums = group[0][1].new_empty(len(group), _RUNS)
     for (_, runs), row in zip(group, sums.unbind(), strict=True):
         torch.sum(runs, 1, out=row)
     return sums
