@@ -33,14 +33,15 @@ def shortfall(problem: Problem, smallest: Schedule, budget_bytes: int, minimum_b
 def causes(problem: Problem, smallest: Schedule, minimum_bytes: int) -> Iterator[Cause]:
     """What fills much of the smallest peak, and no schedule can do without."""
     new_bytes = gradient_bytes(problem)
-    output_bytes = sum(problem.tensor_bytes[tensor] for tensor in problem.results) - new_bytes
+    outputs = [problem.tensor_bytes[tensor] for tensor in problem.outputs]
     if 2 * new_bytes > minimum_bytes:
         fact = f"The new gradients alone take {format_bytes(new_bytes)}."
         yield Cause(fact, "train fewer weights")
-    if 6 * output_bytes > minimum_bytes:  # with their gradients, a third of it
+    if 6 * sum(outputs) > minimum_bytes:  # with their gradients, a third of it
+        several = 4 * max(outputs) < 3 * sum(outputs)
         yield Cause(
-            f"What the model returns takes {format_bytes(output_bytes)}, and must exist whole.",
-            "turn off outputs that you do not use",
+            f"What the model returns takes {format_bytes(sum(outputs))}, and must exist whole.",
+            "turn off outputs that you do not use" if several else "",
         )
     workspace_bytes = _peak_op(problem, smallest).workspace_bytes
     if 2 * workspace_bytes > minimum_bytes:
@@ -48,8 +49,7 @@ def causes(problem: Problem, smallest: Schedule, minimum_bytes: int) -> Iterator
 
 
 def gradient_bytes(problem: Problem) -> int:
-    outputs = {tensor for op in problem.ops if op.forward for tensor in op.outputs}
-    return sum(problem.tensor_bytes[tensor] for tensor in problem.results if tensor not in outputs)
+    return sum(problem.tensor_bytes[t] for t in set(problem.results) - problem.outputs)
 
 
 def advice(remedies: list[str]) -> str:

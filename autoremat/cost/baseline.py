@@ -15,6 +15,7 @@ from autoremat.stacks import will_be_upcast
 from autoremat.timeline import Timeline, timeline
 
 _UPCAST_BYTES = 8  # for each element of an output: its copy in fp32, and the gradient of that
+_CHECKSUM_BYTES = 128  # for each weight: the checksums that guard it, then and now
 
 
 class Baseline:
@@ -45,11 +46,20 @@ class Baseline:
         """The gradients that the caller hands in, and may hold until the backward pass ends."""
         return sum(evaluator(sizes)(call.makes[0].nbytes) for call in self._incoming)
 
+    def callers_bytes(self, sizes: Sizes) -> int:
+        """What eager does without, if its caller drops the outputs and hands in a mere scalar."""
+        outputs = {output.value for output in self._step.outputs if type(output) is Ref}
+        made = (value.nbytes for value in outputs if not value.external)
+        return self.incoming_bytes(sizes) + sum(
+            map(self._costs.allocated_bytes, map(evaluator(sizes), made))
+        )
+
     def slack_bytes(self, sizes: Sizes) -> int:
-        """What the caller may hold beside a planned step."""
+        """What may be held beside a planned step, mostly by its caller."""
         retained = (call for call in self._incoming if call.reads)  # a hook may keep a copy
         retained_bytes = sum(evaluator(sizes)(call.makes[0].nbytes) for call in retained)
-        return self.incoming_bytes(sizes) + retained_bytes + self._upcast_bytes(sizes)
+        own_bytes = _CHECKSUM_BYTES * len(self._step.inputs)
+        return self.incoming_bytes(sizes) + retained_bytes + self._upcast_bytes(sizes) + own_bytes
 
     def doubt_bytes(self, sizes: Sizes) -> int:
         """The most by which eager's real peak is above its timeline's."""

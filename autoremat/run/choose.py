@@ -20,7 +20,7 @@ from autoremat.planner import Planner
 from autoremat.reserve import current_reserve
 from autoremat.rewrite.variants import variants
 from autoremat.solve import Problem, Solution, lower_bound_bytes
-from autoremat.solve.simulate import unplanned, unplanned_peak_bytes
+from autoremat.solve.simulate import simulate, unplanned, unplanned_peak_bytes
 from autoremat.timeline import Timeline, highest_bytes
 
 _NEGLIGIBLE = 1.015  # a ratio of times for which no further variant is solved
@@ -39,6 +39,8 @@ class Choice:
     """The variant's time without recomputation, as a multiple of the plainest variant's."""
     transfers: tuple[Transfer, ...] = ()
     """The solution's peak is that with these."""
+    holdable_bytes: float = math.inf
+    """Less than the outputs take, if the peak is that of a caller who lets go of them."""
 
     @property
     def fits(self) -> bool:
@@ -91,7 +93,9 @@ class Chooser:
         problem, slack_bytes = plain.at(sizes, current_reserve()), self._eager.slack_bytes(sizes)
         for solution in planner.fitting(problem, [unplanned(problem)], slack_bytes):
             return self._choice(plain, problem, replace(solution, status="optimal"), slack_bytes)
-        return self._bare_choice(sizes, baseline_bytes + self._eager.doubt_bytes(sizes))
+        eager_bytes = baseline_bytes + self._eager.doubt_bytes(sizes)
+        bare = self._bare_choice(sizes) if planner.admits(0, eager_bytes) else None
+        return bare if bare and planner.admits(bare.solution.peak_bytes, eager_bytes) else None
 
     def refit(self, choice: Choice, sizes: Sizes, baseline_bytes: int) -> Choice | None:
         """A choice of this chooser, given its problem at other sizes, with a schedule that fits."""
@@ -134,15 +138,12 @@ class Chooser:
         self._measure(bare)
         return bare
 
-    def _bare_choice(self, sizes: Sizes, eager_bytes: int) -> Choice | None:
-        """No recomputation and no margin, for a budget that eager meets with `eager_bytes`."""
-        planner = self.planner
-        if not planner.admits(0, eager_bytes) or not self._bare.layouts_hold(self.sizes):
+    def _bare_choice(self, sizes: Sizes) -> Choice | None:
+        """No recomputation, whether or not that fits."""
+        if self.planner.manual.recompute or not self._bare.layouts_hold(self.sizes):
             return None
         problem = self._bare.at(sizes, current_reserve())
         schedule, peak_bytes = unplanned(problem), unplanned_peak_bytes(problem)
-        if planner.manual.recompute or not planner.admits(peak_bytes, eager_bytes):
-            return None
         solution = Solution(schedule, peak_bytes, 0.0, "optimal", 0.0, 0.0)
         return Choice(self._bare, problem, solution, 0, 1.0)
 
@@ -153,14 +154,37 @@ class Chooser:
         feasible = replace(solution, status="feasible")
         if any(planner.fitting(problem, [solution.schedule], slack_bytes)):
             return self._choice(smallest.lowering, problem, feasible, slack_bytes)
-        eager_bytes = self._baseline_bytes
+        as_eager = self._as_eager(replace(smallest, solution=feasible, slack_bytes=0))
+        return as_eager or self._choice(smallest.lowering, problem, solution, slack_bytes)
+
+    def _as_eager(self, smallest: Choice) -> Choice | None:
+        """A choice with no margin, if the budget is one that eager meets with a frugal caller."""
+        planner, eager_bytes = self.planner, self._baseline_bytes
         if planner.budget.kind != "share":  # which is of the baseline as it is reported
-            eager_bytes -= self._eager.incoming_bytes(self.sizes)
-        if bare := self._bare_choice(self.sizes, eager_bytes):
-            return bare
-        if planner.admits(solution.peak_bytes, eager_bytes):
-            return replace(smallest, solution=feasible, slack_bytes=0)
-        return self._choice(smallest.lowering, problem, solution, slack_bytes)
+            eager_bytes -= self._eager.callers_bytes(self.sizes)
+        if not planner.admits(0, eager_bytes):
+            return None
+        choices = list(filter(None, (self._bare_choice(self.sizes), smallest)))
+        fitting = (x for x in choices if planner.admits(x.solution.peak_bytes, eager_bytes))
+        return next(fitting, None) or next(filter(None, map(self._letting_go, choices)), None)
+
+    def _letting_go(self, choice: Choice) -> Choice | None:
+        """The choice, if it fits once the caller has let go of what backward does not read."""
+        problem, budget_bytes = choice.problem, self.planner.budget_bytes or 0
+        turn, run = (
+            sum(op.forward for op in problem.ops),
+            simulate(problem, choice.solution.schedule),
+        )
+        read = {t for index in choice.solution.schedule[turn:] for t in problem.ops[index].inputs}
+        unread_bytes = sum(problem.tensor_bytes[tensor] for tensor in problem.outputs - read)
+        backward_bytes = max(run.profile_bytes[turn:], default=0) - unread_bytes
+        peak_bytes = max([backward_bytes, *run.profile_bytes[:turn]])
+        if peak_bytes > budget_bytes or choice.transfers:
+            return None
+        read_bytes = sum(problem.tensor_bytes[tensor] for tensor in problem.outputs & read)
+        solution = replace(choice.solution, peak_bytes=peak_bytes)
+        holdable_bytes = read_bytes + budget_bytes - backward_bytes
+        return replace(choice, solution=solution, holdable_bytes=holdable_bytes)
 
     def _best(self) -> Choice:
         """Fused kernels are slow to compile, so they compete on estimates until they are chosen."""

@@ -106,7 +106,8 @@ class Pass:
         usage = self.terms.usage._replace(seeds=seeds, swapped=saved.swapped())
         is_first, self._is_first_backward = self._is_first_backward, False
         kept = self._take_kept()
-        if kept is None or not self.terms.serve(usage):
+        crowded = self.outside_bytes() > prepared.holdable_bytes
+        if kept is None or crowded or not self.terms.serve(usage):
             kept, graph.has_rerun = None, True
             prepared = self.terms.rerun(prepared, usage, saved.live, self.outside_bytes())
         program = prepared.runnable.program

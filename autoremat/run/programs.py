@@ -102,6 +102,8 @@ class Prepared:
     """For each output that takes a gradient, the layout in which the program reads it."""
     spare_bytes: int
     """What the plan leaves of its budget."""
+    holdable_bytes: float
+    """How much of the outputs the caller may still hold when the backward pass starts."""
 
 
 class Programs:
@@ -171,7 +173,7 @@ class Programs:
         evaluate, calls = evaluator(sizes), lowering.step.calls
         incoming = {c.args[0]: c.makes[0].layout.at(evaluate) for c in calls if c.func is INCOMING}
         spare_bytes = plan.budget_bytes - planner.needed_bytes(plan.peak_bytes, choice.slack_bytes)
-        return Prepared(plan, runnable, incoming, spare_bytes)
+        return Prepared(plan, runnable, incoming, spare_bytes, choice.holdable_bytes)
 
     def _runnable(
         self, lowering: Lowering, schedule: Schedule, transfers: tuple[Transfer, ...] = ()

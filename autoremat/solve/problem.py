@@ -51,6 +51,11 @@ class Problem:
     dropped: tuple[int, ...] = ()
     """Tensors that the solver must not keep from the forward pass, if they can be made again."""
 
+    @property
+    def outputs(self) -> set[int]:
+        """The results that the forward pass makes. The others are gradients."""
+        return {t for op in self.ops if op.forward for t in op.outputs}.intersection(self.results)
+
 
 @dataclass(frozen=True, slots=True)
 class Solution:

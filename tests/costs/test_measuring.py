@@ -15,9 +15,9 @@ CPU = torch.device("cpu")
 
 # The operators of PyTorch's own samples that check their data, and so could trip an assert.
 CHECKING = (
-    "index", "gather", "scatter", "take", "_put", "masked_", "embedding", "nll", "entropy", "margin",
+    "index", "gather", "scatter", "take", "_put", "masked_", "embedding", "nll", "entropy",
     "unpool", "max_pool2d", "ctc", "repeat_interleave", "segment", "lu_unpack", "multinomial",
-    "bernoulli", "normal", "getitem", "nonzero", "searchsorted",
+    "bernoulli", "normal", "getitem", "nonzero", "searchsorted", "margin",
 )  # fmt: skip
 
 

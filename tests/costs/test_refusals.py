@@ -50,6 +50,23 @@ def test_eagers_own_peak_is_accepted_though_it_leaves_no_margin(name, as_share):
     assert autoremat.get_plan(model).baseline_peak_bytes == pytest.approx(eager_bytes, rel=0.01)
 
 
+def test_outputs_that_the_caller_drops_are_no_reason_to_refuse():
+    """Eager fits only because the caller keeps nothing but the sum. One who keeps more is told."""
+
+    def dropping():
+        (model(x) * x).sum().backward()
+
+    model, x = nn.Linear(1024, 1024), torch.randn(256, 1024)
+    eager_bytes = measure_peak_bytes(dropping)
+    autoremat.optimize(model, eager_bytes, (x,))
+    model.zero_grad()
+    assert measure_peak_bytes(dropping) <= eager_bytes
+    output = model(x)
+    with pytest.raises(autoremat.BudgetError) as caught:
+        (output * x).sum().backward()
+    assert caught.value.minimum_bytes > eager_bytes + output.nbytes - 100
+
+
 def test_a_near_miss_shows_two_different_sizes():
     model, x = deep(), torch.randn(2048, 64)
     minimum_bytes = refusal(model, "10kB", x, exact=True).minimum_bytes

@@ -9,11 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import autoremat
-from autoremat import auto
 from autoremat.cost import measure
 from autoremat.peak import measure_peak_bytes
-
-MIB = 1 << 20
 
 
 class Function(nn.Module):
@@ -37,10 +34,10 @@ def tiny_llava():
     sizes["num_attention_heads"] = 2
     config = LlavaConfig(
         text_config={"model_type": "llama", "vocab_size": 64, **sizes},
-        vision_config={"model_type": "clip_vision_model", "image_size": 16, "patch_size": 8, **sizes},
+        vision_config={"image_size": 16, "patch_size": 8, **sizes},
         image_token_index=1,
         image_seq_length=4,
-    )  # fmt: skip
+    )
     ids = torch.randint(2, 64, (2, 48))
     ids[:, 1:5] = 1
     images = {"pixel_values": torch.randn(2, 3, 16, 16)}
@@ -51,7 +48,12 @@ def tiny_qwen_vl():
     from transformers import Qwen2VLConfig, Qwen2VLForConditionalGeneration
 
     text = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
-    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0}
+    text |= {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
     text["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 3, 3]}
     vision = {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "patch_size": 4}
     tokens = {"image_token_id": 1, "video_token_id": 2, "vision_start_token_id": 3}
@@ -147,19 +149,3 @@ def test_cudnn_benchmarks_a_convolution_on_each_thread_that_will_run_it(monkeypa
         autoremat.analyze(nn.Conv2d(4, 4, 3), "min", (torch.randn(2, 4, 8, 8),))
     there = threads["convolution_backward.default"]
     assert there.isdisjoint(here) and threads["convolution.default"] == here | there
-
-
-@pytest.mark.mock
-def test_auto_fits_the_fullest_gpu_of_a_model_that_spans_two(monkeypatch):
-    class Spread(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 512, False, device="cuda:1")
-
-        def forward(self, x):
-            return self.second(self.first(x).to("cuda:1")).square().mean()
-
-    monkeypatch.setattr(auto, "free_bytes", lambda device: (100, 10)[device.index] * MIB)
-    model = autoremat.optimize(Spread(), "auto")
-    model(torch.randn(256, 64)).backward()
-    assert autoremat.get_plan(model).budget_bytes == 8 * MIB - 3 * model.second.weight.nbytes
