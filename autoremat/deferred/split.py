@@ -63,7 +63,9 @@ def split(module: fx.GraphModule, inputs: Any) -> Split | None:
     weights = {x for x, index in placeholders.items() if isinstance(inputs[index], nn.Parameter)}
     results = tuple(graph.output_node().args[0])  # type: ignore[arg-type]
     products = [node for node in graph.nodes if _is_wide_product(node, weights)]
-    heads = [x for x in products if _returns_wide(x, results)]
+    heads = [x for x in products if _returns_wide(x, results, weights)]
+    largest = max(map(_numel, heads), default=0)  # an adapter widens its rank too, far less
+    heads = [x for x in heads if _NOTICEABLE * _numel(x) >= largest]
     if not heads or not all(isinstance(x, fx.Node) for x in results):
         return None
     behind = _descendants(heads)
@@ -118,20 +120,22 @@ def _is_wide_product(node: fx.Node, weights: set[fx.Node]) -> bool:
     return may_be_head(width, classes) and is_worth_deferring(_numel(node) // classes, classes)
 
 
-def _returns_wide(product: fx.Node, results: tuple[Any, ...]) -> bool:
+def _returns_wide(product: fx.Node, results: tuple[Any, ...], weights: set[fx.Node]) -> bool:
     """Whether a result comes from the product through wide tensors alone."""
     hidden_numel, seen, pending = _numel(product.args[0]), {product}, [product]
     while pending:
         wide = {x for x in pending.pop().users if _numel(x) > hidden_numel} - seen
-        pending += (x for x in wide if not _has_weight(x))
-        seen |= {x for x in wide if not _has_weight(x)}
+        pending += (x for x in wide if not _has_weight(x, weights))
+        seen |= {x for x in wide if not _has_weight(x, weights)}
     return any(x in seen for x in results)
 
 
-def _has_weight(node: fx.Node) -> bool:
-    """A further layer, which makes the product before it a hidden one."""
-    operands = (example(x) for x in node.all_input_nodes if _views_input(x))
-    return any(isinstance(x, Tensor) and x.dim() > 1 and x.requires_grad for x in operands)
+def _has_weight(node: fx.Node, weights: set[fx.Node]) -> bool:
+    """A further layer, trained or frozen, which makes the product before it a hidden one."""
+    matrices = (x for x in node.all_input_nodes if _numel(x) and example(x).dim() > 1)
+    return any(
+        _viewed(x) in weights or (_views_input(x) and _is_differentiable(x)) for x in matrices
+    )
 
 
 def _descendants(nodes: Iterable[fx.Node]) -> set[fx.Node]:

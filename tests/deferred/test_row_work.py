@@ -137,3 +137,12 @@ def test_planning_ahead_covers_the_deferred_head(capture):
     plan = autoremat.analyze(Language(), "min", (tokens(), tokens()))
     assert plan.peak_bytes < LOGITS_BYTES / 2 < 2 * LOGITS_BYTES < plan.baseline_peak_bytes
     assert any("deferred" in note for note in plan.notes)
+
+
+def test_an_adapter_that_widens_its_rank_is_not_taken_for_a_head(capture):
+    """Its result reaches the logits through wide tensors alone, so nothing was deferred."""
+    model = Language()
+    model.embed = torch.nn.Embedding(2048, 2)
+    model.mlp = torch.nn.Sequential(torch.nn.Linear(2, 256), torch.nn.Tanh())
+    model.head = torch.nn.Linear(256, 4096).requires_grad_(False)
+    assert against_eager(own_loss, model=model) < LOGITS_BYTES
