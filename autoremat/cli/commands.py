@@ -181,13 +181,16 @@ def export(
         raise InputError("An export calls PyTorch's own kernels, without --compile or --offload.")
     checked, workload = read_budget(budget), _load(request, runs=True, pretrained=pretrained)
     from autoremat import export, optimize
-    from autoremat.cli.hubs import HUBS
+    from autoremat.cli.hubs import HUBS, return_loss_alone
 
     model, args, kwargs = workload.model, workload.args, workload.kwargs
+    source = split_target(request.target)[0]
+    if source == "hf":  # an export has only plain tensors, so it would make the logits whole
+        return_loss_alone(model)
     with workload.running("export"), workload.casting():
-        optimize(model, checked, **workload.options)
+        model = optimize(model, checked, **workload.options)
         export(model, output, args, format.value, example_kwargs=kwargs, batch_dim=batch_dim)
-    untrained = split_target(request.target)[0] in HUBS and not pretrained
+    untrained = source in HUBS and not pretrained
     notes = ["Its weights are random. For the trained ones, add --pretrained."] * untrained
     print_verdict(f"Exported {type(model).__name__} for {format.value} to {output}.", notes=notes)
 

@@ -80,7 +80,6 @@ def _hugging_face(
         with _default_dtype(dtype or torch.float32):
             model = architecture(config)
     model.loss_type = model.loss_type or "ForCausalLM"  # the default, which if unset is logged
-    model.forward = types.MethodType(_loss_alone, model)  # the names of its modules stay its own
     return model, _completed(model, specs)
 
 
@@ -91,8 +90,12 @@ HUBS: dict[str, Callable[[str, Sequence[Spec], torch.dtype | None, bool], Stock]
 }
 
 
-def _loss_alone(self: nn.Module, **inputs: Tensor) -> Tensor:
-    """The first output is the loss if there is one. Returning the logits too would keep them."""
+def return_loss_alone(model: nn.Module) -> None:
+    """Have a Hugging Face model return only its first output, which is its loss if it has one."""
+    model.forward = types.MethodType(_first_output, model)
+
+
+def _first_output(self: nn.Module, **inputs: Tensor) -> Tensor:
     return type(self).forward(self, **inputs)[0]
 
 

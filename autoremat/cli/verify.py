@@ -125,18 +125,20 @@ class _Trainer:
         self._buffers = [buffer.clone() for buffer in self._weights.buffers()]
         self._directions: list[Tensor] = []
         self._inputs: Any = None
-        self._outputs: list[Tensor] = []
 
     def run(self, model: Any, steps: int) -> _Run:
-        """The first step warms up, or plans. The second gives the peak and the results."""
+        """The first step warms up, or plans. The second gives the peak, the third the results."""
         self._model = model
         self._reset()
         self._step()
         self._reset()
         peak_bytes = measure_peak_bytes(self._step, self._workload.device)
+        self._reset()
+        outputs: list[Tensor] = []
+        self._step(outputs)
         leaves = [x for x in tree_leaves(self._inputs) if isinstance(x, Tensor) and x.is_leaf]
         results = {
-            "outputs": _copies(self._outputs),
+            "outputs": _copies(outputs),
             "gradients": _copies([x.grad for x in (*self._weights.parameters(), *leaves)]),
             "buffers": _copies(list(self._weights.buffers())),
         }
@@ -154,7 +156,6 @@ class _Trainer:
 
     def _reset(self) -> None:
         self._weights.zero_grad()
-        self._outputs = []
         given = self._workload.args, self._workload.kwargs
         self._inputs = tree_map_only(
             Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), given
@@ -165,12 +166,18 @@ class _Trainer:
         np.random.seed(0)
         torch.manual_seed(0)
 
-    def _step(self) -> None:
+    def _step(self, kept: list[Tensor] | None = None) -> None:
+        """As in a trainer, the outputs are dropped before backward, unless `kept`."""
         args, kwargs = self._inputs
         with self._workload.casting():
-            output = self._model(*args, **kwargs)
-        self._outputs = [x for x in tree_leaves(output) if isinstance(x, Tensor)]
-        self._loss([x for x in self._outputs if x.requires_grad]).backward()
+            outputs = [
+                x for x in tree_leaves(self._model(*args, **kwargs)) if isinstance(x, Tensor)
+            ]
+        loss = self._loss([x for x in outputs if x.requires_grad])
+        if kept is not None:
+            kept += outputs
+        del outputs
+        loss.backward()
 
     def _loss(self, outputs: Sequence[Tensor]) -> Tensor:
         """The model's own losses, or else a fixed random projection of its outputs."""

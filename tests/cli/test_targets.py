@@ -77,7 +77,7 @@ def test_made_up_data_is_valid():
     assert parse_spec("999:long:7").tensor(torch.float16).unique().tolist() == list(range(7))
 
 
-def test_a_hugging_face_model_ends_in_its_loss_and_keeps_its_names(shell):
+def test_a_hugging_face_model_is_planned_as_the_one_line_runs_it(shell):
     transformers = pytest.importorskip("transformers")
     write_config(TINY_LLAMA)
     plan = shell.json("plan hf:model -i 4x128 -b 50% -o plan.json")
@@ -88,7 +88,27 @@ def test_a_hugging_face_model_ends_in_its_loss_and_keeps_its_names(shell):
         for op in plan["problem"]["ops"]
     )
     config = transformers.AutoConfig.from_pretrained("model")
-    autoremat.optimize(transformers.LlamaForCausalLM(config), "plan.json")
+    model = autoremat.optimize(transformers.LlamaForCausalLM(config), "plan.json")
+    assert step_peak_bytes(model, rows=4) == pytest.approx(plan["peak_bytes"], rel=0.05)
+
+
+def step_peak_bytes(model, rows):
+    ids = torch.randint(2048, (rows, 128))
+    return measure_peak_bytes(lambda: model(ids, labels=ids, use_cache=False).loss.backward())
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_the_largest_batch_is_one_that_the_stock_call_fits(shell, exact):
+    """It was planned with the loss alone returned, and was many times too large."""
+    transformers = pytest.importorskip("transformers")
+    write_config(TINY_LLAMA | {"num_hidden_layers": 1})
+    budget = 16 << 20 if exact else 2 << 20
+    found = shell.json(f"max-batch-size hf:model -i 4x128 -b {budget}B {'--exact' * exact}")
+    config = transformers.AutoConfig.from_pretrained("model")
+    model = autoremat.optimize(transformers.LlamaForCausalLM(config), budget, exact=exact)
+    assert step_peak_bytes(model, found["batch_size"]) <= budget
+    with pytest.raises(autoremat.BudgetError):
+        step_peak_bytes(model, 2 * found["batch_size"])
 
 
 @pytest.mark.parametrize(
@@ -105,7 +125,7 @@ def test_vision_models(shell, target, weight_count):
 @pytest.mark.parametrize(
     ("config", "inputs", "measured_mib"),
     [
-        ({"model_type": "gpt2"}, "16x1024", 22_156),
+        ({"model_type": "gpt2"}, "16x1024", 22_156 + 1_571),  # and the logits, left out of that run
         (
             {"model_type": "bert", "architectures": ["BertForSequenceClassification"]},
             "64x512",
