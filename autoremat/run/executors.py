@@ -5,15 +5,16 @@ from __future__ import annotations
 import re
 import traceback
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from autoremat import _torch
 from autoremat.capture.outputs import Seeds
 from autoremat.rewrite.regions import PARTS, Region
+from autoremat.run.reforward import Reforward
 
 if TYPE_CHECKING:
     from autoremat.run.passes import Pass
@@ -110,7 +111,9 @@ class AutogradExecutor:
         self.kept: dict[str, Any] = {}
         create_graph = torch.is_grad_enabled()
         state.shed()
-        wanted, outputs = _forward_again(state, seeds.roots | seeds.stops, recorded)
+        state.graph.has_rerun = True
+        again = Reforward(state, seeds.roots | seeds.stops, recorded)
+        wanted, outputs = again.inputs, again.outputs
         for position in seeds.stops.intersection(given):
             outputs[position].register_hook(_Replacement(given[position]))
         stops = sorted(seeds.stops.difference(given))
@@ -121,6 +124,7 @@ class AutogradExecutor:
             create_graph=create_graph,
             allow_unused=True,
         )
+        again.rejoin()
         self._found = dict(zip(wanted, found, strict=False))
         self._sent = dict(zip(stops, found[len(wanted) :], strict=True))
 
@@ -145,41 +149,6 @@ class _Replacement:
 
     def __call__(self, _: Tensor) -> Tensor | None:
         return self._gradients.pop() if self._gradients else None
-
-
-def _forward_again(
-    state: Pass, positions: Collection[int], recorded: bool
-) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-    """Aliases of the inputs, and some outputs from them. No hook fires on an alias."""
-    graph, saved = state.graph, state.inputs
-    reads = state.prepared.runnable.program.forward.reads
-    saved.require_same_contents(reads)
-    inputs, swapped = saved.for_rerun(reads), saved.swapped()
-
-    def forward() -> dict[int, Tensor]:
-        with state.draws.repeated():
-            outputs = _WithoutCheckpoints(graph.module).run(*inputs)
-        return {position: outputs[position] for position in positions}
-
-    with graph.ambient.restored(), _torch.no_vmap():
-        for index in swapped:
-            inputs[index] = inputs[index].detach()
-        for index in graph.outputs.trainers:
-            alias = saved.live[index].view_as(saved.live[index])
-            alias.data, inputs[index] = inputs[index], alias
-        outputs = state.terms.recorded(forward, state.outside_bytes()) if recorded else forward()
-    for index in swapped:
-        inputs[index].data = saved.present(index)
-    return {index: inputs[index] for index in graph.outputs.trainers}, outputs
-
-
-class _WithoutCheckpoints(fx.Interpreter):
-    """The model's own checkpoints would draw their random numbers anew."""
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch.ops.higher_order.tag_activation_checkpoint:
-            return _WithoutCheckpoints(args[0]).run(*args[1:])
-        return target(*args, **kwargs)
 
 
 def run_region(region: Region, kept: dict[str, Any], inputs: Sequence[Any]) -> Any:

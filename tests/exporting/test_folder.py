@@ -99,7 +99,10 @@ STRANGER = nn.Linear(4, 4)
         (carry, "assigns to `carried`"),
         (rebind, "assigns to `average`"),
         (lambda self, x: self.linear(x) * random.random(), "Python's random module"),
-        (lambda self, x: self.linear(x) if x.sum() > 0 else x, r"branching \(.*test_folder.py:\d+"),
+        (
+            lambda self, x: self.linear(x) if x.sum() > 0 else x,
+            r"branches on the values in a tensor \(.*test_folder.py:\d+",
+        ),
         (lambda self, x: self.linear(x[:, :3]), "it raises RuntimeError"),
         (lambda self, x: STRANGER(x), "not among its parameters"),
         (lambda self, x: self.linear(doubled(x)), "doubled, which is implemented in Python"),

@@ -12,6 +12,7 @@ from torch import nn
 import autoremat
 
 WIDTH, LAYERS = 8, 7
+SEEDS = range(int(os.environ.get("FUZZ_OUTPUTS", "3")))
 
 
 class Network(nn.Module):
@@ -59,7 +60,7 @@ def use(model, x, rng):
     return seen, retained, [tensor.grad for tensor in (x, *weights)], torch.rand(1)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_OUTPUTS", "3"))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_every_gradient_that_the_caller_sees_is_eagers(seed):
     eager, x = Network(random.Random(seed)).double(), torch.randn(64, WIDTH).double()
     planned = autoremat.optimize(copy.deepcopy(eager), "min", exact=True)
@@ -69,4 +70,27 @@ def test_every_gradient_that_the_caller_sees_is_eagers(seed):
             torch.manual_seed(step)
             found.append(use(model, x, random.Random(f"{seed} {step}")))
         torch.testing.assert_close(*found, rtol=0, atol=0)
+    assert autoremat.get_plan(planned).capture == "traced"
+
+
+def differentiate_twice(model, x, rng):
+    model.zero_grad()
+    x = x.clone().requires_grad_()
+    loss, *states = model(x)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    loss = loss + rng.choice(states).sin().sum()
+    first = torch.autograd.grad(loss, [x, *states], create_graph=True, materialize_grads=True)
+    penalty = sum(gradient.square().sum() for gradient in rng.sample(first, 3)) + loss
+    second = torch.autograd.grad(penalty, [x, *states, *weights], materialize_grads=True)
+    return first, second
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_second_derivatives_reach_the_outputs(seed):
+    eager, x = Network(random.Random(seed)).double(), torch.randn(64, WIDTH).double()
+    planned, found = autoremat.optimize(copy.deepcopy(eager), "min"), []
+    for model in planned, eager:
+        torch.manual_seed(0)
+        found.append(differentiate_twice(model, x, random.Random(seed)))
+    torch.testing.assert_close(*found)
     assert autoremat.get_plan(planned).capture == "traced"

@@ -1,0 +1,105 @@
+"""Runs a traced step's original graph again, under ordinary autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from autoremat import _torch
+
+if TYPE_CHECKING:
+    from autoremat.run.passes import Pass
+
+
+class Reforward:
+    """It starts from aliases of the inputs, so that no hook fires and no input leads to another.
+
+    Its outputs are twins of those that the caller has. Once `rejoin` is called, a gradient that the
+    graph sends to a twin goes to the caller's output instead. A backward pass of a higher order
+    thus reaches that output, and its hooks, as in eager.
+    """
+
+    def __init__(self, state: Pass, positions: Collection[int], recorded: bool) -> None:
+        graph, saved = state.graph, state.inputs
+        reads = state.prepared.runnable.program.forward.reads
+        saved.require_same_contents(reads)
+        inputs, swapped = saved.for_rerun(reads), saved.swapped()
+        originals = _inner_outputs(state) if torch.is_grad_enabled() else {}
+        self._rejoined = rejoined = list[bool]()
+
+        def forward() -> dict[int, Tensor]:
+            interpreter = _Interpreter(graph.module, originals, rejoined)
+            with state.draws.repeated():
+                outputs = interpreter.run(*inputs)
+            return {at: interpreter.twins.get(id(outputs[at]), outputs[at]) for at in positions}
+
+        with graph.ambient.restored(), _torch.no_vmap():
+            for index in swapped:
+                inputs[index] = inputs[index].detach()
+            for index in graph.outputs.trainers:
+                alias = saved.live[index].view_as(saved.live[index])
+                alias.data, inputs[index] = inputs[index], alias
+            run = state.terms.recorded
+            self.outputs = run(forward, state.outside_bytes()) if recorded else forward()
+        for index in swapped:
+            inputs[index].data = saved.present(index)
+        self.inputs = {index: inputs[index] for index in graph.outputs.trainers}
+
+    def rejoin(self) -> None:
+        self._rejoined.append(True)
+
+
+def _inner_outputs(state: Pass) -> dict[fx.Node, Tensor]:
+    """The outputs that others are computed from, by the node that first gives each.
+
+    One that the step writes in place is left out: that node gives it before it is finished.
+    """
+    graph, found = state.graph, {}
+    nodes = graph.module.graph.nodes
+    results: Any = graph.module.graph.output_node().args[0]
+    written = {after for call in graph.step.calls for _, after in call.writes}
+    for position, reference in state.results.items():
+        output, is_final = reference(), graph.step.outputs[position].value not in written
+        if output is not None and output.grad_fn is state.nodes[position]() and is_final:
+            example = results[position].meta["example_value"]
+            found[next(n for n in nodes if n.meta.get("example_value") is example)] = output
+    return found
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(
+        self, module: fx.GraphModule, originals: Mapping[fx.Node, Tensor], rejoined: list[bool]
+    ) -> None:
+        super().__init__(module)
+        self._originals, self._rejoined = originals, rejoined
+        self.twins: dict[int, Tensor] = {}
+        """By the identity of the tensor that stands in for each."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        if node not in self._originals:
+            return result
+        forked = _Fork.apply(self._rejoined, result, self._originals[node])
+        self.twins[id(forked)] = result
+        return forked
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """The model's own checkpoints are left out, as they would draw random numbers anew."""
+        if target is torch.ops.higher_order.tag_activation_checkpoint:
+            return _Interpreter(args[0], {}, self._rejoined).run(*args[1:])
+        return target(*args, **kwargs)
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rejoined: list[bool], twin: Tensor, _original: Tensor) -> Tensor:
+        ctx.rejoined = rejoined
+        ctx.set_materialize_grads(False)
+        return twin.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None, None, gradient) if ctx.rejoined else (None, gradient, None)
