@@ -62,6 +62,8 @@ class _Trial:
     def run(self):
         if self.case.loss_is_outside:
             return self._deferring()
+        if self.case.use == "evaluate":
+            return self._evaluating()
         self._every_variant()
         if self.case.seed % 4 == 0:
             self._at("its own choice", self._between())
@@ -81,6 +83,22 @@ class _Trial:
                     self._at(label, "min")
             except autoremat.BudgetError:
                 self.tally["refusals of whole logits"] += 1
+
+    def _evaluating(self):
+        """Such a call has no plan to show, so its budget is the lowest that a refusal names."""
+        budget_bytes = 4096
+        for step in self.steps:
+            self.where = f"evaluation, step {step} of sizes {self.case.sizes}"
+            try:
+                autoremat.optimize(self.network, f"{budget_bytes}B")
+                ours = self._observe(step)
+            except autoremat.BudgetError as error:
+                budget_bytes = error.minimum_bytes
+                autoremat.optimize(self.network, f"{budget_bytes}B")
+                ours = self._observe(step)
+            self.tally.update(["steps", "evaluations"])
+            self._require_same(ours.tensors, step, may_round=True)
+            _require_within(ours, budget_bytes)
 
     def _every_variant(self):
         variants = Variants()
@@ -114,8 +132,8 @@ class _Trial:
         self._require_same(ours.tensors, step, may_round and not self.exact)
         budget_bytes = plan.budget_bytes if budget == "min" else budget
         self.floor_bytes[step] = min(budget_bytes, self.floor_bytes.get(step, budget_bytes))
-        if ours.peak_bytes > budget_bytes and not self.case.loss_is_outside:
-            raise Fault(f"overshoot: {ours.peak_bytes} bytes, in a budget of {budget_bytes}")
+        if not self.case.loss_is_outside:
+            _require_within(ours, budget_bytes)
 
     def _require_same(self, ours, step, may_round):
         eager = self.eager[step].tensors
@@ -152,8 +170,7 @@ class _Trial:
         inputs[0].grad = None
         torch.manual_seed(step)
         with allocations(torch.device("cpu")) as changes:
-            outputs = network.afterwards(network(*inputs), *inputs)
-            outputs[0].backward(self._seed(step, outputs[0]))
+            outputs = self._use(network, inputs, step)
         tensors = {
             "random state": torch.get_rng_state(),
             **{f"{n}. output": x.detach().clone() for n, x in enumerate(outputs)},
@@ -163,12 +180,36 @@ class _Trial:
         }
         return Observed(tensors, max(itertools.accumulate(changes, initial=0)))
 
-    def _seed(self, step, output):
+    def _use(self, network, inputs, step):
+        use = self.case.use
+        with torch.set_grad_enabled(use != "evaluate"):
+            outputs = network.afterwards(network(*inputs), *inputs)
+        roots = [
+            x for x in outputs[: None if use == "train every output" else 1] if x.requires_grad
+        ]
+        seeds = [self._seed((step, n), root) for n, root in enumerate(roots)]
+        if use == "train twice":
+            torch.autograd.backward(roots, seeds, retain_graph=True)
+            network.zero_grad()
+            inputs[0].grad = None
+        if use == "train the head alone":
+            weights = [x for x in network.parameters() if x.requires_grad]
+            torch.autograd.backward(roots, seeds, inputs=weights[-2:])
+        elif roots:
+            torch.autograd.backward(roots, seeds)
+        return outputs
+
+    def _seed(self, key, output):
         """The output's gradient. For a scalar loss, that is the factor by which it is scaled."""
-        if step not in self.seeds:
+        if key not in self.seeds:
             ramp = torch.arange(output.numel()).view(output.shape)
-            self.seeds[step] = self.case.scale * ramp.double().cos()
-        return self.seeds[step]
+            self.seeds[key] = self.case.scale * ramp.double().cos()
+        return self.seeds[key]
+
+
+def _require_within(ours, budget_bytes):
+    if ours.peak_bytes > budget_bytes:
+        raise Fault(f"overshoot: {ours.peak_bytes} bytes, in a budget of {budget_bytes}")
 
 
 def _distance(ours, eager):

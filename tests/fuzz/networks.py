@@ -14,6 +14,7 @@ NAMES = (
 )
 # Small sets, so that sizes often coincide: with each other, with a width, or with a product.
 BATCHES, LENGTHS, WIDTHS, WIDE = (1, 2, 3, 4, 8), (4, 8, 16, 17, 32), (8, 16, 32), (32, 64, 128)
+USES = (*["train"] * 6, "train every output", "train twice", "train the head alone", "evaluate")
 DEFERRED_CLASSES, DEFERRED_SIZES = 4096, ((1, 64), (2, 33), (4, 16))
 
 _SOURCE = """\
@@ -66,6 +67,8 @@ class Case:
     """Whether `forward` returns its logits, which are then large enough to be deferred."""
     looseness: float
     """Where a budget lies between the lowest peak and eager's."""
+    use: str
+    """What the caller does with the network. See `USES`."""
 
     def source(self):
         return _Writer(self).source()
@@ -117,6 +120,7 @@ def draw(seed):
         input_needs_gradient=rng.random() < 0.5,
         loss_is_outside=outside,
         looseness=rng.random(),
+        use=rng.choice(USES[:-1] if outside else USES),
     )
 
 

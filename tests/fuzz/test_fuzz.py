@@ -21,7 +21,7 @@ def tiny():
 
 def case_with(*head, loss="{x}.logsumexp(-1).mean()"):
     head = tuple(Layer(text, 1, 0) for text in head)
-    sizes = {"sizes": ((4, 32),), "width": 8, "classes": 128}
+    sizes = {"sizes": ((4, 32),), "width": 8, "classes": 128, "use": "train"}
     return replace(draw(3), body=(), head=head, loss=loss, result="{loss},", scale=0.25, **sizes)
 
 
