@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.library import _scoped_library as scoped_library
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autoremat.intercept import intercepted
@@ -23,6 +25,7 @@ __all__ = [
     "FakeTensorMode",
     "OpOverload",
     "TorchDispatchMode",
+    "is_wrapper",
     "scoped_library",
     "tree_leaves",
     "tree_map_only",
@@ -52,6 +55,28 @@ def running_sequence_number() -> int | None:
     """The number of the autograd node whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def backward_roots() -> list[tuple[Any, int]]:
+    """The edges at which the backward passes that are running now were started.
+
+    The engine does not tell, and may be on a device's thread, so they are read from the frames of
+    its callers.
+    """
+    roots: list[Any] = []
+    for innermost in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
+                roots += frame.f_locals["t_outputs"]
+    return [(x.grad_fn if isinstance(x, torch.Tensor) else x.node, x.output_nr) for x in roots]
+
+
+def prehooks(node: Any) -> list[Any]:
+    """The hooks that see a node's incoming gradients. Only a new one's handle leads to them."""
+    handle = node.register_prehook(print)
+    hooks = handle.hooks_dict_ref()
+    handle.remove()
+    return list(hooks.values())
 
 
 def after_backward(callback: Callable[[bool], None]) -> None:
@@ -152,6 +177,25 @@ def wrapped_node(node: Any) -> Any:
 def is_builtin_node(node: Any) -> bool:
     """Whether a node's backward is one of PyTorch's own formulas."""
     return getattr(torch._C._functions, type(node).__name__, None) is type(node)
+
+
+_PURE_FUNCTIONS = (
+    "torch.distributed.tensor._api",
+    "torch.distributed.tensor._redistribute",
+    "torch.nested._internal.nested_tensor",
+    "torch._higher_order_ops.flex_attention",
+)
+
+
+def is_pure_function(node: Any) -> bool:
+    """Whether a node is that of one of PyTorch's own `Function`s that only call operators."""
+    return getattr(getattr(node, "_forward_cls", None), "__module__", None) in _PURE_FUNCTIONS
+
+
+def shape_propagation() -> list[tuple[type, str]]:
+    """The method in which DTensor runs an operator on fake tensors of the whole size, if loaded."""
+    module = sys.modules.get("torch.distributed.tensor._sharding_prop")
+    return [(module.ShardingPropagator, "_propagate_tensor_meta_non_cached")] if module else []
 
 
 def packed_tensors(node: Any) -> list[Any]:

@@ -4,7 +4,8 @@
 what the backward pass will need, `lower` makes the solver's problem, and `program` turns a schedule
 into the orders that `replay` carries out. `known` remembers steps, and `guide` follows one of them
 through the next forward pass. `checkpoints` and `sharding` fit the model's own checkpoints and FSDP
-into the same plan.
+into the same plan. `review` checks the plan's assumptions when the backward pass starts, and
+`opaque` measures the nodes that a survey cannot call.
 """
 
 from autoremat.recorded.roots import Reach

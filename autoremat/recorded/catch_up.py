@@ -1,10 +1,10 @@
-"""A pass that was guided wrongly, or not at all, must make what it should have kept."""
+"""Makes the values that the plan keeps and the forward pass dropped, before it knew the plan."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Set
 
-from autoremat.recorded.ending import Remains
+from autoremat.recorded.ending import Turn
 from autoremat.recorded.entries import Slot
 from autoremat.recorded.program import Order, route
 from autoremat.recorded.steps import Step
@@ -13,17 +13,15 @@ from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
 
 
-def catch_up_bytes(
-    step: Step, problem: Problem, schedule: Schedule, tape: Tape, remains: Remains
-) -> int:
+def catch_up_bytes(step: Step, problem: Problem, schedule: Schedule, tape: Tape, turn: Turn) -> int:
     """The peak of catching up with this schedule."""
     if step.ending.units:
-        return simulate(problem, belated(step, schedule, tape, remains)).peak_bytes
+        return simulate(problem, belated(step, schedule, tape, turn)).peak_bytes
 
     def size(slots: Iterable[int]) -> int:
         return sum(step.costs.allocated_bytes(tape.slots[index].nbytes) for index in slots)
 
-    have, orders = _shortfall(step, schedule, tape, remains)
+    have, orders = _shortfall(step, schedule, tape, turn)
     held, ops = problem.reserved_bytes + size(have), list(step.entry_of)
     peak = held
     for order in orders:
@@ -35,11 +33,11 @@ def catch_up_bytes(
     return peak
 
 
-def belated(step: Step, schedule: Schedule, tape: Tape, remains: Remains) -> Schedule:
+def belated(step: Step, schedule: Schedule, tape: Tape, turn: Turn) -> Schedule:
     """The schedule for catching up during the backward pass, when FSDP has the weights again."""
-    ops, turn = list(step.entry_of), sum(op.forward for op in step.problem.ops)
-    missed = [ops[order.entry] for order in _shortfall(step, schedule, tape, remains)[1]]
-    return step.feasible((*schedule[:turn], *missed, *schedule[turn:])) if missed else schedule
+    ops, end = list(step.entry_of), sum(op.forward for op in step.problem.ops)
+    missed = [ops[order.entry] for order in _shortfall(step, schedule, tape, turn)[1]]
+    return step.feasible((*schedule[:end], *missed, *schedule[end:])) if missed else schedule
 
 
 def worth_keeping(step: Step, wanted: Set[int], tape: Tape) -> list[Slot]:
@@ -58,11 +56,11 @@ def missing_slots(step: Step, wanted: Set[int], tape: Tape) -> list[Slot]:
 
 
 def _shortfall(
-    step: Step, schedule: Schedule, tape: Tape, remains: Remains
+    step: Step, schedule: Schedule, tape: Tape, turn: Turn
 ) -> tuple[set[int], list[Order]]:
     """The slots at hand when the forward pass ends, and the orders that make the rest."""
     wanted = step.program(schedule).keep | set(step.sources.pins)
     have = {slot.index for slot in worth_keeping(step, wanted, tape)}
-    have |= remains.storages.keys() | {slot.index for slot in tape.fixed if not slot.external}
+    have |= turn.at_hand | {slot.index for slot in tape.fixed if not slot.external}
     targets = [tape.slots[index] for index in wanted]
     return have, route(tape.entries, targets, lambda slot: slot.index in have)

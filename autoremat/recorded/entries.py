@@ -6,10 +6,17 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from autoremat.capture.ir import Call, Value
 from autoremat.draws import Draw
+
+CONSTANTS = {
+    type(None), bool, int, float, complex, str,
+    torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator,
+}  # fmt: skip
+"""The types of the arguments that a recorded call can hold as they are."""
 
 Token = tuple[Any, tuple[int, ...]]
 """An operator and the slots that it reads, whatever their sizes."""
@@ -30,6 +37,8 @@ class Slot(Value):
     """Whether autograd has saved this version or an earlier one."""
     exposed: bool = False
     """Whether code that the dispatcher cannot see may write to it at any time."""
+    unique: bool = False
+    """Whether no replay can make it, so that it has to be held once anything depends on it."""
     trains: bool = False
     """Whether an external requires a gradient."""
     parameter: bool = False

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from autoremat import _torch
 from autoremat.capture.ir import Layout
-from autoremat.recorded.storages import as_bytes, fake_like
+from autoremat.recorded.storages import as_bytes, fake_like, has_subclass
 from autoremat.recorded.traits import traits_of
 from autoremat.undo import undoing
 
@@ -40,6 +40,8 @@ class _RealKernels(_torch.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: _torch.OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if has_subclass(types):
+            return NotImplemented
         try:
             return func(*args, **(kwargs or {}))
         except RuntimeError:

@@ -1,13 +1,15 @@
 """The autograd nodes that a survey must not call, because they would run the user's code.
 
-A custom Function gets a generous estimate. A node under someone else's saved-tensor hooks, as in
-`torch.utils.checkpoint`, is replaced by a twin made from its forward call.
+A custom Function gets a generous guess, until it has been watched. A node under someone else's
+saved-tensor hooks, as in `torch.utils.checkpoint`, is replaced by a twin made from its
+forward call.
 """
 
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +21,7 @@ from autoremat import _torch
 from autoremat.capture.ir import Call, Ref, Value, leaves, map_operands
 from autoremat.recorded.entries import Entry, Slot
 from autoremat.recorded.handles import Handle
+from autoremat.recorded.packing import Packed, handles_in
 from autoremat.recorded.roots import Node
 from autoremat.recorded.storages import fake_like
 from autoremat.recorded.tape import Tape
@@ -63,9 +66,10 @@ class Foreign:
             for saved in _torch.packed_tensors(_torch.wrapped_node(node)):
                 if saved.unpack_hook is None:
                     continue
-                if isinstance(saved.data, Handle):
-                    self._handles[node].append(saved.data)
-                    self._unclaimed.pop(saved.data.index, None)
+                if isinstance(saved.data, Packed):
+                    for handle in handles_in(saved.data):
+                        self._handles[node].append(handle)
+                        self._unclaimed.pop(handle.index, None)
                 elif node not in self._frames:
                     self._join(node, frames[saved.unpack_hook])
         self.state_bytes = (len(frames) + reentrant) * _RANDOM_STATE_BYTES
@@ -75,6 +79,8 @@ class Foreign:
         if node in self._frames:
             work.reads += self._copies[node]
             return self._twins.get(node)
+        if _torch.is_pure_function(node):
+            return node.apply
         return node if _torch.is_builtin_node(_torch.wrapped_node(node)) else None
 
     def recomputation(self, node: Node, module: str) -> list[Work]:
@@ -94,22 +100,24 @@ class Foreign:
         work.calls = self._levels(range(start, max(positions) + 1), frame.copies)
         return [work]
 
-    def estimate(self, node: Node, work: Work, largest_bytes: int) -> list[Value]:
-        """Fill in `work`. Returns the gradients that the node hands to parameters by itself."""
+    def estimate(self, node: Node, work: Work) -> list[Value]:
+        """Say what a node reads. Returns the gradients that it hands to parameters by itself."""
         handles = self._handles.get(node) or self._take_unclaimed(node)
         work.handles = [handle.index for handle in handles if handle.tensor is None]
         work.trusted = _torch.is_builtin_node(_torch.wrapped_node(node))
-        entries = self._entries_of(node)
-        made = [slot.nbytes for e in entries for slot in e.call.outputs if slot is not None]
-        saved = [h.ref.value.nbytes for h in handles if h.ref and h.tensor is None]
-        work.guessed_bytes = _GUESSED_TEMPORARIES * max([largest_bytes, *made]) + sum(saved)
-        hidden = _hidden_parameters(node, entries)
-        if hidden or "Checkpoint" in node.name():  # it runs its forward again, with autograd
-            work.guessed_bytes += sum(made)
-        work.calls += [(entry.call, 0) for entry in entries]
+        saved = {h.ref.value for h in handles if h.ref and h.tensor is None}
+        work.copied_bytes = 0 if work.trusted else sum(value.nbytes for value in saved)
+        hidden = _hidden_parameters(node, self.entries_of(node))
         gradients = [Value(slot.layout, slot.nbytes) for slot in hidden]
         work.makes += gradients
         return gradients
+
+    def guessed_bytes(self, node: Node, largest_bytes: int) -> int:
+        """The temporaries of a node that has never been watched."""
+        entries = self.entries_of(node)
+        made = [slot.nbytes for e in entries for slot in e.call.outputs if slot is not None]
+        reruns = "Checkpoint" in node.name() or _hidden_parameters(node, entries)
+        return _GUESSED_TEMPORARIES * max([largest_bytes, *made]) + (sum(made) if reruns else 0)
 
     def _take_unclaimed(self, node: Node) -> list[Handle]:
         """A Function written in C++ does not show what it saved."""
@@ -117,11 +125,11 @@ class Foreign:
         indices = [i for i, handle in self._unclaimed.items() if handle.sequence_number == number]
         return [self._unclaimed.pop(index) for index in indices]
 
-    def _entries_of(self, node: Node) -> list[Entry]:
+    def entries_of(self, node: Node) -> list[Entry]:
         return self._entries.get(_torch.sequence_number(_torch.wrapped_node(node)), [])
 
     def _join(self, node: Node, frame: _Frame) -> None:
-        entries = self._entries_of(node)
+        entries = self.entries_of(node)
         twin, saved = _twin(node, entries[0].call) if entries else (None, [])
         if twin is None:
             saved = [slot for entry in entries for slot in entry.reads + entry.makes]
@@ -150,11 +158,12 @@ class Foreign:
 
 
 def _hidden_parameters(node: Node, entries: list[Entry]) -> list[Slot]:
-    """The trainable externals that a Function read, beyond as many as it has gradients for."""
-    leaves_ = [getattr(child, "variable", None) for child, _ in node.next_functions]
-    shown = [(tuple(leaf.shape), leaf.dtype) for leaf in leaves_ if leaf is not None]
+    """The trainable externals that a Function read, if it has no gradient for some of them."""
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    wanted = (_torch.expected_gradient(*edge) for edge in edges)
+    shown = Counter(math.prod(x.shape) for x in wanted if not x.is_nested_tensor)
     read = dict.fromkeys(s for entry in entries for s in entry.reads if s.external and s.trains)
-    return [] if len(read) <= len(shown) else list(read)
+    return list(read) if Counter(slot.layout.numel for slot in read) - shown else []
 
 
 def _twin(node: Node, call: Call) -> tuple[Node | None, list[Slot]]:

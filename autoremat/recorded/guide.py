@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
-
-from autoremat.capture.ir import Layout, Ref, leaves, map_operands
+from autoremat._torch import OpOverload
+from autoremat.cost.kernel import Kernel
 from autoremat.recorded.entries import Entry, Slot, Token
 from autoremat.recorded.inputs import Inputs
 from autoremat.recorded.origin import Origins
-from autoremat.recorded.steps import Fit
-from autoremat.recorded.storages import stand_in
+from autoremat.recorded.steps import MOST_GROWTH_AT_THE_FLOOR, Fit
+from autoremat.recorded.storages import result_bytes
 from autoremat.recorded.tape import Tape
 
 
@@ -33,6 +31,8 @@ class Guide:
         self._tokens: list[Token] = []
         self._origins: Origins | None = None
         self._resized, self._growth = False, 1.0
+        self._outgrown = False
+        """Whether the budget is "min", and the fit's floor is that of smaller inputs."""
         self.freed_at: dict[Slot, int] = {}
         """When the slots that were kept would have died otherwise."""
 
@@ -53,7 +53,7 @@ class Guide:
 
     def keeps(self, slot: Slot) -> bool:
         fit, index = self._fit, slot.index
-        if fit is None or index >= len(fit.sizes):
+        if fit is None or index >= len(fit.sizes) or self._outgrown:
             return False
         self._resized |= slot.nbytes > fit.sizes[index]
         if index not in fit.keep:
@@ -67,18 +67,26 @@ class Guide:
             if fit.step.tokens[: len(self._tokens)] == self._tokens:
                 self._resized |= fit.inputs.sizes != self._inputs.sizes
                 self._growth = max(1.0, self._inputs.growth(fit.inputs))
+                grown = self._inputs.growth(fit.step.inputs) > MOST_GROWTH_AT_THE_FLOOR
+                self._outgrown = grown and self._room_bytes is None
                 return fit
         return None
 
     def _make_room(self, tape: Tape, entry: Entry, fit: Fit, room_bytes: int) -> None:
         """Drop the latest values, which are the cheapest to make again, until the call fits."""
-        need_bytes = fit.needs_bytes[len(self._tokens) - 1]
-        if self._resized:
+        position = len(self._tokens) - 1
+        need_bytes = fit.needs_bytes[position]
+        if self._resized and position in fit.step.unscalable:
+            measured_bytes = _measured_bytes(entry, fit, room_bytes - tape.live_bytes)
+            need_bytes = measured_bytes or room_bytes
+        elif self._resized:
             operands = [s.nbytes / (_size(fit, s) or 1) for s in entry.reads]
             bound = max([self._growth, *operands]) ** 2  # as for an outer product
             if tape.live_bytes + need_bytes * bound <= room_bytes:
                 return
-            need_bytes = int(need_bytes * (_result_growth(entry, fit, len(tape.slots)) or bound))
+            need_bytes = int(
+                need_bytes * (_result_growth(entry, fit.made_bytes[position]) or bound)
+            )
         while tape.kept and tape.live_bytes + need_bytes > room_bytes:
             tape.kept.popitem()
 
@@ -87,22 +95,18 @@ def _size(fit: Fit, slot: Slot) -> int:
     return fit.sizes[slot.index] if slot.index < len(fit.sizes) else slot.nbytes
 
 
-def _result_growth(entry: Entry, fit: Fit, first_slot: int) -> float | None:
-    """How much larger than in `fit` the call's results will be, if that can be told beforehand."""
+def _measured_bytes(entry: Entry, fit: Fit, free_bytes: int) -> int | None:
+    """A call that has not run has no results yet, so its measured workspace includes them."""
+    kernel, costs = Kernel.of(entry.call), fit.step.costs
+    costs.measure([kernel], free_bytes, timed=False)
+    known = costs.knows(kernel) and not costs[kernel].guessed
+    return fit.step.standing_bytes + costs[kernel].workspace_bytes if known else None
+
+
+def _result_growth(entry: Entry, known_bytes: int) -> float | None:
+    """How much larger than before the call's results will be, if that can be told."""
     call = entry.call
-    try:
-        args, kwargs = map_operands(_without_data, (call.args, call.kwargs))
-        if "device" in kwargs:
-            kwargs["device"] = "meta"
-        elif not entry.reads:
-            return None
-        results = [x for x in leaves(call.func(*args, **kwargs)) if isinstance(x, torch.Tensor)]
-    except Exception:
+    if not isinstance(call.func, OpOverload):
         return None
-    known_bytes = sum(fit.sizes[first_slot : first_slot + len(results)])
-    return max(1.0, sum(x.untyped_storage().nbytes() for x in results) / max(1, known_bytes))
-
-
-def _without_data(operand: Any) -> Any:
-    layout = operand.layout if type(operand) is Ref else operand
-    return stand_in(layout) if type(layout) is Layout else operand
+    made_bytes = result_bytes(call.func, call.args, call.kwargs)
+    return None if made_bytes is None else max(1.0, made_bytes / max(1, known_bytes))

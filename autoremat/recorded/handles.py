@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from autoremat._torch import next_sequence_number
-from autoremat.capture.ir import Ref
+from autoremat.capture.ir import Layout, Ref
 from autoremat.recorded.storages import Witness
 
 
@@ -34,13 +34,10 @@ class Handle:
         self.tensor = self.pins = None
         del self.witness
 
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.tensor) if self.ref is None else self.ref.layout  # type: ignore[arg-type]
+
     def require_unchanged(self) -> None:
-        """Autograd leaves this check out for tensors that went through hooks."""
         if self.witness.changed:
-            shape = self.tensor.shape if self.tensor is not None else self.ref.layout.shape  # type: ignore[union-attr]
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {list(shape)} has changed since it was "
-                "saved. Hint: torch.autograd.set_detect_anomaly(True) shows the operation that "
-                "saved it."
-            )
+            self.witness.require_unchanged(self.layout.shape)

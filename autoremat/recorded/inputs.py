@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoremat.cost.settings import backend_settings
+from autoremat.recorded.storages import unwrapped
+
 _SCALARS = (type(None), bool, int, float, str)
 
 
@@ -41,13 +44,14 @@ class Inputs:
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Inputs:
         leaves = list(contents((args, kwargs)))
-        tensors = [x for x in leaves if isinstance(x, Tensor) and not x.is_nested]
+        inner = (part for x in leaves if isinstance(x, Tensor) for part in unwrapped(x))
+        tensors = [x for x in inner if not x.is_nested]
         autocast = [
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
             for device in ("cpu", "cuda")
         ]
         return cls(
-            kind=(*autocast, *map(_kind, tensors)),
+            kind=(backend_settings(), *autocast, *map(_kind, tensors)),
             sizes=tuple(tuple(tensor.shape) for tensor in tensors),
             options=(*kwargs, *(x if type(x) in _SCALARS else type(x) for x in leaves)),
         )

@@ -23,13 +23,17 @@ class Known:
         self._runs: dict[Inputs, tuple[Fit, int]] = {}
         """For recent inputs, their fit and how many passes had it, or -1 if they have varied."""
 
-    def step(self, kind: Hashable, tokens: list[Token], ending: Ending) -> Step | None:
+    def steps(self, kind: Hashable, tokens: list[Token], ending: Ending) -> list[Step]:
+        """Those that differ from this pass in their sizes alone."""
         alike = (s for s in self._latest if s.kind == kind and s.ending == ending)
-        return next((step for step in alike if step.tokens == tokens), None)
+        return [step for step in alike if step.tokens == tokens and not step.outdated]
 
-    def fit(self, step: Step, sizes: tuple[int, ...]) -> Fit | None:
+    def fit(self, step: Step, sizes: tuple[int, ...], inputs: Inputs) -> Fit | None:
         fits = (*self._fits, *self._latest.values())
-        return next((fit for fit in fits if fit.step is step and fit.sizes == sizes), None)
+        alike = (fit for fit in fits if fit.step is step and fit.sizes == sizes)
+        return next(
+            (fit for fit in alike if fit.inputs.sizes == inputs.sizes and not fit.outdated), None
+        )
 
     def guides(self, inputs: Inputs) -> list[Fit]:
         """The fits that a pass on these inputs may resemble, likeliest first."""
@@ -49,6 +53,7 @@ class Known:
         others = (f for f in self._fits if f is not fit and f.step in self._latest)
         self._fits = [fit, *others][:_MOST_FITS]
         last, count = self._runs.get(inputs, (fit, 0))
+        last, count = (fit, 0) if last.outdated else (last, count)
         count = count + 1 if last is fit and count >= 0 else -1
         recent = [item for item in self._runs.items() if item[0] != inputs][-_MOST_FITS:]
         self._runs = dict([*recent, (inputs, (fit, count))])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from autoremat._torch import OpOverload
@@ -16,10 +16,27 @@ from autoremat.recorded.entries import Entry, Slot
 from autoremat.recorded.sources import Sources
 from autoremat.recorded.survey import Survey
 from autoremat.recorded.tape import Tape
+from autoremat.recorded.traits import traits_of
 from autoremat.recorded.work import Work
 from autoremat.solve.problem import Op, Problem
 
 _FREE = Cost(0.0, 0, 0)
+
+
+def kernels_of(calls: Iterable[Call]) -> dict[Call, Kernel]:
+    """Those of the calls that do no more than compute, and so may be measured."""
+    operators = (call for call in calls if isinstance(call.func, OpOverload))
+    return {call: Kernel.of(call) for call in operators if not traits_of(call.func).effects}
+
+
+def workspace_bytes(work: Work, kernels: Mapping[Call, Kernel], costs: Costs) -> int:
+    """The most that a stretch of the backward pass holds, beyond what it leaves behind."""
+    peak_bytes = 0
+    for call, level in work.calls:
+        cost = costs[kernels[call]] if call in kernels else _FREE
+        peak_bytes = max(peak_bytes, level + cost.workspace_bytes + sum(cost.surplus_bytes))
+    temporary_bytes = max(0, peak_bytes - sum(value.nbytes for value in work.makes))
+    return costs.allocated_bytes(temporary_bytes + work.guessed_bytes) + work.copied_bytes
 
 
 class Lowering:
@@ -42,31 +59,31 @@ class Lowering:
         calls = [entry.call for entry in tape.entries if entry.measurable]
         recorded = set(tape.calls)
         calls += [call for work in survey.works for call, _ in work.calls if call not in recorded]
-        self._kernels = {c: Kernel.of(c) for c in calls if isinstance(c.func, OpOverload)}
+        self.kernels = kernels_of(calls)
 
     def measure(self, limit_bytes: float) -> None:
-        """Measure the kernels that are new, fit in `limit_bytes` and are safe on made-up data."""
-        here = self.costs.device
-        kernels = self._kernels.values()
-        safe = (k for k in kernels if all(layout.device == here for layout in k.layouts))
-        self.costs.measure(safe, limit_bytes)
+        """Measure the kernels that are new and fit in `limit_bytes`."""
+        self.costs.measure(self.kernels.values(), limit_bytes)
 
     def problem(self, eager: bool = False) -> Problem:
         """The step as a pass runs it, or with `eager` as plain autograd does."""
         ending, slots = self.ending, self.tape.slots
         ops = list(self._forward())
-        last = self._hold(True, (ending.casts if eager else ending.until_return) | ending.upcast)
+        to_the_turn = ending.casts | ending.dropped if eager else ending.until_return
+        last = self._hold(True, to_the_turn | ending.upcast)
         upcast_bytes = self._bytes(slots[index] for index in ending.upcast)
         ops.append(replace(last, workspace_bytes=upcast_bytes))  # and as much again is reserved
         held = self._saved_to_the_end() if eager else self._pins_by_work()
         for work in self.survey.works:
             self.work_of[len(ops)] = work
-            ops.append(self._backward(work, held.get(work, ())))
+            ops.append(self._backward(work, held.get(work, ()), eager))
         ops.append(self._hold(False, held.get(None, ())))
 
         results = self._slots(ending.results | ending.loose if eager else ending.results)
         gradients = [self._ids[value] for value in self.survey.results if value in self._ids]
-        copied_bytes = self._bytes(slots[index] for index in self.reserved_slots)
+        copied_bytes = (
+            self._bytes(slots[i] for i in self.reserved_slots) + self.sources.summed_bytes
+        )
         return Problem(
             tensor_bytes=tuple(self.costs.allocated_bytes(value.nbytes) for value in self.values),
             ops=tuple(ops),
@@ -116,16 +133,12 @@ class Lowering:
             flops=cost.flops,
             recomputable=index not in self.sources.barred,
             overwrites=self._tensors(overwritten[:1]),
+            source=call.source,
         )
 
-    def _backward(self, work: Work, held: Iterable[int]) -> Op:
+    def _backward(self, work: Work, held: Iterable[int], eager: bool) -> Op:
         costs = [self._cost(call) for call, _ in work.calls]
-        levels = (
-            level + c.workspace_bytes for (_, level), c in zip(work.calls, costs, strict=True)
-        )
-        temporary_bytes = max(0, max(levels, default=0) - sum(v.nbytes for v in work.makes))
-        if work.guessed_bytes:
-            temporary_bytes += max((cost.workspace_bytes for cost in costs), default=0)
+        temporary_bytes = workspace_bytes(work, self.kernels, self.costs)
         saved = [self.ending.saved[handle] for handle in work.handles]
         return Op(
             name=work.name,
@@ -134,7 +147,7 @@ class Lowering:
             inputs=self._slots([*saved, *held]) + self._tensors(work.reads),
             outputs=self._tensors(work.makes),
             seconds=sum(cost.seconds for cost in costs),
-            workspace_bytes=self.costs.allocated_bytes(temporary_bytes + work.guessed_bytes),
+            workspace_bytes=temporary_bytes - (work.copied_bytes if eager else 0),
             flops=sum(cost.flops for cost in costs),
             recomputable=False,
         )
@@ -161,7 +174,7 @@ class Lowering:
         return {None: [slot for h, slot in saved if slot is not None and h not in opened]}
 
     def _cost(self, call: Call) -> Cost:
-        return self.costs[self._kernels[call]] if call in self._kernels else _FREE
+        return self.costs[self.kernels[call]] if call in self.kernels else _FREE
 
     def _slots(self, indices: Iterable[int | None]) -> tuple[int, ...]:
         return self._tensors(self.tape.slots[index] for index in indices if index is not None)

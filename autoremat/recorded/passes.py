@@ -6,23 +6,30 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from autoremat import _torch
+from autoremat._higher_order import is_faking
 from autoremat._torch import next_sequence_number, no_dispatch_modes, view_base
 from autoremat.capture.ir import Ref
-from autoremat.recorded import checkpoints, sharding, storages
+from autoremat.recorded import checkpoints, packing, sharding, storages
 from autoremat.recorded.entries import Mark, Slot, Span
 from autoremat.recorded.handles import Handle
+from autoremat.recorded.opaque import unwatched
+from autoremat.recorded.packing import Hooked, Packed, Wrapped
 from autoremat.recorded.playback import Playback
+from autoremat.recorded.program import Program
 from autoremat.recorded.replay import Replayer
 from autoremat.recorded.running import as_running, running_pass
 from autoremat.recorded.tape import Tape
 from autoremat.run.session import CLEARED, Stats
 from autoremat.undo import locked, undoing
+
+if TYPE_CHECKING:
+    from autoremat.recorded.review import Review
 
 
 class Pass:
@@ -44,6 +51,7 @@ class Pass:
         self.started_at: int | None = None
         """How many tensors had been saved when the tape started."""
         self.playback: Playback | None = None
+        self.review: Review | None = None
         self.surveyor: Any = None
         """Answers for the handles while the backward pass is surveyed."""
         self.checkpoints: list[Span] = []
@@ -55,6 +63,7 @@ class Pass:
         """How many dispatch modes are outside the tape."""
         self._lock = threading.RLock()
         self._cleared = False
+        self._callers_hooks = packing.callers_hooks()
 
     @contextlib.contextmanager
     def running(self, model: object) -> Iterator[None]:
@@ -66,10 +75,12 @@ class Pass:
             return Mark(len(tape.entries), len(self._handles))
 
         def is_in_charge() -> bool:
-            return running_pass() is self and _torch.innermost_hooks() == self._hooks
+            innermost = running_pass() is self and _torch.innermost_hooks() == self._hooks
+            return innermost and self._callers_hooks is None
 
         with (
             as_running(self),
+            _on_this_thread(),
             _torch.saved_tensor_hooks(self._hooks),
             checkpoints.taken_over(self.checkpoints, mark, is_in_charge),
             sharding.followed(model, tape, self.units, mark),
@@ -92,12 +103,34 @@ class Pass:
         ):
             yield
 
-    def shed(self) -> None:
-        """Drop what can be made again. That costs time, when it is next needed."""
-        if self.tape is not None:
-            self.tape.kept.clear()
-        elif self.playback is not None:
-            locked(self._lock, self.playback.shed)
+    def shed(self) -> int:
+        """Drop what can be made again, which costs time. Returns the bytes freed."""
+        if self.tape is None:
+            return 0 if self.playback is None else locked(self._lock, self.playback.shed)
+        before = self.tape.live_bytes
+        self.tape.kept.clear()
+        return before - self.tape.live_bytes
+
+    def reserve_more(self, lasting_bytes: int) -> None:
+        """Leave this much more room until the backward pass ends, or raise `BudgetError`."""
+        if self.review is not None:
+            self.review.reserve_more(lasting_bytes)
+
+    def hand_back(self, replayer: Replayer) -> None:
+        """Give each handle its tensor for good, so that nothing is ever recomputed."""
+        for handle in filter(None, self.handles()):
+            if handle.tensor is None:
+                handle.tensor = storages.window(replayer.get(slot_of(handle)), handle.layout)
+
+    def follow(self, program: Program) -> None:
+        """Change to a revised plan's program."""
+        if self.playback is not None:
+            locked(self._lock, self.playback.follow, program)
+
+    def verify_sources(self) -> None:
+        """Make sure that no recomputation reads a weight or an input that has been edited."""
+        if self.playback is not None:
+            locked(self._lock, self.playback.replayer.verify)
 
     def forward_bytes(self) -> int:
         """What the running forward pass holds, with what FSDP holds for it."""
@@ -121,7 +154,7 @@ class Pass:
             held += self.playback.replayer.held.values()
         for handle in filter(None, self.handles()):
             held += handle.pins[0] if handle.pins else ()
-        if self.started_at is None:
+        if self.playback is None:
             held += _storages(self._saved_activations())
         return sum({id(storage): storage.nbytes() for storage in held}.values())
 
@@ -141,7 +174,7 @@ class Pass:
         locked(self._lock, self._clear)
 
     def _clear(self) -> None:
-        self._cleared, self.playback = True, None
+        self._cleared, self.playback, self.review = True, None, None
         for handle in filter(None, self.handles()):
             handle.clear()
 
@@ -154,7 +187,26 @@ class Pass:
         modes = _torch.dispatch_modes()
         _torch.set_dispatch_modes([*modes[: self._depth], self.tape, *modes[self._depth :]])
 
-    def _pack(self, tensor: Tensor) -> Handle:
+    def _pack(self, tensor: Tensor) -> Packed | Tensor:
+        assert self.tape is not None
+        if not self.tape.fake and is_faking():  # as when `scan` traces its function
+            return tensor.detach()
+        if self._callers_hooks is None:
+            return self._take(tensor)
+        pack, unpack = self._callers_hooks
+        with self.tape.packing(tensor):
+            packed = pack(tensor)
+        hooked = Hooked.of(tensor, packed, unpack, self._take)
+        for handle in packing.handles_in(hooked):
+            handle.witness.ignore_changes()  # as autograd does under anyone's hooks
+        return hooked
+
+    def _take(self, tensor: Tensor) -> Handle | Wrapped:
+        if type(tensor) is not Tensor and _torch.is_wrapper(tensor) and not _is_weight(tensor):
+            return Wrapped.of(tensor, self._take, storages.Witness(tensor))
+        return self._handle(tensor)
+
+    def _handle(self, tensor: Tensor) -> Handle:
         index, tape = len(self._handles), self.tape
         assert tape is not None
         numel = 0 if _is_weight(tensor) else tensor.numel()
@@ -170,9 +222,14 @@ class Pass:
         self._handles.append(weakref.ref(handle))
         return handle
 
-    def _unpack(self, handle: Handle) -> Tensor:
+    def _unpack(self, packed: Packed | Tensor) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
         if self.surveyor is not None:
-            return self.surveyor.unpack(handle)
+            return self.surveyor.unpack(packed)
+        return packing.rebuilt(packed, self._open_locked)
+
+    def _open_locked(self, handle: Handle) -> Tensor:
         return locked(self._lock, self._open, handle)
 
     def _open(self, handle: Handle) -> Tensor:
@@ -187,8 +244,9 @@ class Pass:
         if self.clears_casts:  # the plan counts on autocast having ended
             self.clears_casts = False
             torch.clear_autocast_cache()
-        storage = self.playback.open(handle.index, slot_of(handle), self._alive)
-        return storages.window(storage, handle.ref.layout)
+        with unwatched():
+            storage = self.playback.open(handle.index, slot_of(handle), self._alive)
+            return storages.window(storage, handle.ref.layout)
 
     def _unpack_early(self, ref: Ref) -> Tensor:
         """For a backward pass that runs inside the forward pass."""
@@ -217,6 +275,15 @@ def replayer_for(tape: Tape, stats: Stats) -> Replayer:
     for slot, storage in (*tape.live(), *tape.kept.items(), *tape.fixed.items()):
         (replayer.externals if slot.external else replayer.borrowed)[slot.index] = storage
     return replayer
+
+
+@contextlib.contextmanager
+def _on_this_thread() -> Iterator[None]:
+    """A backward pass inside the forward pass would number its nodes by its device's thread."""
+    switch = torch.autograd.set_multithreading_enabled
+    with undoing(switch, torch.autograd.is_multithreading_enabled()):
+        switch(False)
+        yield
 
 
 def _can_be_rebuilt(tensor: Tensor, tape: Tape) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 
 from torch import UntypedStorage
@@ -11,7 +12,6 @@ from autoremat.recorded import storages
 from autoremat.recorded.entries import Slot
 from autoremat.recorded.program import Program, ancestry
 from autoremat.recorded.replay import Replayer
-from autoremat.recorded.roots import Reach
 
 _NO_BACKWARD = -1
 
@@ -22,9 +22,7 @@ class Playback:
     Whatever else is missing is made on the spot, so only memory and time depend on the program.
     """
 
-    def __init__(
-        self, program: Program, replayer: Replayer, surprised: Callable[[Reach], None]
-    ) -> None:
+    def __init__(self, program: Program, replayer: Replayer, surprised: Callable[[], None]) -> None:
         self.replayer = replayer
         self._program, self._surprised = program, surprised
         self._position = -1
@@ -35,10 +33,19 @@ class Playback:
         self._useful: set[int] | None = None
         """After a jump, the entries that can still lead to a live handle."""
 
-    def shed(self) -> None:
-        """Drop every held value. The next handle to be opened rebuilds the planned state."""
+    def shed(self) -> int:
+        """Drop every held value, and return the bytes freed. The next handle rebuilds them."""
+        held = {weakref.ref(storage): storage.nbytes() for storage in self.replayer.held.values()}
         self._astray = True
         self.replayer.held.clear()
+        return sum(nbytes for storage, nbytes in held.items() if storage() is None)
+
+    def follow(self, program: Program) -> None:
+        """Change to another program of the same tape, before the backward pass starts."""
+        held = self.replayer.held
+        for index in held.keys() - program.keep if program.keep <= held.keys() else list(held):
+            del held[index]
+        self._program, self._position, self._astray = program, -1, True
 
     def open(
         self, handle: int, slot: Slot, alive: Callable[[], Iterable[tuple[int, Slot]]]
@@ -48,7 +55,7 @@ class Playback:
         if task == _NO_BACKWARD:
             return self.replayer.get(slot)
         if position is None:
-            self._surprised(Reach.EVERYTHING)
+            self._surprised()
             return self.replayer.get(slot)
         again = task != self._task and handle not in self._unopened
         if position > self._position or again or self._astray:
@@ -66,8 +73,6 @@ class Playback:
 
     def _go(self, position: int, alive: Callable[[], Iterable[tuple[int, Slot]]]) -> None:
         self._release()
-        if position > 0 > self._position:
-            self._surprised(Reach.RETURNED)
         jumps, self._astray = self._astray or position != self._position + 1, True
         if jumps:
             self._jump(position, alive())

@@ -28,6 +28,8 @@ class Rehearsal:
         fit = fit or next(iter(known.guides(inputs)), None)
         if fit is None or room_bytes is None or len(fit.plan.schedule) > len(fit.plan.problem.ops):
             return None
+        if not fit.needs_no_review(room_bytes):
+            return None
         rehearsal = cls(fit, inputs.growth(fit.inputs), room_bytes)
         ample = max(1.0, rehearsal._growth) ** 2 <= rehearsal._allowance  # as for attention
         return rehearsal if steady or ample else None

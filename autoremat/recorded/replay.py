@@ -11,6 +11,7 @@ from torch import UntypedStorage
 
 from autoremat._torch import no_autocast, no_function_modes, no_vmap
 from autoremat.capture.ir import Call, Layout, Ref, leaves, map_operands
+from autoremat.checksums import Checksums
 from autoremat.draws import redraw
 from autoremat.recorded import storages
 from autoremat.recorded.entries import Entry, Slot
@@ -31,6 +32,16 @@ class Replayer:
         """Values that someone else holds, for as long as they do."""
         self.witnesses: dict[int, list[Witness]] = {}
         """For the values that the caller could edit."""
+        self._checksums: Checksums | None = None
+
+    def take_checksums(self, externals: Collection[int]) -> None:
+        """Let `verify` notice the edits of these that no version counter shows."""
+        self._checksums = Checksums({i: storages.as_bytes(self.externals[i]) for i in externals})
+
+    def verify(self) -> None:
+        """Forget the externals that have changed, so that it is an error to need one."""
+        for index in self._checksums.changed() if self._checksums else ():
+            self.externals.pop(index, None)
 
     def find(self, slot: Slot) -> UntypedStorage | None:
         """The slot's storage, if it is in memory and as the forward pass left it."""
@@ -120,8 +131,9 @@ class Replayer:
 
 
 _CHANGED = (
-    "{what} has been modified by an inplace operation, or freed, since the forward pass. "
-    "Recomputation reads it, so change it only after the backward pass."
+    "{what} has been modified by an inplace operation, or freed, since the forward pass. An edit "
+    "through `.data` or NumPy counts too. Recomputation reads it, so change it only after the "
+    "backward pass."
 )
 
 

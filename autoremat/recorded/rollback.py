@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autoremat._higher_order import HigherOrderOperator, InsideMode
 from autoremat._torch import (
-    OpOverload,
-    ThreadMode,
     set_version,
     version,
 )
@@ -25,7 +24,7 @@ from autoremat.reachable import CONTAINERS, reachable
 from autoremat.recorded import storages
 
 
-def rollback(undo: contextlib.ExitStack, *roots: object) -> ThreadMode:
+def rollback(undo: contextlib.ExitStack, *roots: object) -> InsideMode:
     """Make `undo` restore random streams, and attributes and containers reachable from `roots`.
 
     It also restores the tensors that are written under the returned mode.
@@ -67,7 +66,7 @@ def _refill(container: Any, items: list[Any]) -> None:
     (container.update if isinstance(container, (dict, set)) else container.extend)(items)
 
 
-class _Journal(ThreadMode):
+class _Journal(InsideMode):
     """Saves each older storage before its first write, and each generator before its first draw."""
 
     def __init__(self, undo: contextlib.ExitStack) -> None:
@@ -80,10 +79,10 @@ class _Journal(ThreadMode):
         for generator in torch.cuda.default_generators:
             self._save_generator(generator)
 
-    def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, HigherOrderOperator):
+            return self.follow(func, args, kwargs)
         for operand in (*args, *kwargs.values()):
             if isinstance(operand, torch.Generator):
                 self._save_generator(operand)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,20 @@ class Reach(enum.IntEnum):
     RETURNED = 1
     EVERYTHING = 2
     """Also what the step left in attributes, lists and caches."""
+
+
+@dataclass
+class Expectation:
+    """What earlier backward passes have shown about the caller."""
+
+    reach: Reach = Reach.LOSSES
+    positions: frozenset[int] = frozenset()
+    """The differentiable outputs that got a gradient against expectation."""
+    lean: bool = False
+    """Whether a step has fitted only when nothing was allowed for what could not be known."""
+
+    def widen(self) -> None:
+        self.reach = Reach.EVERYTHING
 
 
 def find_roots(

@@ -12,19 +12,22 @@ import torch
 
 from autoremat import _torch
 from autoremat.capture.weightless import dry_run
+from autoremat.errors import BudgetError
 from autoremat.plan import Plan
 from autoremat.recorded import storages
 from autoremat.recorded.catch_up import belated, worth_keeping
-from autoremat.recorded.ending import Remains
-from autoremat.recorded.fitting import Fitting
+from autoremat.recorded.ending import Ending, Remains
+from autoremat.recorded.fitting import Fitting, Recording
 from autoremat.recorded.guide import Guide
 from autoremat.recorded.inputs import Inputs, tensors_in
 from autoremat.recorded.known import Known
+from autoremat.recorded.opaque import Usages
 from autoremat.recorded.passes import Pass, replayer_for
 from autoremat.recorded.playback import Playback
 from autoremat.recorded.rehearsal import Rehearsal
+from autoremat.recorded.review import Review
 from autoremat.recorded.rollback import rollback
-from autoremat.recorded.roots import Reach
+from autoremat.recorded.roots import Expectation, Reach
 from autoremat.recorded.running import running_pass
 from autoremat.recorded.sources import watch_results
 from autoremat.recorded.steps import Fit
@@ -46,8 +49,8 @@ class Recorded:
     def __init__(
         self, session: Session, forward: Callable[..., Any], reach: Reach = Reach.LOSSES
     ) -> None:
-        self._session, self._forward, self._reach = session, forward, reach
-        self._known = Known()
+        self._session, self._forward = session, forward
+        self._known, self._usages, self._expectation = Known(), Usages(), Expectation(reach)
 
     def __call__(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str] = ()
@@ -75,9 +78,12 @@ class Recorded:
             untaped_bytes = (
                 0 if rehearsal is None else run.untaped_bytes(tensors_in((args, kwargs)))
             )
-            remains, fit = self._fit(run, guide, inputs, output, notes, untaped_bytes)
+            recording, remains = self._end(run, guide, inputs, output)
+            fit = self._fit(run, recording, remains, notes, untaped_bytes)
             _report_overshoot(run, fit, untaped_bytes)
             self._prepare(run, fit, remains)
+            run.review = Review(run, recording, fit, remains)
+            recording.tape.release()
         session.in_flight.add(run)
         return output
 
@@ -98,34 +104,50 @@ class Recorded:
                 modes.enter_context(fake or journal)  # a fake mode writes to no real tensor
                 with torch.enable_grad(), run.running(session.model):
                     output = self._forward(*args, **kwargs)
-            return self._fit(run, guide, inputs, output, notes, 0)[1].plan
+            return self._fit(run, *self._end(run, guide, inputs, output), notes, 0).plan
 
-    def _fit(
-        self,
-        run: Pass,
-        guide: Guide,
-        inputs: Inputs,
-        output: Any,
-        notes: Sequence[str],
-        untaped_bytes: int,
-    ) -> tuple[Remains, Fit]:
+    def _end(
+        self, run: Pass, guide: Guide, inputs: Inputs, output: Any
+    ) -> tuple[Recording, Remains]:
         session, tape = self._session, run.tape
         assert tape is not None
         nodes = range(run.first_node, _torch.next_sequence_number())
         tape.end()
         for slot, position in guide.freed_at.items():
             tape.freed_at[slot] = min(position, tape.freed_at.get(slot, position))
-        remains = Remains(tape, output, self._reach, nodes)
-        ending = remains.ending(tape, run)
-        fitting = Fitting(session, run, inputs, remains, ending)
+        recording = Recording(session, self._usages, self._expectation, tape, inputs)
+        return recording, Remains(tape, output, self._expectation, nodes)
 
-        def find() -> Fit:
+    def _fit(
+        self,
+        run: Pass,
+        recording: Recording,
+        remains: Remains,
+        notes: Sequence[str],
+        untaped_bytes: int,
+    ) -> Fit:
+        """Before refusing the budget, try without what is only allowed for out of caution."""
+        session, expectation = self._session, self._expectation
+        ending = remains.ending(recording.tape, run)
+
+        def find(ending: Ending) -> Fit:
+            fitting = Fitting(recording, run, remains.turn, ending)
             fit = fitting.find(self._known, notes, untaped_bytes)
-            self._known.remember(fit, inputs)
-            session.latest = fit.plan
+            fit.unexpected_bytes = remains.unexpected_bytes
+            self._known.remember(fit, recording.inputs)
+            session.latest, expectation.lean = fit.plan, ending.lean
             return fit
 
-        return remains, locked(session.lock, find)
+        if expectation.lean:
+            return locked(session.lock, find, ending.made_lean(remains.droppable))
+        try:
+            return locked(session.lock, find, ending)
+        except BudgetError as refusal:
+            lean = ending.made_lean(remains.droppable)
+            with contextlib.suppress(BudgetError):
+                if lean.dropped or remains.turn.has_functions:
+                    return locked(session.lock, find, lean)
+            raise refusal
 
     def _prepare(self, run: Pass, fit: Fit, remains: Remains) -> None:
         """Bring the pass to the state that its program starts from."""
@@ -134,22 +156,24 @@ class Recorded:
         sources, ending = fit.step.sources, fit.step.ending
         program = fit.program
         if ending.units:
-            program = fit.step.program(belated(fit.step, fit.plan.schedule, tape, remains))
+            program = fit.step.program(belated(fit.step, fit.plan.schedule, tape, remains.turn))
         wanted = program.keep | set(sources.pins)
+        if fit.plain:
+            wanted = frozenset(index for index in ending.saved if index is not None)
         tape.kept = {slot: tape.kept[slot] for slot in worth_keeping(fit.step, wanted, tape)}
         with _torch.no_function_modes():
             replayer = replayer_for(tape, self._session.stats)
             replayer.hold([tape.slots[index] for index in wanted])
+            if fit.plain:
+                run.hand_back(replayer)
+                return
             replayer.borrowed.clear()
             for index in ending.loose & wanted:
                 replayer.held[index] = storages.copy(replayer.held[index])
             watch_results(remains, replayer)
-            sources.secure(tape, run.handles(), replayer)
-        run.playback = Playback(program, replayer, self._widen)
+            sources.secure(tape, run.handles(), replayer, bool(ending.units))
+        run.playback = Playback(program, replayer, self._expectation.widen)
         run.clears_casts = bool(ending.casts)
-
-    def _widen(self, reach: Reach) -> None:
-        self._reach = max(self._reach, reach)
 
 
 def _leaving_no_state(action: Callable[..., Any], *args: Any) -> Any:

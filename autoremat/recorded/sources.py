@@ -15,6 +15,8 @@ from autoremat.recorded.replay import Replayer
 from autoremat.recorded.storages import Witness
 from autoremat.recorded.tape import Tape
 
+_CHECKSUM_BYTES = 192  # a weight's sums from both passes, and their comparison
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -46,7 +48,13 @@ class Sources:
         copied = frozenset(slot.index for slot in read if slot in protection.copied)
         return cls(frozenset(barred), pins, copied, frozenset(s.index for s in read) - copied)
 
-    def secure(self, tape: Tape, handles: Sequence[Handle | None], replayer: Replayer) -> None:
+    @property
+    def summed_bytes(self) -> int:
+        return _CHECKSUM_BYTES * len(self.watched)
+
+    def secure(
+        self, tape: Tape, handles: Sequence[Handle | None], replayer: Replayer, sharded: bool
+    ) -> None:
         """Leave `replayer`, which holds the pins, only with sources that it can trust."""
         externals = {index: replayer.externals[index] for index in self.watched}
         watched = {id(storage): index for index, storage in externals.items()}
@@ -55,6 +63,8 @@ class Sources:
                 replayer.witnesses.setdefault(watched[key], []).append(Witness(tensor))
         copies = {index: storages.copy(replayer.externals[index]) for index in self.copied}
         replayer.externals = externals | copies
+        if not sharded:  # FSDP frees its weights, and gathers them anew
+            replayer.take_checksums([i for i in self.watched if externals[i].nbytes()])
         self._hand_pins_over(handles, replayer)
 
     def _hand_pins_over(self, handles: Sequence[Handle | None], replayer: Replayer) -> None:

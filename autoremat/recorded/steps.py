@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from autoremat.cost.rescale import rescale
@@ -14,14 +14,19 @@ from autoremat.recorded.entries import Slot
 from autoremat.recorded.inputs import Inputs
 from autoremat.recorded.listing import listing
 from autoremat.recorded.lower import Lowering
+from autoremat.recorded.opaque import Usage
 from autoremat.recorded.program import Order, Program, Stage, work_back
+from autoremat.recorded.resample import Resampler
 from autoremat.recorded.sharding import groups_around
+from autoremat.recorded.work import Work
 from autoremat.reserve import Reserve, current_reserve
 from autoremat.run.session import Weights
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
 
+_LITTLE_BYTES = 2048  # a workspace of Python numbers wrapped in tensors
 _MOST_GROWTH = 4  # beyond this, kernels and their workspace are likely to be others
+MOST_GROWTH_AT_THE_FLOOR = 1.08  # where gradients filled the lowest peak, activations may now
 
 
 class Step:
@@ -36,12 +41,28 @@ class Step:
         self.weights, self.notes = weights, tuple(notes)
         self.labels = [(call.module, call.source) for call in tape.calls]
         self.freed_at = {s.index: at for s, at in tape.freed_at.items() if isinstance(s, Slot)}
-        self.sizes = sizes_of(tape.slots)
+        self.sizes, self.inputs = sizes_of(tape.slots), inputs
         self.itemsizes = [None if s.parameter else s.layout.dtype.itemsize for s in tape.slots]
         """None for a weight."""
         self.eager, self.problem = lowering.problem(eager=True), lowering.problem()
         self.entry_of = lowering.entry_of
         self.laddered = False
+        self.opaque = {
+            op: replace(work, node=work.node - lowering.survey.nodes.start, calls=[])
+            for op, work in lowering.work_of.items()
+            if work.kind
+        }
+        """The ops of the nodes that a survey cannot call. Nodes count from the pass's first."""
+        self.has_guesses = bool(lowering.survey.guessed)
+        self.outdated = False
+        """Set when a guess has been measured."""
+        self.resampler = Resampler(lowering)
+        self.unscalable = frozenset(
+            entry
+            for op, entry in self.resampler.entries.items()
+            if self.problem.ops[op].workspace_bytes > _LITTLE_BYTES
+        )
+        """The entries whose workspace may be much larger at other sizes."""
         self._reserved_slots = lowering.reserved_slots
         self._slots = [value.index for value in lowering.values if isinstance(value, Slot)]
         self._openings = {
@@ -68,11 +89,12 @@ class Step:
         indices = range(len(self.problem.ops))
         return tuple(op for index in indices for op in (*again.get(index, ()), index))
 
-    def covers(self, sizes: Sequence[int]) -> bool:
+    def covers(self, sizes: Sequence[int], at_the_floor: bool) -> bool:
         """Whether costs can be scaled from the surveyed sizes to these."""
         was_empty = any(new and not old for new, old in zip(sizes, self.sizes, strict=True))
         totals = [sum(each[index] for index in self._slots) for each in (sizes, self.sizes)]
-        return not was_empty and totals[0] <= _MOST_GROWTH * totals[1]
+        growth = MOST_GROWTH_AT_THE_FLOOR if at_the_floor else _MOST_GROWTH
+        return not was_empty and totals[0] <= growth * totals[1]
 
     def at(self, sizes: Sequence[int]) -> Problem:
         """The problem for other sizes of the slots.
@@ -89,7 +111,24 @@ class Step:
         return replace(
             rescale(self.problem, list(map(allocated, tensor_bytes))),
             reserved_bytes=self.standing_bytes
+            + self.sources.summed_bytes
             + sum(allocated(sizes[index]) for index in self._reserved_slots),
+        )
+
+    def copied_bytes(self, problem: Problem, op: int) -> int:
+        """The copies that an opaque op gets of what it saved."""
+        saved = (tensor for tensor in problem.ops[op].inputs if tensor < len(self._slots))
+        return 0 if self.opaque[op].trusted else sum(problem.tensor_bytes[t] for t in saved)
+
+    def measured_work(self, problem: Problem, op: int, usage: Usage) -> Work:
+        """An opaque op's work at the problem's sizes, without the gradients that it makes."""
+        made_bytes = sum(problem.tensor_bytes[tensor] for tensor in problem.ops[op].outputs)
+        return replace(
+            self.opaque[op],
+            makes=[],
+            calls=[(call, level - made_bytes) for call, level in usage.levels],
+            guessed_bytes=max(0, usage.unmet_bytes - made_bytes),
+            copied_bytes=self.copied_bytes(problem, op),
         )
 
     def incoming_bytes(self, problem: Problem) -> int:
@@ -159,6 +198,17 @@ class Step:
         return [slot for slot in slots if slot not in self.sources.pins]
 
 
+@dataclass(frozen=True)
+class Unmeasured:
+    """A node whose memory is a guess, or is scaled from other sizes."""
+
+    name: str
+    module: str
+    kind: Hashable
+    others_bytes: int
+    """What the plan holds while the node runs, apart from what that allocates."""
+
+
 @dataclass(eq=False)
 class Fit:
     """A step's plan for one set of sizes."""
@@ -166,11 +216,28 @@ class Fit:
     step: Step
     inputs: Inputs
     sizes: tuple[int, ...]
+    bare: Problem
+    """The plan's problem without the reserve."""
     plan: Plan
     program: Program
     numels: list[int]
     """Those of the tensors that autograd saved, with zero for a weight."""
     reserve: Reserve
+    kinds: dict[int, Hashable]
+    """Those of the opaque ops, at these sizes."""
+    unmeasured: dict[int, Unmeasured] = field(default_factory=dict)
+    """By node, counted from the pass's first."""
+    plain: bool = False
+    """Whether autograd gets its tensors back, since there is no room for the tape's copies."""
+    unexpected_bytes: int = 0
+    """Of the outputs that the plan expects no gradient for."""
+    outdated: bool = False
+
+    def needs_no_review(self, room_bytes: int) -> bool:
+        """Whether a pass keeps to the budget even if the plan's assumptions are wrong."""
+        dropped_bytes = sum(self.sizes[index] for index in self.step.ending.dropped)
+        spare_bytes = max(0, room_bytes - self.plan.peak_bytes)
+        return not self.unmeasured and 2 * self.unexpected_bytes + dropped_bytes <= spare_bytes
 
     @cached_property
     def keep(self) -> frozenset[int]:
@@ -178,16 +245,20 @@ class Fit:
         return self.program.keep | self.step.ending.until_return | set(self.step.sources.pins)
 
     @cached_property
-    def needs_bytes(self) -> list[int]:
-        """What each entry allocates, workspace included."""
+    def made_bytes(self) -> list[int]:
+        """What each entry allocates for its results."""
         problem = self.plan.problem
-        ops = [problem.ops[index] for index in self.step.entry_of]
+        ops = (problem.ops[index] for index in self.step.entry_of)
         return [
-            self.step.standing_bytes
-            + op.workspace_bytes
-            + sum(problem.tensor_bytes[t] for t in op.outputs[len(op.overwrites) :])
-            for op in ops
+            sum(problem.tensor_bytes[t] for t in op.outputs[len(op.overwrites) :]) for op in ops
         ]
+
+    @cached_property
+    def needs_bytes(self) -> list[int]:
+        """The same with the workspace."""
+        ops = (self.plan.problem.ops[index] for index in self.step.entry_of)
+        pairs = zip(ops, self.made_bytes, strict=True)
+        return [self.step.standing_bytes + op.workspace_bytes + made for op, made in pairs]
 
 
 def sizes_of(slots: Sequence[Slot]) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """What the backward pass will compute and hold, found before it runs.
 
 The autograd graph is walked in the engine's order, and each node is called on fake tensors. A
-direct call fires no hooks. Nodes that would run the user's code are estimated instead.
+direct call fires no hooks. Nodes that would run the user's code are estimated, until `opaque` has
+measured them.
 """
 
 from __future__ import annotations
@@ -12,32 +13,32 @@ import itertools
 import logging
 import math
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autoremat import _torch
-from autoremat.capture.ir import Call, Layout, Value, leaves
-from autoremat.capture.recorder import Recorder
+from autoremat.capture.ir import Layout, Value, leaves
+from autoremat.gradient_hooks import frees_gradient
+from autoremat.intercept import intercepted
+from autoremat.recorded import packing, storages
+from autoremat.recorded.ending import Start
 from autoremat.recorded.entries import Entry
 from autoremat.recorded.faking import faking
 from autoremat.recorded.foreign import Foreign
 from autoremat.recorded.handles import Handle
+from autoremat.recorded.meter import Meter
+from autoremat.recorded.opaque import Usages, kind_of
 from autoremat.recorded.roots import Node, dependencies
-from autoremat.recorded.storages import fake_like
 from autoremat.recorded.tape import Tape
 from autoremat.recorded.work import Work
 
 log = logging.getLogger(__name__)
-aten = torch.ops.aten
 
 Gradients = list[Tensor | None]
-
-# Under a dispatch mode some formulas call these on a new tensor, where they would write into it.
-_REALLY_IN_PLACE = {aten.scatter_add, aten.scatter, aten.index_add, aten.index_put, aten.put}
-_ZEROS = {aten.zeros, aten.new_zeros, aten.zeros_like}
 
 # PyTorch's own Functions behind modules' backward hooks, FSDP and DDP hand their gradients on.
 _IDENTITIES = {
@@ -49,33 +50,42 @@ _IDENTITIES = {
 class Survey:
     """Holds `works` in order, and the `results` that outlive them."""
 
-    def __init__(self, tape: Tape, handles: Sequence[Handle | None], nodes: range) -> None:
+    def __init__(
+        self,
+        tape: Tape,
+        handles: Sequence[Handle | None],
+        nodes: range,
+        usages: Usages,
+        setting: Hashable,
+        lean: bool,
+    ) -> None:
+        """A `Usage` holds for one `setting`. A `lean` survey guesses that a node needs nothing."""
         self.works: list[Work] = []
         self.results: list[Value] = []
         self.guessed: dict[str, None] = {}
         """The names of the nodes that were estimated."""
         self.leaves: dict[Value, int] = {}
         """For each result that goes to a `.grad`, the identity of its leaf."""
-        self._nodes, self._number = nodes, sys.maxsize
+        self.nodes, self._number = nodes, sys.maxsize
+        self._usages, self._setting, self._lean = usages, setting, lean
         self._entries: dict[int, list[Entry]] = defaultdict(list)
         for entry in tape.entries:
             self._entries[entry.sequence_number].append(entry)
         self.foreign = Foreign(tape, handles, self._entries)
-        self._recorder = Recorder()
-        self._origin: dict[Value, Value] = {}
-        """The first version of each storage that was written in place."""
+        self._meter = Meter(fake=True)
         self._buffers: dict[Node, Gradients] = {}
         self._work = Work("", "", [])
+        self._first_call = 0
+        self._before_unpacking: list[Value] | None = None
         self._arrivals = itertools.count()
 
-    def run(self, roots: Sequence[Tensor]) -> None:
+    def run(self, roots: Sequence[tuple[Node, Start]]) -> None:
         """Survey a backward pass in which each of `roots` gets a gradient."""
-        starts = [(root.grad_fn, root.output_nr) for root in roots]
-        waiting = dependencies([node for node, _ in starts], self._is_ours)
-        with _torch.no_autocast(), _torch.no_function_modes(), torch.no_grad(), faking():
+        waiting = dependencies([node for node, _ in roots], self._is_ours)
+        with self.faking():
             self.foreign.inspect(filter(self._is_ours, waiting))
-            for node, position in starts:
-                self._seed(node, position)
+            for node, start in roots:
+                self._seed(node, start)
             ready = [self._queued(node) for node, count in waiting.items() if count == 0]
             heapq.heapify(ready)
             while ready:
@@ -84,23 +94,57 @@ class Survey:
                     if waiting[node] == 0:
                         heapq.heappush(ready, self._queued(node))
 
-    def unpack(self, handle: Handle) -> Tensor:
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for context in (_torch.no_autocast, _torch.no_function_modes, torch.no_grad, faking):
+                stack.enter_context(context())
+            for owner, name in _torch.shape_propagation():
+                stack.enter_context(intercepted(owner, name, self._unmetered))
+            yield
+
+    def sample(self, node: Node, like: Sequence[Layout | None]) -> Work | None:
+        """Within `faking`, one node's work on gradients whose dimensions are ordered as these."""
+        gradients = [x and _strided_like(x, _expected(node, i)) for i, x in enumerate(like)]
+        try:
+            with self._working(node.name(), "", gradients) as made:
+                made += map(_conformed, leaves(node(*gradients)), node.next_functions)
+        except Exception as error:
+            log.debug("scaling %s, which does not run on fake tensors: %s", node, error)
+            return None
+        return self._work
+
+    def kind_of(self, node: Node) -> Hashable:
+        return kind_of(node.name(), self.foreign.entries_of(node), self._setting)
+
+    def unpack(self, packed: packing.Packed) -> Tensor:
         """Stands in for the pass's own hook."""
-        if handle.tensor is None:
-            self._work.handles.append(handle.index)
-        layout = handle.ref.layout if handle.ref else Layout.of(handle.tensor)  # type: ignore[arg-type]
-        with _torch.without_mode(self._recorder):
-            return fake_like(layout)
+        opened = [handle.index for handle in packing.handles_in(packed) if handle.tensor is None]
+        if opened and not self._work.handles:
+            self._before_unpacking = self._meter.alive(self._first_call)
+        self._work.handles += opened
+        if type(packed) is packing.Hooked and packed.allocates:
+            return packing.fake(packed.template)
+        with _torch.without_mode(self._meter):
+            if type(packed) is packing.Hooked:
+                return packing.fake(packed.template)
+            return packing.rebuilt(packed, _fake_for)
+
+    def _unmetered(self, original: Any, *args: Any) -> Any:
+        with _torch.without_mode(self._meter):
+            return original(*args)
 
     def _is_ours(self, node: Node) -> bool:
-        return _torch.sequence_number(node) in self._nodes
+        return _torch.sequence_number(node) in self.nodes
 
     def _queued(self, node: Node) -> tuple[int, int, Node]:
         return -_torch.sequence_number(node), next(self._arrivals), node
 
-    def _seed(self, node: Node, position: int) -> None:
+    def _seed(self, node: Node, start: Start) -> None:
+        position = start.edge[1]
         with self._working("incoming gradient", "", []) as made:
-            made.append(_expected(node, position))
+            wrapped = type(start.template) is packing.Wrapped
+            made.append(packing.fake(start.template) if wrapped else _expected(node, position))
         self._deliver("", [(node, position)], made)
 
     def _visit(self, node: Node) -> list[Node]:
@@ -130,17 +174,32 @@ class Survey:
             edges = enumerate(node.next_functions)
             return [_expected(*edge) if at < count and edge[0] else None for at, edge in edges]
         work = self._work
-        with _torch.without_mode(self._recorder):
+        with _torch.without_mode(self._meter):
             formula = self.foreign.formula(node, work)
         if formula is not None:
             try:
-                return list(leaves(formula(*gradients)))
+                found = _call(formula, node, gradients)
             except Exception as error:  # fake tensors cannot be sparse, or be sized by their data
                 log.debug("estimating %s, which does not run on fake tensors: %s", node, error)
-        self.guessed[node.name()] = None
+            else:
+                if formula is node and not any(map(_torch.is_wrapper, gradients)):
+                    work.gradients = tuple(x if x is None else Layout.of(x) for x in gradients)
+                return found
+        return self._estimated(node, gradients)
+
+    def _estimated(self, node: Node, gradients: Gradients) -> Gradients:
+        work, self._before_unpacking = self._work, None
+        self.results += self.foreign.estimate(node, work)
         found = [edge[0] and _expected(*edge) for edge in node.next_functions]
-        sizes = [x.untyped_storage().nbytes() for x in (*gradients, *found) if x is not None]
-        self.results += self.foreign.estimate(node, work, max(sizes, default=0))
+        work.kind = self.kind_of(node)
+        if usage := self._usages.get(work.kind):
+            made_bytes = sum(x.nbytes for x in self._meter.values(found))
+            work.calls, work.guessed_bytes = usage.levels, max(0, usage.unmet_bytes - made_bytes)
+            return found
+        self.guessed[node.name()] = None
+        if not self._lean:
+            sizes = [value.nbytes for value in self._meter.values([*gradients, *found])]
+            work.guessed_bytes = self.foreign.guessed_bytes(node, max(sizes, default=0))
         return found
 
     def _deliver(self, module: str, edges: Sequence[tuple[Node, int]], made: Gradients) -> None:
@@ -161,17 +220,20 @@ class Survey:
 
     def _leave(self, node: Node, gradients: Gradients) -> None:
         """A gradient goes to a leaf's `.grad`, or to a node from before this step."""
-        leaf = getattr(node, "variable", None)
+        leaf, module = getattr(node, "variable", None), self._work.module
         for gradient in gradients:
             if gradient is None:
                 continue
+            values = self._meter.values([gradient])
             if leaf is not None and not self._can_take(leaf, gradient):
-                with self._working("gradient copy", self._work.module, [gradient]) as made:
+                with self._working("gradient copy", module, [gradient]) as made:
                     made.append(gradient.clone(memory_format=torch.contiguous_format))
-                self.results += self._values(made)
+                values = self._meter.values(made)
+            if leaf is not None and frees_gradient(leaf):
+                self.works.append(Work("gradient hook", module, values, node=self._number))
             else:
-                self.results.append(self._value(gradient))
-            self.leaves[self.results[-1]] = id(leaf)
+                self.results += values
+                self.leaves |= dict.fromkeys(values, id(leaf))
 
     def _can_take(self, leaf: Tensor, gradient: Tensor) -> bool:
         if leaf.layout is not torch.strided or leaf.is_nested:
@@ -182,62 +244,62 @@ class Survey:
         return alike and not any(x is gradient for x in pending)
 
     def _is_alone(self, tensor: Tensor, others: Gradients) -> bool:
-        if _torch.view_base(tensor) is not tensor:
+        if _torch.view_base(tensor) is not tensor or _torch.is_wrapper(tensor):
             return False
         storage = tensor.untyped_storage()
         pending = (x for buffer in (others, *self._buffers.values()) for x in buffer)
-        return not any(x is not None and x.untyped_storage() is storage for x in pending)
+        return not any(x is not None and storage in storages.behind(x) for x in pending)
 
     @contextlib.contextmanager
     def _working(self, name: str, module: str, gradients: Gradients) -> Iterator[Gradients]:
         """Record one `Work`. The caller puts the tensors that it leaves behind into the list."""
-        recorder, made = self._recorder, []  # type: ignore[var-annotated]
-        work = self._work = Work(name, module, self._values(gradients), node=self._number)
-        first = len(recorder.calls)
-        with recorder:
+        meter, made = self._meter, []  # type: ignore[var-annotated]
+        work = self._work = Work(name, module, meter.values(gradients), node=self._number)
+        self._first_call, self._before_unpacking = len(meter.calls), None
+        with meter:
             yield made
-        work.calls = self._levels(first)
-        work.makes += [value for value in self._values(made) if value not in work.reads]
-        if work.calls or work.handles or work.makes or not work.trusted:
+        work.calls = [*work.calls, *meter.levels(self._first_call, work.reads)]
+        work.makes += [value for value in meter.values(made) if value not in work.reads]
+        if self._before_unpacking:
+            self.works.append(_split_off(work, self._before_unpacking))
+        if work.calls or work.handles or work.makes or work.kind:
             self.works.append(work)
 
-    def _levels(self, first: int) -> list[tuple[Call, int]]:
-        """The calls from `first` on, each with the bytes made since that are alive during it."""
-        calls, freed_at = self._recorder.calls, self._recorder.freed_at
-        change: Counter[int] = Counter()
-        versions = {}
-        for position, call in enumerate(calls[first:], first):
-            for before, after in _writes(call, calls[first:position]):
-                self._origin[after] = self._origin.get(before, before)
-                versions[self._origin[after]] = after
-            for value in call.outputs:
-                if value is not None and value not in self._origin:
-                    change[position] += value.nbytes
-                    versions[value] = value
-        for origin, last in versions.items():
-            if origin not in self._work.reads and not origin.external:
-                change[freed_at.get(last, len(calls))] -= origin.nbytes
-        levels, held = [], 0
-        for position, call in enumerate(calls[first:], first):
-            held += change[position]
-            levels.append((call, held))
-        return levels
 
-    def _value(self, tensor: Tensor) -> Value:
-        value = self._recorder.ref(tensor).value
-        return self._origin.get(value, value)
-
-    def _values(self, tensors: Gradients) -> list[Value]:
-        values = dict.fromkeys(self._value(x) for x in tensors if x is not None)
-        return [value for value in values if not value.external]
+def _split_off(work: Work, early: list[Value]) -> Work:
+    """What a node makes before it opens a handle is also there while that is recomputed."""
+    early_bytes = sum(value.nbytes for value in early)
+    before = Work(work.name, work.module, list(work.reads), early, node=work.node)
+    work.reads += early
+    work.makes = [value for value in work.makes if value not in early]
+    work.calls = [(call, level - early_bytes) for call, level in work.calls]
+    work.gradients = None
+    return before
 
 
-def _writes(call: Call, earlier: list[Call]) -> Sequence[tuple[Value, Value]]:
-    if call.func.overloadpacket in _REALLY_IN_PLACE:
-        zeros = (c.makes[0] for c in earlier if c.func.overloadpacket in _ZEROS)
-        if call.args[0].value in zeros:
-            return [(call.args[0].value, call.makes[0])]
-    return call.writes
+def _call(formula: Any, node: Node, gradients: Gradients) -> Gradients:
+    """A gradient for each edge. A `Function` returns one for each argument, a tensor or not."""
+    if not _torch.is_pure_function(node):
+        return list(leaves(formula(*gradients)))
+    zeros = [_expected(node, i) if x is None else x for i, x in enumerate(gradients)]
+    pairs = zip(leaves(formula(*zeros)), node.needs_input_grad, strict=False)
+    needed = iter([gradient for gradient, is_needed in pairs if is_needed])
+    return [None if child is None else next(needed) for child, _ in node.next_functions]
+
+
+def _fake_for(handle: Handle) -> Tensor:
+    if handle.ref is None and _torch.is_wrapper(handle.tensor):
+        return packing.fake(packing.template(handle.tensor))
+    return storages.fake_like(handle.layout)
+
+
+def _strided_like(old: Layout, dense: Tensor) -> Tensor:
+    """A tensor of the shape of `dense`, with the order of dimensions and broadcasts of `old`."""
+    strides, step = [0] * dense.dim(), 1
+    for dim in sorted(range(dense.dim()), key=lambda dim: (old.strides[dim], -dim)):
+        if old.strides[dim]:
+            strides[dim], step = step, step * dense.shape[dim]
+    return storages.fake_like(Layout.of(dense)._replace(strides=tuple(strides)))
 
 
 def _expected(node: Node, position: int) -> Tensor:
@@ -252,7 +314,7 @@ def _conformed(gradient: Tensor | None, edge: tuple[Node, int]) -> Tensor | None
     if gradient is None or edge[0] is None:
         return None
     wanted = _torch.expected_gradient(*edge)
-    if gradient.layout is not torch.strided:
+    if gradient.layout is not torch.strided and not _torch.is_wrapper(gradient):
         return _expected(*edge)
     if not wanted.is_nested_tensor and list(gradient.shape) != list(wanted.shape):
         gradient = gradient.sum_to_size(wanted.shape)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from autoremat._higher_order import HigherOrderOperator, InsideMode, is_faking
 from autoremat._torch import (
-    FakeTensor,
     OpOverload,
     next_sequence_number,
+    no_dispatch_modes,
     tensor_count,
     version,
     view_base,
@@ -24,14 +25,11 @@ from autoremat.capture.recorder import Recorder
 from autoremat.checksums import checksum
 from autoremat.draws import draw
 from autoremat.recorded import storages, tripwire
-from autoremat.recorded.entries import PINNED, UNSEEN, Entry, Event, Slot
+from autoremat.recorded.entries import CONSTANTS, PINNED, UNSEEN, Entry, Event, Slot
 from autoremat.recorded.traits import Traits, traits_of
 
-_CONSTANTS = {
-    type(None), bool, int, float, complex, str,
-    torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator,
-}  # fmt: skip
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
+_RECORD_STREAM = torch.ops.aten.record_stream.default
 _TO_COPY = torch.ops.aten._to_copy.default
 _UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
@@ -45,19 +43,20 @@ class Keeper(Protocol):
     def keeps(self, slot: Slot) -> bool: ...
 
 
-class Tape(Recorder):
+class Tape(Recorder, InsideMode):
     """Holds externals, what cannot be made again, and what its `keeper` asks for."""
 
     def __init__(self, keeper: Keeper, trial: bool = False, fake: bool = False) -> None:
         super().__init__()
         self.keeper, self.trial, self.fake = keeper, trial, fake
         self._pauses = 0
+        self._offloading_from: torch.device | None = None
         self.entries: list[Entry] = []
         self.slots: list[Slot] = []
         self.kept: dict[Slot, UntypedStorage] = {}
         """Values that may be dropped, oldest first."""
         self.fixed: dict[Slot, UntypedStorage] = {}
-        """Externals, and values that no replay can make."""
+        """Externals, and the values that no replay can make but a replay or autograd reads."""
         self.externals: dict[tuple[int, int], Tensor] = {}
         """A tensor for each external storage and offset, since each may count its own versions."""
         self.copies: list[Slot] = []
@@ -65,16 +64,16 @@ class Tape(Recorder):
         self._live_bytes = self.peak_bytes = 0
         self._checksums: dict[Slot, Tensor] = {}
 
-    def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, traits = kwargs or {}, traits_of(func)
-        if self._pauses:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._pauses or (not self.fake and is_faking()):
             return func(*args, **kwargs)
-        if traits.silent:
+        if isinstance(func, HigherOrderOperator):
+            return self.follow(func, args, kwargs)
+        if types and storages.has_subclass(types):
+            return NotImplemented
+        if (traits := traits_of(func)).silent:
             return self._view(func, traits, args, kwargs)
-        if types and any(kind is not FakeTensor for kind in types):
-            return NotImplemented  # the subclass goes first, and its own calls come here
         operands = _Operands(self)
         named = () if func is _LIFT_FRESH else args  # its argument is new, and is its result
         call = Call(func, operands.convert(named), operands.options(kwargs), ())
@@ -106,7 +105,7 @@ class Tape(Recorder):
         """Note that autograd saves a dense tensor."""
         slot = self.slot(tensor)
         slot.saved = True
-        if slot.exposed:
+        if slot.exposed or slot.unique:
             self.fixed[slot] = tensor.untyped_storage()
         return Ref(slot, Layout.of(tensor))
 
@@ -134,21 +133,33 @@ class Tape(Recorder):
             self._pauses -= 1
 
     @contextlib.contextmanager
-    def trusting(self) -> Iterator[None]:
-        """Surrounds unrecorded operators, which take pointers but count their writes."""
-        named = (slot.tensor() for slot, _ in self.live() if slot.tensor and not self.fake)
-        armed = [x for x in named if x is not None and not tripwire.tripped(x)]
+    def packing(self, tensor: Tensor) -> Iterator[None]:
+        """Surrounds the caller's pack hook. What that moves off an accelerator is not followed."""
+        self._offloading_from = None if tensor.device.type == "cpu" else tensor.device
+        try:
+            with self.trusting([tensor] if storages.is_dense(tensor, fake=False) else []):
+                yield
+        finally:
+            self._offloading_from = None
+
+    @contextlib.contextmanager
+    def trusting(self, tensors: Iterable[Tensor | None] | None = None) -> Iterator[None]:
+        """Surrounds code that takes the pointers of these tensors, or of any, but counts writes."""
+        if tensors is None:
+            tensors = (slot.tensor() for slot, _ in self.live() if slot.tensor and not self.fake)
+        armed = [x for x in tensors if x is not None and not tripwire.tripped(x)]
         versions = [(weakref.ref(x), version(x)) for x in armed if not x.is_inference()]
-        del armed
+        del armed, tensors
         yield
         for ref, before in versions:
             if (tensor := ref()) is not None and version(tensor) == before:
-                tripwire.arm(tensor)
+                with no_dispatch_modes():
+                    tripwire.arm(tensor.detach())
 
     def pin_since(self, position: int) -> None:
         """Keep the values in use that were made from this entry on, and never make them again."""
         for slot, storage in list(self.live()):
-            loose = slot.maker >= position and not (slot.exposed or slot in self.fixed)
+            loose = slot.maker >= position and not (slot.exposed or slot.unique or slot.external)
             if loose and tensor_count(storage) > 0 and not self.is_cached_cast(slot):
                 self._mark(PINNED, slot, storage)
 
@@ -171,7 +182,16 @@ class Tape(Recorder):
                 self.slot(storages.as_bytes(storage))
                 tripwire.disarm(storage)
 
+    def release(self) -> None:
+        """Let go of every storage. What is left serves to plan again."""
+        self.kept, self.fixed, self.externals, self._checksums = {}, {}, {}, {}
+
     def _view(self, func: OpOverload, traits: Traits, args: Any, kwargs: Any) -> Any:
+        if func is _RECORD_STREAM and not (self.fake or tripwire.tripped(args[0])):
+            tripwire.disarm(args[0].untyped_storage())  # or the allocator would not know it
+            func(*args, **kwargs)
+            tripwire.arm(args[0])
+            return None
         if traits.decomposed:
             with self:
                 return func.decompose(*args, **kwargs)
@@ -203,9 +223,8 @@ class Tape(Recorder):
                 reads = again.reads  # type: ignore[assignment]
             for slot in reads:
                 if not slot.read:
-                    self._first_read(slot)
-        entry = self._begin(call, reads, again)
-        entry.measurable = operands.complete and not traits.effects
+                    self._first_read(slot, operands.reads[slot])
+        entry = self._begin(call, reads, again, operands.complete and not traits.effects)
         for slot, storage in targets.items():
             self._spare(slot, storage)
 
@@ -230,13 +249,15 @@ class Tape(Recorder):
         self._append(entry)
         return result
 
-    def _first_read(self, slot: Slot) -> None:
+    def _first_read(self, slot: Slot, storage: UntypedStorage) -> None:
         slot.read = True
-        if not (slot.external or self.fake) and slot in self.fixed:
-            self._checksums[slot] = checksum(self.fixed[slot])
+        if slot.unique:
+            self.fixed[slot] = storage
+            if not self.fake:
+                self._checksums[slot] = checksum(storage)
 
     def _replayable_write(self, call: Call, targets: dict[Slot, UntypedStorage]) -> Call | None:
-        if not any(slot in self.fixed for slot in targets):
+        if not any(slot.unique or slot in self.fixed for slot in targets):
             return call
         if not all(slot.external for slot in targets):
             return None
@@ -280,7 +301,7 @@ class Tape(Recorder):
         return old, new
 
     def _made(self, entry: Entry, result: Any) -> Slot | None:
-        if not isinstance(result, Tensor):
+        if not isinstance(result, Tensor) or self._offloading_from not in (None, result.device):
             return None
         if not storages.is_dense(result, self.fake):
             entry.again = None
@@ -302,11 +323,12 @@ class Tape(Recorder):
     def _place(self, entry: Entry, slot: Slot, storage: UntypedStorage) -> None:
         slot.maker = len(self.entries)
         entry.makes.append(slot)
-        if slot.exposed and not slot.external:
-            if slot.saved:  # no replay reads it
-                self.fixed[slot] = storage
-        elif entry.again is None or slot.external:
+        if slot.external:
             self.fixed[slot] = storage
+        elif slot.exposed or entry.again is None:
+            slot.unique = True
+            if slot.saved:
+                self.fixed[slot] = storage
         elif self.keeper.keeps(slot):
             self.kept[slot] = storage
 
@@ -323,9 +345,11 @@ class Tape(Recorder):
         self._append(entry)
         return entry.makes[0]
 
-    def _begin(self, call: Call, reads: list[Slot], again: Call | None) -> Entry:
+    def _begin(
+        self, call: Call, reads: list[Slot], again: Call | None, measurable: bool = False
+    ) -> Entry:
         token = call.func, tuple([slot.index for slot in reads])
-        entry = Entry(call, token, reads, [], again, next_sequence_number() - 1)
+        entry = Entry(call, token, reads, [], again, next_sequence_number() - 1, measurable)
         self.keeper.before(self, entry)
         return entry
 
@@ -354,7 +378,7 @@ class _Operands:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self.tensors: list[Tensor] = []
-        self.reads: dict[Slot, None] = {}
+        self.reads: dict[Slot, UntypedStorage] = {}
         self.watched: list[tuple[Tensor, UntypedStorage]] = []
         self.complete = True
         """Whether every argument is a dense tensor or a constant."""
@@ -362,7 +386,7 @@ class _Operands:
         """Whether an argument is one that a replay could not put together again."""
 
     def convert(self, operands: Any) -> tuple[Any, ...]:
-        return tuple([x if type(x) in _CONSTANTS else self._operand(x) for x in operands])
+        return tuple([x if type(x) in CONSTANTS else self._operand(x) for x in operands])
 
     def options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(kwargs, self.convert(kwargs.values()), strict=True)) if kwargs else {}
@@ -387,9 +411,10 @@ class _Operands:
         self.tensors.append(operand)
         if slot.exposed or operand.is_conj() or operand.is_neg():
             self.opaque = True
+        storage = operand.untyped_storage()
         if not (slot.external or slot.exposed or tape.fake or slot in self.reads):
-            self.watched.append((operand, operand.untyped_storage()))
-        self.reads[slot] = None
+            self.watched.append((operand, storage))
+        self.reads[slot] = storage
         return Ref(slot, Layout.of(operand))
 
 

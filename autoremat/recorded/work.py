@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from autoremat.capture.ir import Call, Value
+from autoremat.capture.ir import Call, Layout, Value
 
 
 @dataclass(eq=False)
@@ -20,6 +21,12 @@ class Work:
     """Each with the new bytes that exist while it runs."""
     guessed_bytes: int = 0
     """Temporaries that no call accounts for."""
+    copied_bytes: int = 0
+    """Copies of what it saved, which a node gets if it may write to them."""
     trusted: bool = True
+    kind: Hashable = None
+    """For a node that could not be called, the key of its measured `Usage`."""
+    gradients: tuple[Layout | None, ...] | None = None
+    """Those that the node was called with, if it can be called again by itself."""
     node: int = 0
     """The sequence number of the latest autograd node."""

@@ -1,0 +1,119 @@
+"""Measures the autograd nodes that a survey cannot call, such as a custom `Function`'s backward.
+
+Such a node is first planned with a guess, and then watched while it really runs. If it is about to
+take more than the plan has left, the pass drops what it holds to make room. Later steps are planned
+with what was measured.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from autoremat import _torch
+from autoremat.capture.ir import Value
+from autoremat.recorded import storages
+from autoremat.recorded.entries import Entry
+from autoremat.recorded.meter import Levels, Meter
+from autoremat.recorded.roots import Node
+
+_MOST_USAGES = 512
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one node allocated, the gradients that it returned included."""
+
+    levels: Levels = field(default_factory=list)
+    unmet_bytes: int = 0
+    """What it would have reached, if it was stopped."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return max([self.unmet_bytes, *(level for _, level in self.levels)])
+
+
+class Usages:
+    """The highest `Usage` of each kind of node, for the latest kinds."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Usage] = {}
+
+    def get(self, kind: Hashable) -> Usage | None:
+        return self._known.get(kind)
+
+    def note(self, kind: Hashable, usage: Usage) -> None:
+        earlier = self._known.pop(kind, usage)
+        self._known[kind] = max(usage, earlier, key=lambda each: each.peak_bytes)
+        if len(self._known) > _MOST_USAGES:
+            del self._known[next(iter(self._known))]
+
+
+def kind_of(name: str, entries: Sequence[Entry], setting: Hashable) -> Hashable:
+    """Equal for nodes of one class whose forward made the same calls, at the same sizes."""
+    calls = ((e.call.func, *[ref.layout.shape for ref in e.call.refs]) for e in entries)
+    return name, hash((setting, *calls))
+
+
+class Watch(Meter):
+    """On while one node runs. `make_room(nbytes)` is called before it exceeds `allowed_bytes`."""
+
+    def __init__(self, allowed_bytes: int | None, make_room: Callable[[int], int]) -> None:
+        super().__init__(fake=False)
+        self.allowed_bytes, self._make_room = allowed_bytes, make_room
+        self._live_bytes = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """A backward that is compiled stays so."""
+        return True
+
+    def admit(self, tensor: torch.Tensor, external: bool) -> Value:
+        value = super().admit(tensor, external)
+        self._live_bytes += 0 if external else value.nbytes
+        return value
+
+    def _died(self, value: Value) -> None:
+        super()._died(value)
+        self._live_bytes -= 0 if value.external else value.nbytes
+
+    def _result(self, func: _torch.OpOverload, args: Any, kwargs: Any) -> Any:
+        if self.allowed_bytes is not None:
+            self._bury()
+            needed_bytes = self._live_bytes + (storages.result_bytes(func, args, kwargs) or 0)
+            if needed_bytes > self.allowed_bytes:
+                self.allowed_bytes = self._make_room(needed_bytes)
+        return func(*args, **kwargs)
+
+
+def watch(node: Node, begin: Callable[[], Watch | None], end: Callable[[Usage], None]) -> None:
+    """Surround each run of a node with the `Watch` that `begin` returns, if it returns one.
+
+    The engine restores the thread's modes after each node, also when that raises.
+    """
+    running: list[weakref.ref[Watch]] = []
+
+    def before(_: Any) -> None:
+        if not torch.compiler.is_compiling() and (mode := begin()) is not None:
+            running[:] = [weakref.ref(mode)]
+            mode.__enter__()
+
+    def after(*_: Any) -> None:
+        if not torch.compiler.is_compiling() and running and (mode := running.pop()()):
+            mode.__exit__()
+            end(Usage(mode.levels(0)))
+
+    node.register_prehook(before)
+    node.register_hook(after)
+
+
+def unwatched() -> contextlib.AbstractContextManager[None]:
+    """Surrounds recomputation, which the plan accounts for by itself."""
+    if not (modes := _torch.dispatch_modes()):
+        return contextlib.nullcontext()
+    return _torch.only_modes([mode for mode in modes if type(mode) is not Watch])
