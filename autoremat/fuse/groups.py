@@ -14,7 +14,7 @@ import sympy
 from autoremat.capture.ir import Call, Evaluate, Value
 from autoremat.capture.step import ROWS, Loop, Step, evaluator
 from autoremat.fuse.kernel import fused_call
-from autoremat.fuse.operators import is_fusible
+from autoremat.fuse.operators import gains_alone, is_fusible
 from autoremat.manual import Manual
 
 _SMALLEST = 1 << 14  # elements: a group with no larger tensor is not worth compiling
@@ -43,7 +43,8 @@ def grouped(
     }
     for positions in _groups(step, evaluate, manual):
         members = [step.calls[position] for position in positions]
-        if len(members) > 1 and any(_is_large(v, evaluate) for c in members for v in _touched(c)):
+        gains = len(members) > 1 or gains_alone(members[0])
+        if gains and any(_is_large(v, evaluate) for c in members for v in _touched(c)):
             made = (value for call in members for value in call.makes)
             exported = [v for v in made if v in results or not readers[v].issubset(positions)]
             for position in positions[: -1 if exported else None]:

@@ -39,12 +39,19 @@ def is_elementwise(call: Call) -> bool:
 
 
 def is_fusible(call: Call) -> bool:
-    if call.func is aten.embedding_dense_backward.default:
-        # CUDA's own sorts its indices, in a dozen launches. In a narrower type Inductor's would
-        # add up in a float32 copy.
-        layout = call.makes[0].layout
-        return layout.device.type == "cuda" and layout.dtype == torch.float32
-    return is_elementwise(call) or (_is_pure(call) and call.func.overloadpacket in _OTHERS)
+    listed = _is_pure(call) and call.func.overloadpacket in _OTHERS
+    return listed or is_elementwise(call) or gains_alone(call)
+
+
+def gains_alone(call: Call) -> bool:
+    """CUDA's backward of an embedding sorts its indices, in a dozen launches or more.
+
+    Inductor's takes two. It adds up in float32, which for a narrower type would need a copy.
+    """
+    if call.func is not aten.embedding_dense_backward.default:
+        return False
+    layout = call.makes[0].layout
+    return layout.device.type == "cuda" and layout.dtype == torch.float32
 
 
 def _is_pure(call: Call) -> bool:
