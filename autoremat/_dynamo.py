@@ -19,6 +19,7 @@ from torch._dynamo.eval_frame import reset_code
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator
 from torch._subclasses import fake_tensor
+from torch.fx.experimental import recording, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autoremat._dynamo_numbers import numbers_as_inputs
@@ -34,6 +35,11 @@ TRACING_ERRORS = (
     *(exc.TorchDynamoException, exc.FailOnRecompileLimitHit),
     *(AssertionError, GuardOnDataDependentSymNode, Untraceable),
 )
+
+# Dynamo would print a warning about the backend for these.
+FAKE_TENSOR_ERRORS = exc.exceptions_allowed_to_be_fallback
+
+_REPEAT_ERRORS = fake_tensor.log, recording.log, symbolic_shapes.log
 
 _SWITCH = re.compile(
     r"_(enter|exit|set)_|_sdpa_kernel|_backend_from_string|_saved_tensors_hooks_|set_stream"
@@ -63,7 +69,7 @@ def tracing(varies: Callable[[str, float], bool], symbolic_sizes: bool) -> Itera
     with (
         compile_lock,
         config.patch({**_SETTINGS, "automatic_dynamic_shapes": symbolic_sizes}),
-        quiet("torch._dynamo", fake_tensor.log),  # advice on torch.compile, and bad input
+        quiet("torch._dynamo", _REPEAT_ERRORS),  # its warnings are advice on torch.compile
         tracing_like_eager(),
         numbers_as_inputs(varies),
     ):

@@ -110,9 +110,11 @@ class PythonCall(sympy.Function):
 def _python_call(function: Callable[..., float], arity: int) -> type[PythonCall]:
     name = function.__name__
     if name in _OPERATORS:
-        template, bounds = f"({{}} {_OPERATORS[name]} {{}})", name
-    else:  # PyTorch assumes no bounds for the results of these two
-        template, bounds = f"math.{name}({', '.join(['{}'] * arity)})", ("tan", "pow")[arity - 1]
+        template = f"({{}} {_OPERATORS[name]} {{}})"
+    else:
+        template = f"math.{name}({', '.join(['{}'] * arity)})"
+    # The rule by which PyTorch bounds the result. For a tangent or a power it assumes nothing.
+    bounds = name if name in ("add", "mul") else ("tan", "pow")[arity - 1]
     fields = {"function": function, "template": template, "_torch_handler_name": bounds}
     return type(f"python_{name}", (PythonCall,), fields)
 

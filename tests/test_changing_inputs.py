@@ -11,6 +11,7 @@ from torch import nn
 import autoremat
 from autoremat.peak import measure_peak_bytes
 from autoremat.run import patience
+from autoremat.run.attachment import Attachment
 
 
 def assert_follows_eager(model, calls, budget="1GiB", **options):
@@ -27,6 +28,10 @@ def assert_follows_eager(model, calls, budget="1GiB", **options):
         torch.testing.assert_close(*found, rtol=0, atol=0)
         assert autoremat.get_plan(planned).capture == "traced", autoremat.get_plan(planned).notes
     return planned
+
+
+def traces(planned):
+    return Attachment.of(planned).latest.runner.traced._patience._traces
 
 
 class Net(nn.Linear):
@@ -54,6 +59,7 @@ SIZES = {
         lambda y, z: (torch.cat([y, y]) * z).mean(),
         lambda n: (rows(n), rows(2 * n)),
     ),
+    "variance": (lambda y: y.var() + y.std(0).sum(), lambda n: (rows(n + 1),)),
     "integer": (lambda y, n: y.view(n, -1).sum(1).square().mean(), lambda n: (rows(2 * n), n)),
     "strided": (
         lambda y, z: (y * z).mean(),
@@ -65,7 +71,8 @@ SIZES = {
 @pytest.mark.parametrize("name", SIZES)
 def test_sizes_that_depend_on_each_other(name):
     loss, arguments = SIZES[name]
-    assert_follows_eager(Net(loss), map(arguments, (4, 3, 8, 1, 5)))
+    planned = assert_follows_eager(Net(loss), map(arguments, (4, 3, 8, 1, 5)))
+    assert traces(planned) <= 3  # the first size, any size, and a size of one
 
 
 @pytest.mark.parametrize("names", [("image", "label"), ("x", "y"), ("b", "a")])
@@ -92,7 +99,7 @@ NUMBERS = {
     "rounding": lambda y, t: (y * (t * 0.1 * 3 + 0.7 - 0.3 - t * t)).square().mean(),
     "schedule": lambda y, t: y.square().mean() * (2 / (1 + math.exp(-10 * t)) + math.cos(t) ** 2),
     "limits": lambda y, t: y.square().mean() * min(1.0, max(abs(t - 0.3), 0.05) * 4),
-    "branch": lambda y, t: y.square().mean() * (t if t * 0.1 < 5 else 1),
+    "branch": lambda y, t: y.square().mean() * (t if 2 - t * 0.1 > t + 1e-3 else 1),
     "tensor": lambda y, t: (y * torch.full_like(y, t) * torch.tensor(t, dtype=y.dtype)).mean(),
     "activations": lambda y, t: (F.leaky_relu(y, t) + F.softplus(y, t) + F.elu(y, t)).mean(),
     "exponent": lambda y, t: ((y.square() + 1) ** t).mean(),

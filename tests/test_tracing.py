@@ -218,7 +218,16 @@ REASONS = {
 }
 
 
+@pytest.fixture
+def torch_logs_nothing(caplog, monkeypatch):
+    for logger in ("torch", "torch._dynamo"):
+        monkeypatch.setattr(logging.getLogger(logger), "propagate", True)
+    yield
+    assert not [each for each in caplog.get_records("call") if each.name.startswith("torch")]
+
+
 @pytest.mark.parametrize("reason", REASONS)
+@pytest.mark.usefixtures("torch_logs_nothing")
 def test_reason_is_in_the_users_terms(reason):
     model = autoremat.optimize(Net(REASONS[reason]), "1GiB")
     model(torch.randn(4, 8))
@@ -226,3 +235,11 @@ def test_reason_is_in_the_users_terms(reason):
     assert reason in note
     assert "dynamo" not in note.lower()
     assert "aten" not in note
+
+
+@pytest.mark.usefixtures("torch_logs_nothing")
+def test_backward_without_a_fake_kernel_is_traced_for_each_size():
+    model = autoremat.optimize(Net(lambda y: nn.MultiMarginLoss()(y, y.argmax(1))), "1GiB")
+    for rows in (4, 5):
+        model(torch.randn(rows, 8)).backward()
+        assert autoremat.get_plan(model).capture == "traced"

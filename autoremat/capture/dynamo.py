@@ -20,7 +20,7 @@ import torch
 from torch import fx
 
 from autoremat import _dynamo
-from autoremat.capture.reasons import reason
+from autoremat.capture.reasons import needs_data, reason
 from autoremat.capture.thread_state import modes_restored
 from autoremat.errors import Untraceable
 from autoremat.undo import undoing
@@ -76,7 +76,10 @@ def _entry(function: Any, self: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    _on_trace.get()(module, inputs)
+    try:
+        _on_trace.get()(module, inputs)
+    except _dynamo.FAKE_TENSOR_ERRORS as error:
+        raise Untraceable(needs_data(error)) from error
     return lambda *inputs: _on_call.get()(inputs)
 
 
@@ -105,6 +108,8 @@ class Tracer(Generic[Graph]):
 
         Raises `Untraceable`, also where the function itself would have raised.
         """
+        if torch.is_anomaly_enabled():
+            raise Untraceable("anomaly detection is on")
         try:
             inputs = copy_context().run(self._trace, build, args, kwargs, symbols)
         except Miss:

@@ -16,7 +16,7 @@ from autoremat.capture.ir import SYMBOLIC, Call, Ref, Value, leaves
 from autoremat.capture.labels import module_path, source_line
 from autoremat.capture.operators import FUSED_RNNS, is_extension, may_write
 from autoremat.capture.purity import require_pure
-from autoremat.capture.reasons import READS_VALUES
+from autoremat.capture.reasons import READS_VALUES, operator_name
 from autoremat.capture.recorder import Recorder
 from autoremat.capture.step import EXPECT
 from autoremat.capture.thread_state import Modes
@@ -85,27 +85,27 @@ def _require_supported(func: Any, result: Any) -> None:
     if func.namespace == "prim":
         return
     if is_extension(func) and _has_side_effects(func, result):
-        raise Untraceable(f"it calls {_name(func)}, which has side effects")
+        raise Untraceable(f"it calls {operator_name(func)}, which has side effects")
     if func in FUSED_RNNS:
-        raise Untraceable(f"the size of the workspace of {_name(func)} is known only when it runs")
+        raise Untraceable(
+            f"the size of the workspace of {operator_name(func)} is known only when it runs"
+        )
     if func is aten._local_scalar_dense.default:
         raise Untraceable(READS_VALUES)
     if func is aten.view.dtype:
         raise Untraceable("it views a tensor's data as another type")
     if isinstance(result, tuple) and any(isinstance(part, list) for part in result):
-        raise Untraceable(f"{_name(func)} returns nested lists")
+        raise Untraceable(f"{operator_name(func)} returns nested lists")
     for tensor in leaves(result):
         # CUDA's fused attention also returns its sequence lengths, which the sizes decide.
         if tensor is None or (isinstance(tensor, int | torch.SymInt) and "attention" in str(func)):
             continue
         if not isinstance(tensor, Tensor) or tensor.is_complex():
-            raise Untraceable(f"{_name(func)} does not return real tensors")
+            raise Untraceable(f"{operator_name(func)} does not return real tensors")
         if _torch.depends_on_data(tensor):
-            raise Untraceable(f"the size of the result of {_name(func)} depends on the data")
-
-
-def _name(func: Any) -> str:
-    return f"`{func.name().removeprefix('aten::').partition('.')[0]}`"
+            raise Untraceable(
+                f"the size of the result of {operator_name(func)} depends on the data"
+            )
 
 
 def _has_side_effects(extension: Any, result: Any) -> bool:

@@ -6,6 +6,7 @@ import inspect
 import logging
 import re
 import sys
+from typing import Any
 
 from autoremat import _dynamo
 from autoremat.errors import Untraceable
@@ -56,6 +57,16 @@ def reason(error: BaseException) -> str:
         clause = _in_plain_words(str(cause))
     place = _place(cause) or _place(error)
     return clause if not place or clause.endswith(")") else f"{clause} ({place})"
+
+
+def needs_data(error: Exception) -> str:
+    """The reason for an error from running the graph, or its backward, on fake tensors."""
+    func = getattr(error, "func", None)
+    return f"{operator_name(func) if func else 'an operator'} cannot run without real data"
+
+
+def operator_name(func: Any) -> str:
+    return f"`{func.name().removeprefix('aten::').partition('.')[0]}`"
 
 
 def _in_plain_words(message: str) -> str:

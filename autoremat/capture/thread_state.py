@@ -6,7 +6,7 @@ import contextlib
 import logging
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -66,8 +66,8 @@ class _OwnMessages:
 
 
 @contextlib.contextmanager
-def quiet(package: str, logger: logging.Logger) -> Iterator[None]:
-    """Silence a package's warnings and a logger, in this thread.
+def quiet(package: str, loggers: Sequence[logging.Logger]) -> Iterator[None]:
+    """Silence a package's warnings and some loggers, in this thread.
 
     `warnings.catch_warnings` would undo what other threads do to the filters meanwhile.
     """
@@ -76,12 +76,14 @@ def quiet(package: str, logger: logging.Logger) -> Iterator[None]:
     filters: Any = warnings.filters
 
     def undo() -> None:
-        logger.removeFilter(own)
+        for logger in loggers:
+            logger.removeFilter(own)
         for each in (filters, warnings.filters):  # another thread may have swapped in a copy
             with contextlib.suppress(ValueError):
                 each.remove(rule)
 
     with undoing(undo):
         filters.insert(0, rule)
-        logger.addFilter(own)
+        for logger in loggers:
+            logger.addFilter(own)
         yield
