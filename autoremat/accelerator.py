@@ -46,6 +46,11 @@ def _multiply(device: torch.device) -> None:
     functional.linear(x, x, x[0]) @ x  # with a bias it goes through cuBLASLt
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether kernels go into a CUDA graph now, and do not run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def on_backward_thread(device: torch.device, action: Callable[[], Result]) -> Result:
     """Run `action` on the thread on which autograd runs this device's backward passes."""
     results: list[Result] = []

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from autoremat import _torch
+from autoremat.accelerator import is_capturing
 from autoremat.capture.ir import Layout
 
 _RUNS = 8
@@ -46,7 +47,7 @@ class Checksums:
         found = set[int]()
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
             for group, sums in self._groups:
-                if group[0][1].is_cuda and torch.cuda.is_current_stream_capturing():  # nothing runs
+                if is_capturing(group[0][1].device):
                     continue
                 rows = zip(group, _add_up(group).tolist(), sums.tolist(), strict=True)
                 found.update(number for (number, _), now, before in rows if now != before)

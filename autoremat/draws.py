@@ -3,25 +3,34 @@
 An operator that takes a generator gets a private copy of the shared one, so a recomputation never
 rewinds the shared one. Any other operator, such as attention with dropout, has to borrow it. The
 state that such an operator leaves behind shows whether another thread came between.
+
+While a CUDA graph is captured, a generator cannot be copied and all operators borrow it. Its state
+then counts from the start of that graph, and means nothing in another.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import threading
 from typing import Any, NamedTuple
 
 import torch
-from torch import Generator
+from torch import Generator, Tensor
 
 from autoremat._torch import OpOverload, schema
+from autoremat.accelerator import is_capturing
 from autoremat.rewrite.primitives import default_generator
 from autoremat.undo import locked, undoing
 
 _DISTURBED = (
     "Another thread drew random numbers while {func} used the same generator, so its result "
     "cannot be computed again. Give that thread a torch.Generator of its own."
+)
+_CAPTURED_APART = (
+    "{func} drew random numbers in a CUDA graph, and cannot be recomputed outside that graph. "
+    "Capture the forward and backward passes in one graph, or name its module in `keep=`."
 )
 
 _borrowing = threading.RLock()
@@ -31,8 +40,8 @@ _quiet: set[OpOverload] = set()
 
 class Draw(NamedTuple):
     source: Generator
-    before: Generator
-    after: Generator | None
+    before: Generator | Tensor
+    after: Generator | Tensor | None
     """None if the operator takes a generator."""
 
 
@@ -45,7 +54,7 @@ def draw(
     """
     given = (x for x in (*args, *kwargs.values()) if isinstance(x, Generator))
     source = next(given, None) or default_generator(device)
-    if taking_a_generator(func) is None:
+    if taking_a_generator(func) is None or is_capturing(source.device):
         return locked(_borrowing, _draw_borrowing, source, func, args, kwargs)
     before = source.clone_state()
     if threading.active_count() == 1:
@@ -65,6 +74,7 @@ def redraw(drawn: Draw | None, func: OpOverload, /, *args: Any, **kwargs: Any) -
     if drawn is None:
         return func(*args, **kwargs)
     if drawn.after is None:
+        assert isinstance(drawn.before, Generator)
         return _call_with(drawn.before.clone_state(), func, args, kwargs)
     return locked(_borrowing, _redraw_borrowing, drawn, func, args, kwargs)
 
@@ -102,17 +112,26 @@ def _advance(source: Generator, before: Generator, after: Generator) -> bool:
     return True
 
 
-def _state(generator: Generator) -> bytes:
-    state = generator.get_state()
+def _snapshot(generator: Generator) -> Generator | Tensor:
+    """A copy where that can be made, since a CPU's state as a tensor would count in the budget."""
+    return generator.get_state() if is_capturing(generator.device) else generator.clone_state()
+
+
+def _as_tensor(state: Generator | Tensor) -> Tensor:
+    return state if isinstance(state, Tensor) else state.get_state()
+
+
+def _state(generator: Generator | Tensor) -> bytes:
+    state = _as_tensor(generator)
     return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def _draw_borrowing(
     source: Generator, func: OpOverload, args: Any, kwargs: Any
 ) -> tuple[Any, Draw | None]:
-    before = source.clone_state()
+    before = _snapshot(source)
     result = func(*args, **kwargs)
-    after = source.clone_state()
+    after = _snapshot(source)
     if _state(after) != _state(before):
         return result, Draw(source, before, after)
     _quiet.add(func)
@@ -122,7 +141,9 @@ def _draw_borrowing(
 def _redraw_borrowing(drawn: Draw, func: OpOverload, args: Any, kwargs: Any) -> Any:
     source, before, after = drawn
     assert after is not None
-    with undoing(), undoing(_assign, source, source.clone_state()):
+    if isinstance(after, Tensor) and not _is_in_the_graph_of(source, after):
+        raise RuntimeError(_CAPTURED_APART.format(func=func))
+    with undoing(), undoing(_assign, source, _snapshot(source)):
         _assign(source, before)
         result = func(*args, **kwargs)
         reached = _state(source)
@@ -133,5 +154,11 @@ def _redraw_borrowing(drawn: Draw, func: OpOverload, args: Any, kwargs: Any) -> 
     return result
 
 
-def _assign(generator: Generator, state: Generator) -> None:
-    generator.set_state(state.get_state())
+def _is_in_the_graph_of(source: Generator, state: Tensor) -> bool:
+    """A CUDA state is a seed and an offset. The offset starts at zero in each graph."""
+    now, then = (struct.unpack("QQ", _state(each))[1] for each in (source, state))
+    return is_capturing(source.device) and now >= then
+
+
+def _assign(generator: Generator, state: Generator | Tensor) -> None:
+    generator.set_state(_as_tensor(state))

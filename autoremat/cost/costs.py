@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from autoremat._allocator import is_itemized
-from autoremat.accelerator import require_supported
+from autoremat.accelerator import is_capturing, require_supported
 from autoremat.cache import Cache, digest, source_digest
 from autoremat.capture.ir import Layout
 from autoremat.cost.devices import ROOFLINES, Roofline
@@ -124,7 +124,7 @@ class Costs:
         room_bytes = limit_bytes if limit_bytes < math.inf else max(x.nbytes for x in least)
         with _measuring_thread(self.device) as run:
             for operands in least:
-                if operands.nbytes <= limit_bytes:
+                if operands.nbytes <= limit_bytes and not is_capturing(self.device):
                     run(self._measure, operands.apart_within(room_bytes * timed), timed)
                 elif required and operands.kernel not in self.measurements:
                     self._note(operands, None)
