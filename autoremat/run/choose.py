@@ -103,7 +103,9 @@ class Chooser:
         if choice.transfers and (moved := self._with_transfers(choice, slack_bytes)):
             return moved
         solution = self.planner.refit(choice.problem, slack_bytes)
-        return solution and self._choice(choice.lowering, choice.problem, solution, slack_bytes)
+        if solution is None:
+            return None
+        return self._choice(choice.lowering, choice.problem, solution, slack_bytes)
 
     @functools.cached_property
     def leanest(self) -> tuple[Lowering, int]:
