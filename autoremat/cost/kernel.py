@@ -108,7 +108,8 @@ class Kernel:
         first = self.operands[0]
         if not all(1 in x.strides[-2:] and 0 not in x.strides for x in self.operands[-2:]):
             return False
-        full_precision = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+        mkldnn: Any = torch.backends.mkldnn
+        full_precision = mkldnn.matmul.fp32_precision in ("none", "ieee")
         return first.device.type != "cpu" or (first.dtype.itemsize >= 4 and full_precision)
 
     @property

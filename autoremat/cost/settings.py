@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 
 
 def backend_settings() -> Hashable:
     """A key for whatever was measured or planned. It is cheap enough to take at every step."""
-    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+    cudnn: Any = torch.backends.cudnn
+    mkldnn: Any = torch.backends.mkldnn
     return (
         torch.get_num_threads(),
         torch.are_deterministic_algorithms_enabled(),

@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import autoremat
+from autoremat import auto
 from autoremat.cost import measure
 from autoremat.peak import measure_peak_bytes
+
+MIB = 1 << 20
 
 
 class Function(nn.Module):
@@ -149,3 +152,19 @@ def test_cudnn_benchmarks_a_convolution_on_each_thread_that_will_run_it(monkeypa
         autoremat.analyze(nn.Conv2d(4, 4, 3), "min", (torch.randn(2, 4, 8, 8),))
     there = threads["convolution_backward.default"]
     assert there.isdisjoint(here) and threads["convolution.default"] == here | there
+
+
+@pytest.mark.mock
+def test_auto_fits_the_fullest_gpu_of_a_model_that_spans_two(monkeypatch):
+    class Spread(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 512, False, device="cuda:1")
+
+        def forward(self, x):
+            return self.second(self.first(x).to("cuda:1")).square().mean()
+
+    monkeypatch.setattr(auto, "free_bytes", lambda device: (100, 10)[device.index] * MIB)
+    model = autoremat.optimize(Spread(), "auto")
+    model(torch.randn(256, 64)).backward()
+    assert autoremat.get_plan(model).budget_bytes == 8 * MIB - 3 * model.second.weight.nbytes
