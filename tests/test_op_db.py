@@ -234,15 +234,24 @@ def allocated_bytes(func, args, kwargs):
     return sum(change for change in changes if change > 0)
 
 
-def test_a_result_written_over_an_input_is_the_same_and_needs_no_copy(cases):
+def in_type(case, dtype):
+    """A call on one tensor also comes with many more elements, to show any other rounding."""
+    tensors = [x.to(dtype) if x.dtype == torch.float64 else x for x in case.tensors]
+    yield case.on(tensors)
+    if len(tensors) == 1 and tensors[0].dim():
+        yield case.on([torch.randn(32 * len(tensors[0]), *tensors[0].shape[1:], dtype=dtype)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_a_result_written_over_an_input_is_the_same_and_needs_no_copy(cases, dtype):
+    listed = {*inplace._OUT_FORMS, *inplace._ROW_FORMS, *inplace._IN_PLACE_FORMS}
     checked, wrong = set(), []
-    for case in each(cases):
-        for target in () if case.call.writes else inplace.overwritable(case.call):
+    for case in (new for func in listed for old in cases[func] for new in in_type(old, dtype)):
+        for target in inplace.overwritable(case.call):
             (result, saved_bytes), (wanted,) = overwritten(case, target), case.run()
             same = torch.allclose(result, wanted, 0, 0, equal_nan=True)
             wrong += [] if same and saved_bytes >= wanted.nbytes else [(case, same, saved_bytes)]
             checked.add(case.func)
-    listed = {*inplace._OUT_FORMS, *inplace._ROW_FORMS, *inplace._IN_PLACE_FORMS}
     assert not wrong
     assert checked == listed
 

@@ -46,7 +46,7 @@ _IN_PLACE_FORMS = {
     aten.div.Scalar: aten.div_.Scalar,
     aten.hardtanh.default: aten.hardtanh_.default,
     aten.masked_fill.Scalar: aten.masked_fill_.Scalar,
-    aten.mul.Scalar: aten.mul_.Scalar,
+    aten.mul.Scalar: aten.mul_.Tensor,  # `mul_.Scalar` rounds otherwise in half precision
     aten.relu.default: aten.relu_.default,
 }
 
