@@ -49,7 +49,7 @@ class Checksums:
             for group, sums in self._groups:
                 if is_capturing(group[0][1].device):
                     continue
-                rows = zip(group, _add_up(group).tolist(), sums.tolist(), strict=True)
+                rows = zip(group, _add_up(group, sums).tolist(), sums.tolist(), strict=True)
                 found.update(number for (number, _), now, before in rows if now != before)
         return found
 
@@ -67,8 +67,10 @@ def _held(sums: Tensor) -> Tensor | np.ndarray:
     return sums.numpy().copy() if sums.is_cpu else sums
 
 
-def _add_up(group: list[tuple[int, Tensor]]) -> Tensor:
-    sums = group[0][1].new_empty(len(group), _RUNS)
+def _add_up(group: list[tuple[int, Tensor]], earlier: Tensor | np.ndarray | None = None) -> Tensor:
+    """Into a copy of the `earlier` sums, so that a device which only simulates finds no change."""
+    shape = len(group), _RUNS
+    sums = group[0][1].new_empty(shape) if earlier is None else torch.asarray(earlier, copy=True)
     for (_, runs), row in zip(group, sums.unbind(), strict=True):
         torch.sum(runs, 1, out=row)
     return sums

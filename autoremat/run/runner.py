@@ -26,6 +26,7 @@ from autoremat.deferred import (
 from autoremat.errors import Untraceable
 from autoremat.options import Options
 from autoremat.plan import Plan
+from autoremat.recorded.packing import callers_hooks
 from autoremat.recorded.sharding import is_sharded
 from autoremat.run.evaluation import Evaluation
 from autoremat.run.session import Session
@@ -102,6 +103,8 @@ def _obstacle(session: Session) -> str | None:
         return "it runs inside a transform or a mode"
     if _torch.has_global_module_hooks():
         return "there are global module hooks"
+    if torch.is_grad_enabled() and callers_hooks():
+        return "it runs under saved-tensor hooks"
     model = session.model
     is_new = session.stats.steps == 0 and isinstance(model, nn.Module)
     if is_new and any(map(nn.parameter.is_lazy, model.parameters())):  # type: ignore[attr-defined]

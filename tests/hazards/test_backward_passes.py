@@ -116,3 +116,25 @@ def test_a_backward_pass_that_fails_frees_its_tensors_with_the_loss():
         torch.ones((), requires_grad=True).backward()  # empties the engine's queue
 
     assert memory_use(step)[1] < x.nbytes
+
+
+def test_the_callers_saved_tensor_hooks_still_offload():
+    """Also for a model that was traced without them before."""
+    eager, x, packed = Residual(16), torch.randn(1024, 16), []
+    planned = autoremat.optimize(copy.deepcopy(eager), "1GiB")
+    observe(planned, x)
+
+    def pack(tensor):
+        packed.append(tensor.shape)
+        return tensor.detach().numpy().copy()
+
+    hooks = functools.partial(torch.autograd.graph.saved_tensors_hooks, pack, torch.tensor)
+    expected, shapes = observe(eager, x, context=hooks), packed.copy()
+    for _ in range(2):
+        packed.clear()
+        ours = observe(planned, x, context=hooks)
+        assert_same(ours, expected)
+        assert packed == shapes
+    assert ours.peak_bytes <= 1.02 * expected.peak_bytes
+    observe(planned, x)
+    assert autoremat.get_plan(planned).capture == "traced"
