@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+import traceback
 from typing import Any
 
 import torch
@@ -36,8 +38,26 @@ def wraps_a_module(module: nn.Module) -> bool:
 
 def is_adapter_wrapper(module: object) -> bool:
     """Whether this is one of the two modules that PEFT puts around a whole model."""
-    names = {kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("peft.")}
-    return not names.isdisjoint(("PeftModel", "PeftMixedModel", "BaseTuner"))
+    return not _classes(module, "peft").isdisjoint(("PeftModel", "PeftMixedModel", "BaseTuner"))
+
+
+def suits_trainers(model: object) -> bool:
+    """Whether this is a model for the trainers of TRL or sentence-transformers."""
+    return isinstance(model, nn.Module) and bool(
+        _classes(model, "transformers", "peft", "sentence_transformers")
+    )
+
+
+def calling_trainer() -> object | None:
+    """The trainer whose `training_step` is running in this thread."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    callers = (x.f_locals.get("self") for x in frames if x.f_code.co_name == "training_step")
+    return next(filter(is_trainer, callers), None)
+
+
+def runs_several_passes(trainer: object) -> bool:
+    """Whether one loss may take a pass of a reference model too, or a pass for each column."""
+    return hasattr(trainer, "ref_model") or bool(_classes(trainer, "sentence_transformers"))
 
 
 def is_trainer(thing: object) -> bool:
@@ -82,3 +102,9 @@ def will_be_upcast(dtype: torch.dtype, device: torch.device) -> bool:
         and accelerate is not None
         and accelerate.is_initialized()
     )
+
+
+def _classes(thing: object, *packages: str) -> set[str]:
+    """The names of its class and base classes that come from these packages."""
+    kinds = type(thing).__mro__
+    return {kind.__name__ for kind in kinds if kind.__module__.partition(".")[0] in packages}

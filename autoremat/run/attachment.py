@@ -3,7 +3,7 @@
 Each method that can begin a step is a `Site`, with a runner and plans of its own. Those of the
 optimized object are its `forward`, Lightning's `training_step` or a trainer's `compute_loss`. Its
 submodules are sites too, since a trainer may call a backbone and never the model around it. So is
-a wrapper that PEFT later puts around it.
+a wrapper that PEFT later puts around it, and the loss of a trainer that runs several passes.
 """
 
 from __future__ import annotations
@@ -28,7 +28,15 @@ from autoremat.plan import Plan
 from autoremat.run.forward import Forward, Gate, runs_as_written, site_of
 from autoremat.run.runner import Runner
 from autoremat.run.session import Session
-from autoremat.stacks import is_adapter_wrapper, step_methods, trained_module, wraps_a_module
+from autoremat.stacks import (
+    calling_trainer,
+    is_adapter_wrapper,
+    runs_several_passes,
+    step_methods,
+    suits_trainers,
+    trained_module,
+    wraps_a_module,
+)
 
 _ATTRIBUTE = "_autoremat"
 _BACKBONE_SHARE = 0.25  # of the model's modules: each tower of a dual encoder has more
@@ -40,6 +48,7 @@ class Attachment:
     def __init__(self, owner: Any, options: Options) -> None:
         self.owner, self.options = owner, options
         self.sites = [Site(self, method) for method in step_methods(owner)]
+        self.sites += [TrainerLookout(self, "train")] if suits_trainers(owner) else []
         self.latest = self.sites[0]
         """The site of the latest training call."""
         self._parts: weakref.WeakSet[Part] = weakref.WeakSet()  # a dropped submodule is freed
@@ -68,8 +77,8 @@ class Attachment:
     def sessions(self) -> list[Session]:
         return [site.runner.session for site in (*self.sites, *self._parts) if site.has_runner]
 
-    def add_part(self, module: nn.Module, is_backbone: bool) -> None:
-        self._parts.add(part := Part(self, module, is_backbone))
+    def add_part(self, owner: object, is_backbone: bool) -> None:
+        self._parts.add(part := Part(self, owner, is_backbone))
         part.open()
         if is_backbone:  # so that calling its `forward` directly is planned too
             part.cover()
@@ -113,7 +122,7 @@ class Site:
 
     def __reduce__(self) -> Any:
         state = {"attachment": self.attachment, "method": self.method}
-        return Site, (None, None), state
+        return type(self), (None, None), state
 
     @property
     def owner(self) -> Any:
@@ -214,18 +223,34 @@ class Site:
         return Runner(model, types.MethodType(call, owner), self.options)
 
 
+class TrainerLookout(Site):
+    """A model's `train`, which plans nothing. A trainer calls it just before each loss.
+
+    The passes behind one loss have to share the budget. So where a trainer runs several, its whole
+    `compute_loss` becomes a part of the attachment, from the first step on.
+    """
+
+    def plans_this_call(self) -> bool:
+        if super().plans_this_call() and runs_several_passes(trainer := calling_trainer()):
+            site = site_of(trained_module(trainer))
+            is_covered = isinstance(vars(trainer).get("compute_loss"), Forward)
+            if site is not None and site.attachment is self.attachment and not is_covered:
+                self.attachment.add_part(trainer, is_backbone=True)
+        return False
+
+
 class Part(Site):
-    """A submodule's `forward`, for the calls that no other plan covers."""
+    """A method of a submodule, a wrapper or a trainer, for the calls that no other plan covers."""
 
     travels_with_copies = False
 
-    def __init__(self, attachment: Attachment, module: nn.Module, is_backbone: bool) -> None:
-        super().__init__(attachment, "forward")
-        self._module, self._is_backbone = weakref.ref(module), is_backbone
+    def __init__(self, attachment: Attachment, owner: object, is_backbone: bool) -> None:
+        super().__init__(attachment, step_methods(owner)[0])
+        self._owner, self._is_backbone = weakref.ref(owner), is_backbone
 
     @property
     def owner(self) -> Any:
-        return self._module()
+        return self._owner()
 
     @property
     def options(self) -> Options:
@@ -256,10 +281,10 @@ class Part(Site):
     def _manual(self) -> Manual | None:
         """`keep=` and `recompute=`, with names that start at this submodule."""
         manual, root = self.attachment.options.manual, trained_module(self.attachment.owner)
-        if not manual or root is None:
+        if not manual or root is None or (own := trained_module(self.owner)) is None:
             return None
         given = {module: name for name, module in root.named_modules()}
-        names = {name: given.get(module, "") for name, module in self.owner.named_modules() if name}
+        names = {name: given.get(module, "") for name, module in own.named_modules() if name}
         keep, recompute = (
             [glob.escape(name) for name, in_model in names.items() if covers(in_model)]
             for covers in (manual.keeps, manual.recomputes)

@@ -6,7 +6,6 @@ import lightning
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from benchmarks import zoo
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
@@ -15,12 +14,6 @@ from transformers import LlamaForCausalLM, Trainer, TrainingArguments
 
 import autoremat
 from autoremat.peak import measure_peak_bytes
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def lora():
