@@ -215,7 +215,7 @@ class Fitting:
                 self._kinds[op] = survey.kind_of(self._turn.own_nodes[work.node])
                 if usage := self._usages.get(self._kinds[op]):
                     known[op] = step.measured_work(problem, op, usage)
-            limit_bytes = self._planner.budget_bytes or math.inf
+            limit_bytes = self._planner.measuring_bytes()
             return step.resampler.measured(
                 problem, self._tape, lambda: self._turn.own_nodes, survey, known, limit_bytes
             )

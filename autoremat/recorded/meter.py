@@ -14,6 +14,7 @@ from autoremat.capture.ir import Call, Value
 from autoremat.capture.recorder import Recorder
 from autoremat.recorded import storages
 from autoremat.recorded.entries import CONSTANTS
+from autoremat.recorded.traits import traits_of
 
 aten = torch.ops.aten
 
@@ -41,6 +42,9 @@ class Meter(Recorder, InsideMode):
             return NotImplemented
         if is_faking() and not self._fake:
             return func(*args, **(kwargs or {}))
+        if traits_of(func).decomposed:
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def values(self, tensors: Sequence[Tensor | None]) -> list[Value]:

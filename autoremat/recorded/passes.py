@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,8 +15,8 @@ from torch import Tensor, UntypedStorage
 from autoremat import _torch
 from autoremat._higher_order import is_faking
 from autoremat._torch import next_sequence_number, no_dispatch_modes, view_base
-from autoremat.capture.ir import Ref
-from autoremat.recorded import checkpoints, packing, sharding, storages
+from autoremat.capture.ir import Layout, Ref
+from autoremat.recorded import checkpoints, compiled, packing, sharding, storages
 from autoremat.recorded.entries import Mark, Slot, Span
 from autoremat.recorded.handles import Handle
 from autoremat.recorded.opaque import unwatched
@@ -30,6 +31,8 @@ from autoremat.undo import locked, undoing
 
 if TYPE_CHECKING:
     from autoremat.recorded.review import Review
+
+_COMPILED_TASK = -2  # compiled autograd runs outside the engine's numbered passes
 
 
 class Pass:
@@ -64,6 +67,9 @@ class Pass:
         self._lock = threading.RLock()
         self._cleared = False
         self._callers_hooks = packing.callers_hooks()
+        self._key = compiled.key_for(self)
+        self._compiled = False
+        """Whether compiled autograd has opened a handle."""
 
     @contextlib.contextmanager
     def running(self, model: object) -> Iterator[None]:
@@ -202,14 +208,16 @@ class Pass:
         return hooked
 
     def _take(self, tensor: Tensor) -> Handle | Wrapped:
-        if type(tensor) is not Tensor and _torch.is_wrapper(tensor) and not _is_weight(tensor):
-            return Wrapped.of(tensor, self._take, storages.Witness(tensor))
-        return self._handle(tensor)
+        weight = _is_weight(tensor)
+        if type(tensor) is Tensor or not _torch.is_wrapper(tensor):
+            return self._handle(tensor, weight)
+        take = functools.partial(self._handle, weight=True) if weight else self._take
+        return Wrapped.of(tensor, take, storages.Witness(tensor))
 
-    def _handle(self, tensor: Tensor) -> Handle:
+    def _handle(self, tensor: Tensor, weight: bool) -> Handle:
         index, tape = len(self._handles), self.tape
         assert tape is not None
-        numel = 0 if _is_weight(tensor) else tensor.numel()
+        numel = 0 if weight else tensor.numel()
         self.numels.append(numel)
         if self.started_at is None and self._untaped and not self._untaped(index, numel):
             self._start()
@@ -217,7 +225,7 @@ class Pass:
             handle = Handle(index, len(tape.entries), tensor, None)
         else:
             with no_dispatch_modes() if not tape.fake else contextlib.nullcontext():
-                ref = tape.save(tensor)
+                ref = tape.save(tensor, weight)
                 handle = Handle(index, len(tape.entries), tensor, ref)
         self._handles.append(weakref.ref(handle))
         return handle
@@ -230,9 +238,25 @@ class Pass:
         return packing.rebuilt(packed, self._open_locked)
 
     def _open_locked(self, handle: Handle) -> Tensor:
-        return locked(self._lock, self._open, handle)
+        if torch.compiler.is_compiling():
+            return compiled.traced_open(self._key, handle)
+        return locked(self._lock, self._open, handle, _torch.graph_task_id())
 
-    def _open(self, handle: Handle) -> Tensor:
+    def open_compiled(self, index: int) -> Tensor:
+        """A compiler may overwrite what an operator returns, so it gets memory of its own."""
+        if not self._compiled:
+            self._compiled = True
+            self.verify_sources()
+        tensor = locked(self._lock, self._open, self._handles[index](), _COMPILED_TASK)
+        storage, layout = tensor.untyped_storage(), Layout.of(tensor)
+        held = () if self.playback is None else self.playback.replayer.storages()
+        if layout.offset == 0 and _torch.tensor_count(storage) == 1 and storage not in held:
+            return tensor
+        start = layout.offset * tensor.itemsize
+        own = storages.as_bytes(storage)[start : start + layout.span_bytes].clone()
+        return storages.window(own.untyped_storage(), layout._replace(offset=0))
+
+    def _open(self, handle: Handle, task: int) -> Tensor:
         if self._cleared:
             raise RuntimeError(CLEARED)
         handle.require_unchanged()
@@ -245,7 +269,7 @@ class Pass:
             self.clears_casts = False
             torch.clear_autocast_cache()
         with unwatched():
-            storage = self.playback.open(handle.index, slot_of(handle), self._alive)
+            storage = self.playback.open(handle.index, slot_of(handle), task, self._alive)
             return storages.window(storage, handle.ref.layout)
 
     def _unpack_early(self, ref: Ref) -> Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 
 from torch import UntypedStorage
 
-from autoremat._torch import graph_task_id
 from autoremat.recorded import storages
 from autoremat.recorded.entries import Slot
 from autoremat.recorded.program import Program, ancestry
@@ -48,10 +47,10 @@ class Playback:
         self._program, self._position, self._astray = program, -1, True
 
     def open(
-        self, handle: int, slot: Slot, alive: Callable[[], Iterable[tuple[int, Slot]]]
+        self, handle: int, slot: Slot, task: int, alive: Callable[[], Iterable[tuple[int, Slot]]]
     ) -> UntypedStorage:
-        """The storage for a handle. `alive` lists the handles that may yet be opened."""
-        position, task = self._program.stage_of.get(handle), graph_task_id()
+        """The storage for a handle, in a backward `task`. `alive` lists those yet to be opened."""
+        position = self._program.stage_of.get(handle)
         if task == _NO_BACKWARD:
             return self.replayer.get(slot)
         if position is None:

@@ -53,6 +53,9 @@ class Replayer:
         found = (self.externals if slot.external else self.held).get(index)
         return self.borrowed.get(index) if found is None else found
 
+    def storages(self) -> list[UntypedStorage]:
+        return [*self.held.values(), *self.borrowed.values()]
+
     def has(self, slot: Slot) -> bool:
         return self.find(slot) is not None
 

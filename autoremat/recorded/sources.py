@@ -37,6 +37,8 @@ class Sources:
         barred = {i for i, entry in enumerate(entries) if _is_fixed(entry)}
         replayed, _ = _trace_back(entries, slots, ending.saved, barred)
         saved = {handle.ref.value for handle in handles if handle and handle.ref}
+        for span in ending.checkpoints:  # PyTorch would read these again, and copy none
+            saved.update(slot for index in span.entries for slot in entries[index].reads)
         calls = {entries[index].again: index for index in sorted(replayed)}
         parameters = {slot for slot in slots if slot.parameter}
         saved |= parameters if ending.units else set()  # FSDP has freed them, so none is copied

@@ -101,10 +101,10 @@ class Tape(Recorder, InsideMode):
             slot = self._expose(slot, storage)
         return slot
 
-    def save(self, tensor: Tensor) -> Ref:
+    def save(self, tensor: Tensor, weight: bool) -> Ref:
         """Note that autograd saves a dense tensor."""
         slot = self.slot(tensor)
-        slot.saved = True
+        slot.saved, slot.parameter = True, slot.parameter or (weight and slot.external)
         if slot.exposed or slot.unique:
             self.fixed[slot] = tensor.untyped_storage()
         return Ref(slot, Layout.of(tensor))

@@ -136,6 +136,16 @@ def test_a_backward_pass_split_by_a_pipeline_schedule(budget):
     assert share_of_eager(Net(), budget, rows(), step=step) < 0.8
 
 
+@pytest.mark.cpu
+def test_compiled_autograd_keeps_the_budget():
+    def step(model, x):
+        loss = model(x)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+
+    assert share_of_eager(Net(depth=8), "min", rows(), step=step, steps=2) < 0.6
+
+
 def descend(weight, rate=0.0):
     weight.data.sub_(weight.grad, alpha=rate)
     weight.grad = None
