@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from autoremat import _torch
+from autoremat._autograd import is_partial_backward
 
 _freed = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
 
@@ -43,7 +44,7 @@ def observe(leaves: Iterable[Tensor]) -> None:
         for leaf in hooked:
             _freed[leaf] = leaf.grad is None and _freed.get(leaf, True)
 
-    if hooked:
+    if hooked and not is_partial_backward():
         _torch.after_backward(learn)
 
 

@@ -36,15 +36,16 @@ class Meter(Recorder, InsideMode):
         """The first version of each storage that was written in place."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if isinstance(func, HigherOrderOperator):
-            return self.follow(func, args, kwargs or {})
+            return self.follow(func, args, kwargs)
         if storages.has_subclass(types):
             return NotImplemented
-        if is_faking() and not self._fake:
-            return func(*args, **(kwargs or {}))
-        if traits_of(func).decomposed:
+        if (traits := traits_of(func)).decomposed:
             with self:
-                return func.decompose(*args, **(kwargs or {}))
+                return func.decompose(*args, **kwargs)
+        if traits.silent or (is_faking() and not self._fake):
+            return func(*args, **kwargs)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def values(self, tensors: Sequence[Tensor | None]) -> list[Value]:

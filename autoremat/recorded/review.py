@@ -62,15 +62,16 @@ class Review:
         self._task = _torch.graph_task_id()
         gradient_hooks.observe(self._hooked)
         run.verify_sources()
-        if first and not torch.is_grad_enabled():
-            self._check_assumptions()
+        if not torch.is_grad_enabled():  # the budget does not bound a pass that builds a graph
+            self._check_assumptions(first)
 
-    def _check_assumptions(self) -> None:
+    def _check_assumptions(self, first: bool) -> None:
         surprising = any(x.edge not in self._expected for x in self._outputs)
-        split = retains_graph() and is_partial_backward()
+        split = first and retains_graph() and is_partial_backward()
         entrances = self._entrances() if surprising or split else {}
         roots = self._unexpected_roots(entrances)
         held_bytes = sum(x.nbytes() for x in (ref() for ref in self._dropped) if x is not None)
+        self._dropped = []
         if split_bytes := self._split_bytes(entrances.values()) if split else 0:
             self._raise_share(split_bytes)
         if roots or held_bytes or split_bytes:
@@ -96,8 +97,11 @@ class Review:
         """The outputs that get a gradient, if the plan did not expect them all."""
         found = {at: x for at, x in enumerate(self._outputs) if x.edge in entrances}
         unexpected = {at for at, x in found.items() if x.edge not in self._expected}
+        if not unexpected:
+            return []
         self._recording.expectation.positions |= unexpected
-        return [(entrances[x.edge], x) for x in found.values()] if unexpected else []
+        self._expected = {x.edge for x in found.values()}
+        return [(entrances[x.edge], x) for x in found.values()]
 
     def _split_bytes(self, starts: Iterable[Node]) -> int:
         """A pipeline schedule skips the weights at first, and its hooks keep gradients for them."""

@@ -94,7 +94,7 @@ def result_bytes(func: OpOverload, args: Any, kwargs: Any) -> int | None:
         layout = Layout.of(operand) if isinstance(operand, Tensor) else layout
         return stand_in(layout) if type(layout) is Layout else operand
 
-    if (traits := traits_of(func)).effects:
+    if (traits := traits_of(func)).effects or traits.silent:
         return None
     try:
         with no_dispatch_modes():

@@ -26,7 +26,7 @@ from autoremat.checksums import checksum
 from autoremat.draws import draw
 from autoremat.recorded import storages, tripwire
 from autoremat.recorded.entries import CONSTANTS, PINNED, UNSEEN, Entry, Event, Slot
-from autoremat.recorded.traits import Traits, traits_of
+from autoremat.recorded.traits import Traits, draws_for_good, traits_of
 
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 _RECORD_STREAM = torch.ops.aten.record_stream.default
@@ -214,7 +214,8 @@ class Tape(Recorder, InsideMode):
             targets = operands.targets(written)
         if traits.like and not operands.opaque:
             call, operands.reads = _from_layout(call), {}
-        again = None if traits.effects or traits.sized_by_data or operands.opaque else call
+        once = traits.effects or traits.sized_by_data or (traits.may_draw and draws_for_good(call))
+        again = None if once or operands.opaque else call
         if targets and again is not None:
             again = self._replayable_write(call, targets)
         reads = list(operands.reads)

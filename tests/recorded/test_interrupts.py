@@ -1,7 +1,10 @@
 """Wherever Ctrl-C lands in a recorded step, no state stays behind and the next step is right."""
 
 import contextlib
+import functools
+import gc
 import itertools
+import logging
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -84,6 +87,9 @@ def state():
         checkpoint.CheckpointFunction.apply,
         recorded.running_bytes(),
         torch.is_grad_enabled(),
+        torch.autograd.is_multithreading_enabled(),
+        list(logging.getLogger(_torch.FAKE_TENSOR_LOG).filters),
+        gc.isenabled(),
         torch._C._is_torch_function_enabled(),
         torch._C._dispatch_tls_local_exclude_set().raw_repr(),
     )
@@ -103,6 +109,17 @@ def test_an_interrupted_forward_pass_leaves_nothing_behind():
         error = interrupt(lambda: run(x), moment)
         assert state() == before, error.__traceback__
         assert torch.equal(other_thread.submit(gradient, run, model, x).result(20), wanted)
+
+
+def test_an_interrupted_first_step_leaves_nothing_behind():
+    model, x = Net(16, 16), torch.randn(512, 16)
+    wanted, before = gradient(model, model, x), state()
+    runner_for(model)(x)  # fills the caches, so that the lines below are always the same
+    for moment in moments(lambda: runner_for(model)(x))[::25]:
+        run = runner_for(model)
+        error = interrupt(functools.partial(run, x), moment)
+        assert state() == before, error.__traceback__
+        assert torch.equal(gradient(run, model, x), wanted)
 
 
 def test_an_interrupted_backward_pass_can_be_run_again():
