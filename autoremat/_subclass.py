@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.amp import _enter_autocast as enter_autocast
 from torch.amp import _exit_autocast as exit_autocast
+from torch.distributed._composable_state import _module_state_mapping
 from torch.nn.parallel.distributed import _DDPSink
 from torch.overrides import _get_current_function_mode as innermost_function_mode
 from torch.overrides import _pop_mode_temporarily as without_function_mode
 from torch.utils._python_dispatch import _disable_current_modes as no_modes
 
-from autoremat._torch import innermost_hooks
+from autoremat._torch import fsdp_groups, innermost_hooks
 from autoremat.capture.ir import SYMBOLIC, Layout
 from autoremat.undo import undoing
 
@@ -47,6 +48,16 @@ def hollow_tensor(kind: type[Tensor], layout: Layout, refusal: str) -> Tensor:
 def graph_is_retained() -> bool:
     """Whether the running backward pass was given `retain_graph=True`."""
     return _autograd._get_current_graph_task_keep_graph()
+
+
+def is_fsdp_gathered(weight: Tensor) -> bool:
+    """Whether FSDP2 made this parameter, whose storage it frees and refills by resizing it."""
+    return any(
+        getattr(each, "_unsharded_param", None) is weight
+        for module in list(_module_state_mapping)
+        for group in fsdp_groups(module)
+        for each in group.fsdp_params
+    )
 
 
 def is_fsdp_signal(hook: Any) -> bool:

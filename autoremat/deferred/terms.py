@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from autoremat import _torch
+from autoremat import _subclass, _torch
 from autoremat.capture.ir import Layout
 
 if TYPE_CHECKING:
@@ -34,7 +34,9 @@ class Leaf:
         self.layout = Layout.of(source)
         self.differentiable = source.requires_grad
         self.is_weight = isinstance(_torch.view_base(source), nn.Parameter)
-        self._value = _snapshot(source.detach())
+        # A copy-on-write storage does not survive being resized to nothing.
+        is_resized = self.is_weight and _subclass.is_fsdp_gathered(_torch.view_base(source))
+        self._value = source.detach().clone() if is_resized else _snapshot(source.detach())
         self._version = _version(self._value)
         if self.is_weight and self._is_exposed and not isinstance(source, _torch.FakeTensor):
             _copy_before_optimizers().add(self)

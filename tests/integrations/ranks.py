@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.nn.functional import all_reduce
 from torch.nn.parallel import DistributedDataParallel
+from trainers import llama
 
 import autoremat
 from autoremat.peak import measure_peak_bytes
@@ -180,6 +181,37 @@ def fsdp_counts_gathered_weights():
         model.zero_grad()
         peak_bytes = measure_peak_bytes(lambda: model(ids).backward())
         assert peak_bytes <= autoremat.get_plan(model).budget_bytes <= 2 * peak_bytes
+
+
+def stays_under_its_logits(distribute):
+    """With the one line, for the stock call of a Hugging Face model."""
+    ids = torch.randint(8192, (2, 256), generator=torch.Generator().manual_seed(dist.get_rank()))
+    logits_bytes = 4 * 8192 * ids.numel()
+
+    def run(model):
+        peaks = []
+        for _ in range(2):
+            model.zero_grad()
+            peaks.append(measure_peak_bytes(lambda: model(ids, labels=ids).loss.backward()))
+        return [local(p.grad) for p in model.parameters()], max(peaks)
+
+    expected, _ = run(distribute(llama(words=8192)))
+    budget = 3 * logits_bytes // 4
+    gradients, peak_bytes = run(distribute(autoremat.optimize(llama(words=8192), budget)))
+    torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=1e-6)
+    assert peak_bytes <= budget
+
+
+def ddp_stays_under_its_logits():
+    stays_under_its_logits(replicate)
+
+
+def fsdp_stays_under_its_logits():
+    stays_under_its_logits(lambda model: shard(model, model.model.layers))
+
+
+def fsdp_with_a_sharded_head_stays_under_its_logits():
+    stays_under_its_logits(lambda model: shard(model, [*model.model.layers, model.lm_head]))
 
 
 def fsdp_refuses_example_inputs():
