@@ -8,7 +8,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, zip_longest
 from typing import Any
 
@@ -27,8 +27,8 @@ from autoremat.rewrite.primitives import default_generator
 
 log = logging.getLogger(__name__)
 
-_TIMING_SECONDS = 0.04  # a kernel is repeated until this is spent
-_MOST_REPEATS = 5
+_TIMING_SECONDS = 0.02  # a kernel is repeated until this is spent
+_MOST_REPEATS = 4
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,14 @@ def _drawing_aside(kernel: Kernel, args: Any, kwargs: Any) -> Iterator[functools
 def _measured(
     kernel: Kernel, run: functools.partial[Any], device: torch.device, timed: bool
 ) -> Measurement:
-    seconds = _seconds(run, device) if timed else None
+    """The run for memory is also the warm-up for timing. Autotuning has to come before both."""
+    if timed and (kernel.packet is None or is_autotuned(kernel)):
+        run()
+    found = _memory(kernel, run, device)
+    return replace(found, seconds=_seconds(run, device)) if timed else found
+
+
+def _memory(kernel: Kernel, run: functools.partial[Any], device: torch.device) -> Measurement:
     with allocations(device) as changes:
         witness = torch.empty(1, device=device)  # shows whether the allocator tells anything
         result = run()
@@ -127,7 +134,7 @@ def _measured(
     workspace_bytes = max(levels) - levels[-1] + sum(x.nbytes() for x in unforeseen)
     sized_by_data = torch.Tag.dynamic_output_shape in getattr(kernel.func, "tags", ())
     return Measurement(
-        seconds,
+        None,
         workspace_bytes if any(changes) else None,
         tuple(x.stride() if _is_dense(x) else None for x, _ in pairs),
         () if sized_by_data else tuple(_surplus_bytes(x, layout) for x, layout in pairs),
@@ -155,7 +162,7 @@ def _seconds(run: Callable[[], Any], device: torch.device) -> float:
         time.thread_time if (device.type, sys.platform) == ("cpu", "linux") else time.perf_counter
     )
     times: list[float] = []
-    while len(times) < 2 or (len(times) < _MOST_REPEATS and sum(times) < _TIMING_SECONDS):
+    while len(times) < _MOST_REPEATS and sum(times) < _TIMING_SECONDS:
         wait(device)
         start = clock()
         run()
