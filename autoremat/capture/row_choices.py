@@ -13,6 +13,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -61,7 +62,8 @@ class RowChoices:
         self._graph = graph
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         widths = {node: _width(node) for node in graph.nodes if _is_head(node)}
-        self._widest = {node for node, width in widths.items() if width == max(widths.values())}
+        most = max(widths.values(), default=0)
+        self._widest = {node for node, width in widths.items() if width == most}
         self._heads: dict[fx.Node, set[fx.Node]] = {node: {node} for node in widths}
         """For each node that can be repeated on fewer rows, the heads that it comes from."""
         self._copies: dict[tuple[fx.Node, str], fx.Node] = {}
@@ -80,7 +82,7 @@ class RowChoices:
         return [] if _is_head(node) else [x for x in _row_operands(node) if x in self._heads]
 
     def _ancestors(self, node: fx.Node) -> set[fx.Node]:
-        found, pending = set(), [node]
+        found, pending = set[fx.Node](), [node]
         while pending:
             new = set(self._sources(pending.pop())) - found
             found |= new
@@ -123,7 +125,8 @@ class RowChoices:
                 copy = self._graph.node_copy(node, lambda x: narrowed.get(x, x))
             if own:
                 copy.op, copy.target = "call_function", operator.getitem
-                copy.args, copy.kwargs = (*narrowed.values(), ...), {}
+                everything: Any = ...
+                copy.args, copy.kwargs = (*narrowed.values(), everything), {}
             self._copies[key] = copy
         return self._copies[key]
 

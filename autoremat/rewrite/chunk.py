@@ -181,7 +181,7 @@ class _Chunker:
         again = _made_inside(forward, backward, self.interior)
         kept = {value for call in again for value in call.reads} & _made_by(forward)
         halves = (
-            (forward, [], self._exported(forward) | (kept - _made_by(again))),
+            (forward, list[Call](), self._exported(forward) | (kept - _made_by(again))),
             (backward, again, self._exported(backward)),
         )
         rewrite: Rewrite = {call: [] for call in (*forward, *backward)}

@@ -234,7 +234,8 @@ class _Body:
         layout = wide.source.layout
         (samples, length, *shape), (outer, inner, *strides) = layout.shape, layout.strides
         period = self.sizes.quotient(outer, inner) if inner != 0 else None
-        _require(bool(period) and self.sizes.less(length, period))
+        if not period or not self.sizes.less(length, period):
+            raise NotRowWise
         numbers = layout._replace(shape=(samples, length), strides=(period, 1), offset=0)
         every = Layout.contiguous((samples * period,), numbers._replace(dtype=torch.int64))
         counted = self.outside.call(aten.arange.default, every, every.numel, device=every.device)

@@ -20,7 +20,8 @@ from autoremat.rewrite.build import fills, new_value
 def assume_nonempty(step: Step, evaluate: Evaluate) -> Step:
     if not any(isinstance(handle, sympy.Symbol) for handle in step.inputs):
         return step
-    layouts = {x.layout for call in step.calls for x in (*call.refs, *call.makes)}
+    layouts = {ref.layout for call in step.calls for ref in call.refs}
+    layouts.update(value.layout for call in step.calls for value in call.makes)
     strides = {s for layout in layouts for s in layout.strides if isinstance(s, sympy.Basic)}
     sizes = {
         part: part.args[1]
