@@ -7,7 +7,7 @@ ON_GPU := PYTHONPATH=tests $(BIN)/python -m mockgpu
 # Bytecode is written on first import, which spares each later process from compiling torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cpu test-cuda fuzz lint benchmark
+.PHONY: demo test test-cpu test-cuda test-sizes fuzz lint benchmark
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -18,7 +18,10 @@ test-cpu: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(WORKERS) --dist loadfile
 
 test-cuda: .venv/installed
-	OMP_NUM_THREADS=1 $(ON_GPU) --or-skip -m pytest $(WORKERS) --cuda -m "not card"
+	OMP_NUM_THREADS=1 $(ON_GPU) --or-skip -m pytest $(WORKERS) --cuda -m "not card and not slow"
+
+test-sizes: .venv/installed
+	for sm in 80 90; do MOCK_SM=$$sm $(ON_GPU) --force -m pytest $(WORKERS) --cuda -m slow || exit; done
 
 fuzz: .venv/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)

@@ -13,6 +13,7 @@ MARKERS = {
     "cpu": "a hazard that is left out with --cuda",
     "cuda": "runs only with --cuda",
     "mock": "a CUDA test that needs the mock's counters or settings",
+    "slow": "a CUDA test at full size. `make test-sizes` runs it",
     "card": "a CUDA test of what the mock does not model. `make gpu` runs it",
 }
 

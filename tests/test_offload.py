@@ -2,6 +2,7 @@
 
 import itertools
 
+import mockgpu
 import numpy as np
 import pytest
 import torch
@@ -62,6 +63,8 @@ def device(request, monkeypatch):
         monkeypatch.setattr("autoremat.run.choose.link_to_host", lambda _: Link(2e9, 1 << 30))
         unseen = lambda nbytes: torch.from_numpy(np.empty(nbytes, np.uint8))  # noqa: E731
         monkeypatch.setattr("autoremat.offload.host._pinned", unseen)
+    elif mockgpu.ACTIVE:
+        pytest.skip("needs a real card's bandwidth and arithmetic")
     return request.param
 
 

@@ -121,6 +121,18 @@ int cudnnGetConvolutionBackwardFilterAlgorithm_v7(Any, Any, Any, Any, Any, int, 
                                                   int* found) {
   return one_algorithm(count, found);
 }
+int cudnnFindConvolutionForwardAlgorithmEx(Any, Any, Any, Any, Any, Any, Any, Any, int, int* count,
+                                           int* found) {
+  return one_algorithm(count, found);
+}
+int cudnnFindConvolutionBackwardDataAlgorithmEx(Any, Any, Any, Any, Any, Any, Any, Any, int,
+                                                int* count, int* found) {
+  return one_algorithm(count, found);
+}
+int cudnnFindConvolutionBackwardFilterAlgorithmEx(Any, Any, Any, Any, Any, Any, Any, Any, int,
+                                                  int* count, int* found) {
+  return one_algorithm(count, found);
+}
 
 // RNNs
 
