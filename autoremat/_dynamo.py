@@ -23,12 +23,12 @@ from torch.fx.experimental import recording, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autoremat._dynamo_numbers import numbers_as_inputs
-from autoremat._dynamo_patches import admits_tracing, expect, tracing_like_eager
+from autoremat._dynamo_patches import PYTHON_RANDOMNESS, admits_tracing, expect, tracing_like_eager
 from autoremat._torch import FakeTensorMode
 from autoremat.capture.thread_state import quiet
 from autoremat.errors import Untraceable
 
-__all__ = ["HigherOrderOperator", "expect", "reset_code", "without_tracing"]
+__all__ = ["PYTHON_RANDOMNESS", "HigherOrderOperator", "expect", "reset_code", "without_tracing"]
 
 # Dynamo wraps its own failures, except those of assertions and of guards on data.
 TRACING_ERRORS = (

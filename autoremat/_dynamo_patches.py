@@ -27,6 +27,8 @@ from autoremat.errors import Untraceable
 from autoremat.intercept import intercepted
 from autoremat.undo import undoing
 
+PYTHON_RANDOMNESS = "it draws from Python's random module"
+
 _ASKS_IF_TRACED = "transformers.utils.import_utils.is_tracing"
 _INSTALLS_HOOKS = "transformers.utils.output_capturing.maybe_install_capturing_hooks"
 
@@ -87,7 +89,7 @@ def _log(call: Any, logger: Any, translator: Any, name: str, args: Any, kwargs: 
 
 def _refuse_randomness(*_args: Any, **_kwargs: Any) -> None:
     """Dynamo would draw while it traces, and then again ahead of the graph."""
-    raise Untraceable("it draws from Python's random module")
+    raise Untraceable(PYTHON_RANDOMNESS)
 
 
 def _skip(*_args: Any, **_kwargs: Any) -> None:

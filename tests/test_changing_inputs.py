@@ -108,6 +108,8 @@ NUMBERS = {
 
 @pytest.mark.parametrize("name", NUMBERS)
 def test_changing_float_is_an_input(name):
+    if name == "exponent" and torch.__version__ < "2.14":
+        pytest.skip("older releases fix an exponent in the trace")
     x = rows(16)
     planned = assert_follows_eager(Net(NUMBERS[name]), [(x, 0.07 * n) for n in range(1, 8)])
     assert autoremat.get_stats(planned).plans == 2

@@ -36,6 +36,7 @@ _REASONS = {
 
 # By words anywhere in the message, which names the function that was called.
 _CALLS = {
+    r"qualname: Random\.": _dynamo.PYTHON_RANDOMNESS,
     r"builtin operator `print`|builtin print": "it prints",
     r"no fake impl|not support running with fake|Cannot access data pointer": (
         "it calls an extension operator that has no fake kernel"

@@ -109,6 +109,10 @@ class Fused(abc.ABC):
     def compiled(self, args: Sequence[Any]) -> Callable[..., Sequence[Tensor]]:
         """The function for these arguments, of which only the leading sizes matter."""
 
+    def likely_workspace_bytes(self, args: Sequence[Any]) -> int:
+        """What to leave room for, until the kernel has been compiled and measured."""
+        return 0
+
     def __call__(self, *args: Any) -> Sequence[Tensor]:
         return self.compiled(args)(*args)
 

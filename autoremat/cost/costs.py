@@ -20,6 +20,7 @@ from autoremat._allocator import is_itemized
 from autoremat.accelerator import is_capturing, require_supported
 from autoremat.cache import Cache, digest, source_digest
 from autoremat.capture.ir import Layout
+from autoremat.capture.step import Fused
 from autoremat.cost.devices import ROOFLINES, Roofline
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.measure import Measurement, is_autotuned, measure
@@ -67,10 +68,13 @@ class Costs:
         self._lent: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
     def __getitem__(self, kernel: Kernel) -> Cost:
-        """What `measure` found. Before that, the roofline's time and no workspace."""
+        """What `measure` found. Before that, the roofline's time, and workspace only if fused."""
         cost = self._costs.get(kernel) or self._estimates.get(kernel)
         if cost is None:
-            cost = self._estimates[kernel] = Cost(self.estimate(kernel), 0, kernel.flops)
+            fused = isinstance(kernel.func, Fused)
+            workspace_bytes = kernel.func.likely_workspace_bytes(kernel.args) if fused else 0
+            cost = Cost(self.estimate(kernel), workspace_bytes, kernel.flops)
+            self._estimates[kernel] = cost
         return cost
 
     def knows(self, kernel: Kernel) -> bool:

@@ -14,6 +14,7 @@ from torch import fx
 from autoremat.cache import digest
 from autoremat.capture.ir import Call, Layout, Ref, Value, free_symbols, map_operands
 from autoremat.capture.step import Fused, Step, evaluator
+from autoremat.fuse.operators import is_elementwise
 from autoremat.fuse.views import ViewingEmitter
 
 aten = torch.ops.aten
@@ -105,6 +106,15 @@ class _Inductor(Fused):
         with _compiling:
             self._versions.append(_inductor.compile_for(self._module(), self._examples(), sizes))
         return self._versions[-1][1]
+
+    def likely_workspace_bytes(self, args: Sequence[Any]) -> int:
+        """Inductor may store an inner value that is read both before and after a reduction."""
+        body = self.body
+        if all(map(is_elementwise, body.calls)):
+            return 0
+        evaluate = evaluator(dict(zip(body.inputs[: self._size_count], args, strict=False)))
+        inner = {value for call in body.calls for value in call.makes}.difference(body.results)
+        return max((evaluate(value.nbytes) for value in inner), default=0)
 
     def _module(self) -> fx.GraphModule:
         body = self.body

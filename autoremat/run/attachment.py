@@ -148,7 +148,12 @@ class Site:
 
     def class_method(self) -> Callable[..., Any]:
         owner = self.owner
-        return owner if self.method is None else getattr(type(owner), self.method).__get__(owner)
+        if self.method is None:
+            return owner
+        method = getattr(type(owner), self.method)
+        if torch.compiler.is_dynamo_compiling() and isinstance(method, types.FunctionType):
+            return functools.partial(method, owner)  # torch 2.11 cannot trace `__get__`
+        return method.__get__(owner)
 
     def plans_this_call(self) -> bool:
         return not runs_as_written() and self._is_open

@@ -81,7 +81,7 @@ def test_tritons_kernels_give_eagers_values():
     autocast = functools.partial(torch.autocast, "cuda", torch.bfloat16)
     checks = {"rounding": 3e-2, "values": not mockgpu.ACTIVE, "context": autocast}
     plan = train(Language(), "50%", torch.randint(4096, (8, 256)), compile=True, **checks)
-    assert any(op.name.startswith("fused") for op in plan.problem.ops)
+    assert "fused" in plan.code
 
 
 @pytest.mark.parametrize("slow", ["copies", "kernels"])

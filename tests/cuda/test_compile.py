@@ -93,7 +93,9 @@ def test_an_activation_that_several_products_read_is_cast_once():
     planned = autoremat.optimize(loss, "1GiB", compile=True)
     ours, eager = (torch.autograd.grad(f(x.requires_grad_()), x) for f in (planned, loss))
     torch.testing.assert_close(ours, eager)
-    assert autoremat.get_plan(planned).code.count("_to_copy.default(") == 1
+    assert [op.name for op in autoremat.get_plan(planned).problem.ops].count(
+        "_to_copy.default"
+    ) == 1
 
 
 @pytest.mark.parametrize("name", ["batch norm", "frozen batch norm", "rms norm"])

@@ -100,23 +100,23 @@ def _fused_rms_norm_backward(gradient, x, shape, scale, weight, _):
 
 
 @twin(1)
-def _softmax(x, dim, _):
-    return aten._softmax(_wide(x), dim, False)
+def _softmax(x, dim, widens):
+    return aten._softmax(x.float() if widens else x, dim, False)
 
 
 @twin(1)
-def _log_softmax(x, dim, _):
-    return aten._log_softmax(_wide(x), dim, False)
+def _log_softmax(x, dim, widens):
+    return aten._log_softmax(x.float() if widens else x, dim, False)
 
 
 @twin(1)
 def _softmax_backward_data(gradient, y, dim, _):
-    return aten._softmax_backward_data(_wide(gradient), _wide(y), dim, _wide(y).dtype)
+    return aten._softmax_backward_data(gradient, y, dim, y.dtype)
 
 
 @twin(1)
 def _log_softmax_backward_data(gradient, y, dim, _):
-    return aten._log_softmax_backward_data(_wide(gradient), _wide(y), dim, _wide(y).dtype)
+    return aten._log_softmax_backward_data(gradient, y, dim, y.dtype)
 
 
 @twin(1)
