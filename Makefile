@@ -7,7 +7,7 @@ ON_GPU := PYTHONPATH=tests $(BIN)/python -m mockgpu
 # Bytecode is written on first import, which spares each later process from compiling torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cpu test-cuda test-sizes fuzz lint benchmark
+.PHONY: demo test test-cpu test-cuda test-sizes fuzz lint benchmark gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -33,6 +33,9 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python examples/benchmarks/compare.py $(ARGS)
+
+gpu: .venv/installed
+	$(BIN)/python tests/gpu_run.py $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

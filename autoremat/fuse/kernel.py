@@ -114,7 +114,7 @@ class _Inductor(Fused):
             return 0
         evaluate = evaluator(dict(zip(body.inputs[: self._size_count], args, strict=False)))
         inner = {value for call in body.calls for value in call.makes}.difference(body.results)
-        return max((evaluate(value.nbytes) for value in inner), default=0)
+        return max((value.layout.at(evaluate).span_bytes for value in inner), default=0)
 
     def _module(self) -> fx.GraphModule:
         body = self.body

@@ -111,3 +111,17 @@ def test_first_step_keeps_the_budget_while_it_compiles(name, monkeypatch):
     plan = autoremat.get_plan(model)
     assert any(op.name.startswith("fused") for op in plan.problem.ops)
     assert peak_bytes <= plan.budget_bytes
+
+
+def test_measuring_a_fused_loss_keeps_the_budget():
+    """Inductor stores the gradient of the log-probabilities, as workspace."""
+    head, x, labels = nn.Linear(16, 4096), torch.randn(2048, 16), torch.randint(4096, (2048,))
+
+    def loss():
+        with autocast():
+            return nn.functional.cross_entropy(head(x).float(), labels)
+
+    with mockgpu.shapes_only():
+        loss().backward()
+        step = autoremat.optimize(loss, "64MiB", compile=True)
+        assert measure_peak_bytes(lambda: step().backward(), "cuda") <= 64 << 20
