@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo import eval_frame
 from torch._higher_order_ops import utils
 from torch._ops import HigherOrderOperator
 
@@ -31,8 +33,7 @@ class InsideMode(ThreadMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """These operators need Dynamo to find the tensors in their functions' closures."""
-        return bool(getattr(getattr(utils, "_hop_compile_tls", None), "in_hop_compile", False))
+        return _is_lifting()
 
     def follow(self, func: HigherOrderOperator, args: Any, kwargs: Any) -> Any:
         """Run the operator with this mode on, if it has a kernel that allows that."""
@@ -47,6 +48,31 @@ class InsideMode(ThreadMode):
                 stack.enter_context(intercepted(module, _MODE_CHECK, lambda _: None))
             stack.enter_context(self)
             return kernel(*args, **kwargs)
+
+
+def uncompiled(applies: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+    """While it `applies`, this thread runs functions under `torch.compile` as they were written.
+
+    Dynamo compiles nothing new under a mode. But it would run code that it had compiled before,
+    whose kernels no mode sees, and with `fullgraph=True` it would raise.
+    """
+
+    def callback(original: Any, given: Any) -> Any:
+        if given is None or _is_lifting() or not applies():
+            return original(given)
+        count_frames = getattr(eval_frame, "set_fullgraph_compiled_frame_count", None)
+        if count_frames is not None and count_frames(-1) >= 0:
+            count_frames(1)
+        return None
+
+    return intercepted(eval_frame, "_callback_from_stance", callback)
+
+
+def _is_lifting() -> bool:
+    """Whether an operator has called Dynamo, to find the tensors in its functions' closures."""
+    if hasattr(utils, "_in_hop_compile"):
+        return utils._in_hop_compile()
+    return torch._dynamo.config.allow_empty_graphs  # which older operators turn on meanwhile
 
 
 def is_faking() -> bool:

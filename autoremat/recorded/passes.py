@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from autoremat import _torch
-from autoremat._higher_order import is_faking
+from autoremat._higher_order import is_faking, uncompiled
 from autoremat._torch import next_sequence_number, no_dispatch_modes, view_base
 from autoremat.capture.ir import Layout, Ref
 from autoremat.recorded import checkpoints, compiled, packing, sharding, storages
@@ -87,6 +87,7 @@ class Pass:
         with (
             as_running(self),
             _on_this_thread(),
+            uncompiled(lambda: tape in _torch.dispatch_modes()),
             _torch.saved_tensor_hooks(self._hooks),
             checkpoints.taken_over(self.checkpoints, mark, is_in_charge),
             sharding.followed(model, tape, self.units, mark),

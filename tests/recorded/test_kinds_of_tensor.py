@@ -116,6 +116,20 @@ def test_higher_order_operators(run, monkeypatch):
     assert share_of_eager(model, "55%", rows(), steps=2) < 0.56
 
 
+@pytest.mark.usefixtures("recorded")
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_function_runs_as_written_under_the_tape(fullgraph):
+    """Code that was compiled earlier would allocate and write behind the tape's back."""
+    compiled_calls = []
+
+    def backend(graph, _):
+        return lambda *args: compiled_calls.append(None) or graph(*args)
+
+    model = Net(torch.compile(lambda block, x: block(x), backend=backend, fullgraph=fullgraph))
+    assert share_of_eager(model, "min", rows()) < 0.3
+    assert len(compiled_calls) == len(model.blocks)
+
+
 HOOKS = {
     "offloading": (lambda x: x.detach().cpu().numpy().copy(), torch.tensor),
     "lossy": (lambda x: (x.dtype, x.detach().bfloat16()), lambda pair: pair[1].to(pair[0])),
