@@ -287,15 +287,29 @@ class Fitting:
         step, problem, schedule = fit.step, fit.plan.problem, fit.plan.schedule
         if not step.opaque:
             return {}
-        held = dict(zip(schedule, simulate(problem, schedule).profile_bytes, strict=True))
-        found = {}
-        for index, work in step.opaque.items():
-            op, kind = problem.ops[index], fit.kinds[index]
-            if self._usages.get(kind) is None:
-                own_bytes = op.workspace_bytes + sum(problem.tensor_bytes[t] for t in op.outputs)
-                others_bytes = held[index] - own_bytes + step.copied_bytes(problem, index)
-                found[work.node] = Unmeasured(work.name, work.module, kind, others_bytes)
-        return found
+        held = _held_around(problem, schedule)
+        unplanned_held = _held_around(step.eager, step.own_schedule)
+        return {
+            work.node: Unmeasured(
+                work.name,
+                work.module,
+                fit.kinds[op],
+                held[op] + step.copied_bytes(problem, op),
+                unplanned_held[op],
+            )
+            for op, work in step.opaque.items()
+            if self._usages.get(fit.kinds[op]) is None
+        }
+
+
+def _held_around(problem: Problem, schedule: Schedule) -> dict[int, int]:
+    """For each op, the bytes held while it last runs, without its results and its workspace."""
+    ops, sizes = problem.ops, problem.tensor_bytes
+    profile = zip(schedule, simulate(problem, schedule).profile_bytes, strict=True)
+    return {
+        op: held - ops[op].workspace_bytes - sum(sizes[tensor] for tensor in ops[op].outputs)
+        for op, held in profile
+    }
 
 
 def _unsolved(problem: Problem, schedule: Schedule, status: Any) -> Solution:

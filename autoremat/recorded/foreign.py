@@ -1,6 +1,6 @@
 """The autograd nodes that a survey must not call, because they would run the user's code.
 
-A custom Function gets a generous guess, until it has been watched. A node under someone else's
+A custom Function gets a guess, until it has been watched. A node under someone else's
 saved-tensor hooks, as in `torch.utils.checkpoint`, is replaced by a twin made from its
 forward call.
 """
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 _RANDOM_STATE_BYTES = torch.get_rng_state().nbytes
-_GUESSED_TEMPORARIES = 3  # each as large as the largest tensor that the node is known to meet
+_GUESSED_TEMPORARIES = 2  # each as large as the node's largest gradient
 
 
 @dataclass(eq=False)
@@ -113,11 +113,14 @@ class Foreign:
         return gradients
 
     def guessed_bytes(self, node: Node, largest_bytes: int) -> int:
-        """The temporaries of a node that has never been watched."""
+        """The temporaries of a node that has never been watched: about those of its forward."""
         entries = self.entries_of(node)
-        made = [slot.nbytes for e in entries for slot in e.call.outputs if slot is not None]
-        reruns = "Checkpoint" in node.name() or _hidden_parameters(node, entries)
-        return _GUESSED_TEMPORARIES * max([largest_bytes, *made]) + (sum(made) if reruns else 0)
+        if "Checkpoint" in node.name() or _hidden_parameters(node, entries):  # it runs that again
+            made = (slot.nbytes for e in entries for slot in e.call.outputs if slot is not None)
+            return _GUESSED_TEMPORARIES * largest_bytes + sum(made)
+        positions = [self._positions[entry] for entry in entries]
+        levels = self._levels(range(positions[0], positions[-1] + 1), {}) if entries else []
+        return max([_GUESSED_TEMPORARIES * largest_bytes, *(level for _, level in levels)])
 
     def _take_unclaimed(self, node: Node) -> list[Handle]:
         """A Function written in C++ does not show what it saved."""

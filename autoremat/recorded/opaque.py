@@ -61,11 +61,15 @@ def kind_of(name: str, entries: Sequence[Entry], setting: Hashable) -> Hashable:
 
 
 class Watch(Meter):
-    """On while one node runs. `make_room(nbytes)` is called before it exceeds `allowed_bytes`."""
+    """On while one node runs.
 
-    def __init__(self, allowed_bytes: int | None, make_room: Callable[[int], int]) -> None:
+    Before that exceeds `allowed_bytes`, `make_room(needed_bytes)` gives the new limit, if any.
+    """
+
+    def __init__(self, allowed_bytes: int, make_room: Callable[[int], int | None]) -> None:
         super().__init__(fake=False)
-        self.allowed_bytes, self._make_room = allowed_bytes, make_room
+        self.allowed_bytes: int | None = allowed_bytes
+        self._make_room = make_room
         self._live_bytes = 0
 
     @classmethod

@@ -248,6 +248,8 @@ class Pass:
         if not self._compiled:
             self._compiled = True
             self.verify_sources()
+            if self.review is not None:
+                self.review.allow_for_copies()
         tensor = locked(self._lock, self._open, self._handles[index](), _COMPILED_TASK)
         storage, layout = tensor.untyped_storage(), Layout.of(tensor)
         held = () if self.playback is None else self.playback.replayer.storages()

@@ -54,6 +54,14 @@ class Review:
         """Leave this much more room until the backward pass ends, or raise `BudgetError`."""
         self._revise(Reserve(lasting_bytes=lasting_bytes), [])
 
+    def allow_for_copies(self) -> None:
+        """Leave room for a copy of each tensor that a node opens and that is held beyond it."""
+        fit, saved = self._fit, self._fit.step.ending.saved
+        held = ({saved[h] for h in stage.handles} - {*stage.drops} for stage in fit.program.stages)
+        totals = (sum(fit.sizes[slot] for slot in slots if slot is not None) for slots in held)
+        if copied_bytes := max(totals, default=0):
+            self.reserve_more(copied_bytes)
+
     def enter(self) -> None:
         """A backward pass is about to run the node of an output."""
         run, first = self._run(), self._task is None
@@ -73,7 +81,7 @@ class Review:
         held_bytes = sum(x.nbytes() for x in (ref() for ref in self._dropped) if x is not None)
         self._dropped = []
         if split_bytes := self._split_bytes(entrances.values()) if split else 0:
-            self._raise_share(split_bytes)
+            self._raise_share(self._fit.plan.baseline_peak_bytes + split_bytes)
         if roots or held_bytes or split_bytes:
             self._revise(Reserve(0, held_bytes + split_bytes, split_bytes), roots)
 
@@ -85,13 +93,17 @@ class Review:
         first = self._nodes.start
         return {(_torch.sequence_number(x) - first, at): x for x, at in edges if self._owns(x)}
 
-    def _raise_share(self, more_bytes: int) -> None:
-        """A share is of the first step's unplanned peak, which has just turned out larger."""
-        planner = self._session.planner
-        if planner.budget.kind == "share" and self._session.stats.steps <= 1:
-            baseline_bytes = self._fit.plan.baseline_peak_bytes + more_bytes
-            planner.budget_bytes = int(planner.budget.amount * baseline_bytes)
-            self._session.latest = replace(self._fit.plan, budget_bytes=planner.budget_bytes)
+    def _raise_share(self, baseline_bytes: int) -> None:
+        """A share is of the first step's unplanned peak, which may turn out larger than planned."""
+        session, planner = self._session, self._session.planner
+        if planner.budget.kind != "share" or session.stats.steps > 1 or session.latest is None:
+            return
+        budget_bytes = int(planner.budget.amount * baseline_bytes)
+        if planner.budget_bytes is not None and budget_bytes > planner.budget_bytes:
+            planner.budget_bytes = budget_bytes
+            session.latest = replace(
+                session.latest, budget_bytes=budget_bytes, baseline_peak_bytes=baseline_bytes
+            )
 
     def _unexpected_roots(self, entrances: dict[tuple[int, int], Node]) -> list[tuple[Node, Start]]:
         """The outputs that get a gradient, if the plan did not expect them all."""
@@ -146,26 +158,30 @@ class Review:
     def _begin_watch(self, number: int) -> Watch | None:
         if (each := self._fit.unmeasured.get(number)) is None or torch.is_grad_enabled():
             return None
-        room_bytes = self._session.planner.budget_bytes
-        free_bytes = (
-            None if room_bytes is None else room_bytes - each.others_bytes - self._taken_bytes
-        )
+        planner, shed_bytes = self._session.planner, 0
 
-        def make_room(needed_bytes: int) -> int:
-            nonlocal free_bytes
-            run = self._run()
-            assert free_bytes is not None and room_bytes is not None
-            free_bytes += 0 if run is None else run.shed()
-            if needed_bytes > free_bytes:
+        def free_bytes() -> int:
+            budget_bytes = planner.budget_bytes or self._fit.plan.budget_bytes
+            return budget_bytes + shed_bytes - each.others_bytes - self._taken_bytes
+
+        def make_room(needed_bytes: int) -> int | None:
+            nonlocal shed_bytes
+            self._raise_share(each.unplanned_bytes + needed_bytes)
+            if needed_bytes > free_bytes() and (run := self._run()) is not None:
+                shed_bytes += run.shed()
+            if planner.budget_bytes is None:  # "min" takes what it then needs
+                return None
+            if needed_bytes > free_bytes():
                 self._measured(each, Usage(unmet_bytes=needed_bytes))
-                raise _refusal(each, needed_bytes + room_bytes - free_bytes, room_bytes)
-            return free_bytes
+                raise _refusal(each, needed_bytes - free_bytes(), planner.budget_bytes)
+            return free_bytes()
 
-        return Watch(free_bytes, make_room)
+        return Watch(free_bytes(), make_room)
 
     def _measured(self, each: Unmeasured, usage: Usage) -> None:
         fit, session = self._fit, self._session
         self._recording.usages.note(each.kind, usage)
+        self._raise_share(each.unplanned_bytes + usage.peak_bytes)
         fit.outdated, fit.step.outdated = True, fit.step.outdated or fit.step.has_guesses
         needed_bytes = session.planner.needed_bytes(each.others_bytes + usage.peak_bytes)
         plan = session.latest
@@ -186,7 +202,8 @@ def _is_the_callers(hook: Any) -> bool:
     return not getattr(hook, "func", hook).__module__.startswith("autoremat.")
 
 
-def _refusal(each: Unmeasured, needed_bytes: int, budget_bytes: int) -> BudgetError:
+def _refusal(each: Unmeasured, missing_bytes: int, budget_bytes: int) -> BudgetError:
+    needed_bytes = budget_bytes + missing_bytes
     where = f"`{each.module}`" if each.module else "the top module"
     return BudgetError(
         f"Cannot fit {format_bytes(budget_bytes)}. The custom backward `{each.name}` in {where} "

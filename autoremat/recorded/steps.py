@@ -207,6 +207,8 @@ class Unmeasured:
     kind: Hashable
     others_bytes: int
     """What the plan holds while the node runs, apart from what that allocates."""
+    unplanned_bytes: int
+    """The same without a plan."""
 
 
 @dataclass(eq=False)

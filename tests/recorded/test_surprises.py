@@ -51,7 +51,7 @@ def sine(copies, calls=None):
     return Sine.apply
 
 
-@pytest.mark.parametrize("budget", ["min", 24 * ROW_BYTES])
+@pytest.mark.parametrize("budget", ["min", "80%", 24 * ROW_BYTES])
 def test_a_heavy_custom_backward_keeps_the_budget_from_the_first_step(budget):
     calls = []
     model = Net(sine(16, calls))
