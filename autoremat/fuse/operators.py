@@ -44,14 +44,14 @@ def is_fusible(call: Call) -> bool:
 
 
 def gains_alone(call: Call) -> bool:
-    """CUDA's backward of an embedding sorts its indices, in a dozen launches or more.
-
-    Inductor's takes two. It adds up in float32, which for a narrower type would need a copy.
-    """
-    if call.func is not aten.embedding_dense_backward.default:
+    """Whether Inductor's kernel beats CUDA's own, even with nothing to fuse it with."""
+    if not _is_pure(call) or (result := call.makes[0].layout).device.type != "cuda":
         return False
-    layout = call.makes[0].layout
-    return layout.device.type == "cuda" and layout.dtype == torch.float32
+    if call.func is aten.embedding_dense_backward.default:
+        # CUDA's sorts the indices, in a dozen launches. Inductor's adds up in float32.
+        return result.dtype == torch.float32
+    # For the gradient of a bias, CUDA's can take several times its input as workspace.
+    return call.func is aten.sum.dim_IntList and not call.forward
 
 
 def _is_pure(call: Call) -> bool:

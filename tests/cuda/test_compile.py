@@ -115,7 +115,8 @@ def test_first_step_keeps_the_budget_while_it_compiles(name, monkeypatch):
 
 def test_measuring_a_fused_loss_keeps_the_budget():
     """Inductor stores the gradient of the log-probabilities, as workspace."""
-    head, x, labels = nn.Linear(16, 4096), torch.randn(2048, 16), torch.randint(4096, (2048,))
+    head = nn.Linear(16, 4096, bias=False)
+    x, labels = torch.randn(2048, 16), torch.randint(4096, (2048,))
 
     def loss():
         with autocast():
