@@ -124,6 +124,14 @@ def log_sigmoid_backward(gradient, x, _):
     return gradient * (-_wide(x)).sigmoid()
 
 
+# Counting, as the routers of experts do. Only CUDA's takes integers.
+
+
+@twin(1)
+def histc(x, *bins_and_range):
+    return aten.histc(x.double(), *bins_and_range)
+
+
 # Attention. The seed of its dropout goes to the backward pass where Philox's would.
 
 
