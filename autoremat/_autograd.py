@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._dynamo import compiled_autograd
+
+from autoremat._torch import expected_gradient
 
 
 def is_partial_backward() -> bool:
@@ -20,6 +26,19 @@ def retains_graph() -> bool:
 def will_run(node: Any) -> bool:
     """Whether the running backward pass includes this node."""
     return torch._C._will_engine_execute_node(node)
+
+
+def summable(node: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """Gradients for a node's first edges. Compiled autograd cannot add None, and so gets zeros."""
+    if not compiled_autograd.in_compiled_autograd_region:
+        return gradients
+    pairs = itertools.zip_longest(gradients, node.next_functions, fillvalue=(None, 0))
+    return [_zeros(*edge) if gradient is None and edge[0] else gradient for gradient, edge in pairs]
+
+
+def _zeros(node: Any, position: int) -> Tensor:
+    like = expected_gradient(node, position)
+    return torch.zeros((), dtype=like.dtype, device=like.device).expand(like.shape)
 
 
 def late_guards(mode: Any) -> tuple[Any, ...]:

@@ -45,11 +45,6 @@ def hollow_tensor(kind: type[Tensor], layout: Layout, refusal: str) -> Tensor:
     return tensor
 
 
-def graph_is_retained() -> bool:
-    """Whether the running backward pass was given `retain_graph=True`."""
-    return _autograd._get_current_graph_task_keep_graph()
-
-
 def is_fsdp_gathered(weight: Tensor) -> bool:
     """Whether FSDP2 made this parameter, whose storage it frees and refills by resizing it."""
     return any(

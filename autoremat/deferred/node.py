@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoremat import _subclass, _torch
+from autoremat import _autograd, _subclass, _torch
 from autoremat.deferred.steps import Gradients, Node, differentiable_gradients, evaluate
 from autoremat.deferred.terms import Leaf, Term, nbytes, walk
 
@@ -128,9 +128,10 @@ class _DeferredWork(torch.autograd.Function):
         return make()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, seed: Tensor | None) -> tuple[Tensor | None, ...]:
         state: _State | None = ctx.state
-        if state is not None and not _subclass.graph_is_retained():
+        if state is not None and not _autograd.retains_graph():
             ctx.state = None  # or a loss kept for the log would keep the weights of its step
             for room in state.term.rooms:
                 _torch.after_backward(lambda _, room=room: room.close())  # type: ignore[misc]
@@ -138,4 +139,4 @@ class _DeferredWork(torch.autograd.Function):
             return (None,) * (3 + ctx.edge_count)
         if state is None:
             raise RuntimeError(_FREED)
-        return None, None, None, *state.backward(seed)
+        return None, None, None, *_autograd.summable(ctx, state.backward(seed))

@@ -93,7 +93,12 @@ class _InnerNode(torch.autograd.Function):
     @torch.compiler.disable
     def backward(ctx: Any, _token: Tensor) -> tuple[Tensor | None, ...]:
         parts = ctx.state.backward().toward(ctx.position, ctx.hooks.may_look())
-        return None, None, None, *parts, *[None] * (ctx.uses - len(parts))
+        return (
+            None,
+            None,
+            None,
+            *_autograd.summable(ctx, [*parts, *[None] * (ctx.uses - len(parts))]),
+        )
 
 
 class _DeliveryNode(torch.autograd.Function):

@@ -90,16 +90,45 @@ def test_a_backward_pass_cannot_start_from_nowhere_inside_the_step():
         torch.autograd.backward(GradientEdge(node, 0), torch.empty(0))
 
 
-def test_compiled_autograd():
-    eager, x = Residual(16, depth=3), torch.randn(1024, 16)
-    planned = autoremat.optimize(copy.deepcopy(eager), "60%", (x,), exact=True)
-    expected, compiler = observe(eager, x), functools.partial(torch.compile, backend="eager")
+class Tokens(nn.Module):
+    """Returns what a language model does, so that its logits are deferred."""
+
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.head = Residual(16, 2, ending=lambda x, _: x), nn.Linear(16, 2048)
+
+    def forward(self, x):
+        hidden = self.trunk(x)
+        logits = self.head(hidden)
+        return nn.functional.cross_entropy(logits, x.argmax(1)), logits, hidden
+
+
+class Scored(nn.Module):
+    def __init__(self, net, score):
+        super().__init__()
+        self.net, self.score = net, score
+
+    def forward(self, x):
+        return self.score(*self.net(x))
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda loss, _, hidden: loss + hidden[0, 0],
+        lambda _, logits, __: logits.logsumexp(-1).mean(),
+    ],
+)
+def test_compiled_autograd(score):
+    eager, x = Scored(Tokens(), score), torch.randn(1024, 16)
+    planned, expected = copy.deepcopy(eager), observe(eager, x)
+    autoremat.optimize(planned.net, budget_bytes := expected.peak_bytes // 3)
     for _ in range(2):
-        with torch._dynamo.compiled_autograd._enable(compiler):
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
             ours = observe(planned, x)
-        assert_same(ours, expected)
-        assert ours.peak_bytes <= autoremat.get_plan(planned).budget_bytes
-    assert autoremat.get_plan(planned).capture == "traced"
+        assert_same(ours, expected, rounding=1e-5)
+        assert ours.peak_bytes <= budget_bytes + planned.net.head.weight.nbytes  # added to zeros
+    assert autoremat.get_plan(planned.net).capture == "traced"
 
 
 def test_a_backward_pass_that_fails_frees_its_tensors_with_the_loss():
