@@ -72,7 +72,8 @@ def _add_up(group: list[tuple[int, Tensor]], earlier: Tensor | np.ndarray | None
     shape = len(group), _RUNS
     sums = group[0][1].new_empty(shape) if earlier is None else torch.asarray(earlier, copy=True)
     for (_, runs), row in zip(group, sums.unbind(), strict=True):
-        torch.sum(runs, 1, out=row)
+        if earlier is None or runs.untyped_storage().nbytes():  # FSDP may have freed it since
+            torch.sum(runs, 1, out=row)
     return sums
 
 

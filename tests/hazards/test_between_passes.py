@@ -100,6 +100,13 @@ def test_a_checksum_shows_a_change_of_every_sign(length):
     assert checksums.changed() == {0}
 
 
+def test_a_checksum_does_not_read_a_storage_that_was_freed():
+    tensor = torch.rand(1 << 20)
+    checksums = Checksums({0: tensor})
+    tensor.untyped_storage().resize_(0)
+    assert checksums.changed() == set()
+
+
 class Dropping(nn.Module):
     """Linear in `scale`, whose gradient is therefore the loss if the masks stay the same."""
 
