@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
+from autoremat.budget import format_bytes
 from autoremat.solve.problem import Problem
 from autoremat.undo import undoing
 
@@ -19,11 +20,19 @@ class Reserve:
     """Needed from then until the backward pass ends. Not part of `turn_bytes`."""
     unplanned_bytes: int = 0
     """What the same work would need at the turn without a plan, which the baseline includes."""
+    deferred_bytes: int = 0
+    """The size of the logits that the step returns without computing them."""
 
     @property
     def unplanned(self) -> Reserve:
         """The reserve to add to the step as eager runs it."""
         return Reserve(self.unplanned_bytes)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        size = format_bytes(self.deferred_bytes)
+        note = f"{size} of logits are deferred: work on them runs in chunks, when it is needed."
+        return (note,) if self.deferred_bytes else ()
 
     def added_to(self, problem: Problem) -> Problem:
         """The problem with room for this. Its ops and tensors, and so its schedules, stay."""

@@ -10,11 +10,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from autoremat.budget import format_bytes
 from autoremat.deferred.heads import Head
 from autoremat.deferred.room import Room
 from autoremat.deferred.steps import HeadSteps
-from autoremat.plan import Plan
 from autoremat.reserve import Reserve
 from autoremat.run.session import Session, Weights
 
@@ -38,7 +36,6 @@ class Deferral:
         """Narrow results that have not been computed yet."""
         self.read_whole: set[tuple[int, int]] = set()
         """The width and classes of products that the model's own code turned out to need whole."""
-        self._noted: tuple[Plan, Plan] | None = None
 
     @property
     def spare_logits(self) -> int:
@@ -53,7 +50,7 @@ class Deferral:
             return planner.foresee(0, heads[0].device, trainable_bytes) or 0
         return planner.budget_bytes or (math.inf if self._is_whole_share else 0)
 
-    def reserve(self, least: Reserve) -> Reserve:
+    def reserve(self, heads: Sequence[Head], least: Reserve) -> Reserve:
         """With room for what earlier calls needed, and for a teacher's deferred logits."""
         unread_bytes = sum(room.own_bytes for room in self._unread if room.deferral is not self)
         if budget_bytes := self.session.planner.budget_bytes:
@@ -62,19 +59,11 @@ class Deferral:
             least,
             turn_bytes=max(least.turn_bytes, self.turn_bytes),
             lasting_bytes=max(least.lasting_bytes, self.lasting_bytes) + unread_bytes,
+            deferred_bytes=sum(head.logits_bytes for head in heads),
         )
 
     def unread(self, room: Room) -> None:
         Deferral._unread = weakref.WeakSet([room])
-
-    def noted(self, plan: Plan, heads: Sequence[Head]) -> Plan:
-        """The plan, with a note on its deferred logits."""
-        if self._noted is None or self._noted[0] is not plan:
-            size = format_bytes(sum(head.logits_bytes for head in heads))
-            note = f"{size} of logits are deferred: work on them runs in chunks, when it is needed."
-            self._noted = plan, replace(plan, notes=(*plan.notes, note))
-        self.session.latest = self._noted[1]
-        return self._noted[1]
 
     @property
     def _is_whole_share(self) -> bool:

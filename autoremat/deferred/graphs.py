@@ -1,15 +1,15 @@
-"""Runs a traced step whose logits are deferred. A loss that the model computes stays in the step."""
+"""Runs a traced step whose logits are deferred. A loss of the model's own stays in the step."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from autoremat import _subclass
+from autoremat import _subclass, _torch
 from autoremat.deferred.deferral import Deferral
 from autoremat.deferred.heads import Head, reserve_for
 from autoremat.deferred.node import attached
@@ -49,6 +49,7 @@ class DeferringGraph:
         self._symbols = _symbol_positions(module)
         self._heads: dict[tuple[int, ...], list[Head]] = {}
         self._peaks: dict[tuple[int, ...], int] = {}
+        self._totals: dict[tuple[int, ...], int] = {}
         self._graph([_subclass.traced_size(x) for x in inputs])
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -64,14 +65,20 @@ class DeferringGraph:
     def plan(self, inputs: Sequence[Any]) -> Plan:
         if (graph := self._needed_graph(inputs)) is self._plain:
             return graph.plan(inputs)
-        heads = self._heads_at(inputs)
-        with reserving(self._reserve(heads)):
-            return self._deferral.noted(graph.plan(inputs), heads)
+        with reserving(self._reserve(self._heads_at(inputs))):
+            return graph.plan(inputs)
 
     def _needed_graph(self, inputs: Sequence[Any]) -> Graph:
+        """The original code frees a local variable only when its function returns, so it is sure
+        to fit only if it would with nothing freed."""
         graph = self._graph(inputs)
         if graph is self._plain and not torch.is_grad_enabled() and self._is_loose(inputs):
-            raise FitsAnyway(self._peaks[self._sizes(inputs)])
+            sizes = self._sizes(inputs)
+            if sizes not in self._totals:
+                given = dict(zip(self._symbols, sizes, strict=True))
+                self._totals[sizes] = self._peaks[sizes] + _total_bytes(self._module, given)
+            if self._totals[sizes] <= self._deferral.limit_bytes(()):
+                raise FitsAnyway(self._totals[sizes])
         return graph
 
     def _graph(self, inputs: Sequence[Any]) -> Graph:
@@ -105,9 +112,8 @@ class DeferringGraph:
         assert self._split is not None
         budget_bytes = self._deferral.session.planner.budget_bytes
         callers_loss = torch.is_grad_enabled() and not self._split.losses
-        return self._deferral.reserve(
-            reserve_for(heads, budget_bytes) if callers_loss else NO_RESERVE
-        )
+        least = reserve_for(heads, budget_bytes) if callers_loss else NO_RESERVE
+        return self._deferral.reserve(heads, least)
 
     def _sizes(self, inputs: Sequence[Any]) -> tuple[int, ...]:
         return tuple(inputs[index] for index in self._symbols.values())
@@ -122,6 +128,17 @@ class DeferringGraph:
 def _symbol_positions(module: fx.GraphModule) -> dict[Any, int]:
     examples = map(example, module.graph.find_nodes(op="placeholder"))
     return {x.node.expr: i for i, x in enumerate(examples) if isinstance(x, torch.SymInt)}
+
+
+def _total_bytes(module: fx.GraphModule, sizes: dict[Any, int]) -> int:
+    """Of all the storages that the graph's nodes return."""
+
+    def storages(nodes: Iterable[fx.Node]) -> set[torch.UntypedStorage]:
+        values = _torch.tree_leaves(list(map(example, nodes)))
+        return {x.untyped_storage() for x in values if isinstance(x, Tensor)}
+
+    made = storages(module.graph.nodes) - storages(module.graph.find_nodes(op="placeholder"))
+    return sum(_subclass.size_at(storage.nbytes(), sizes) for storage in made)
 
 
 def _head(node: fx.Node, sizes: dict[Any, int]) -> Head:

@@ -48,6 +48,7 @@ class Room:
         """The caller's line that last needed a value."""
         self._plan: Plan | None = None
         self._reserve = NO_RESERVE
+        self._standing_bytes = 0
         self._inside = running_pass()
         self._body: weakref.ref[Any] | None = None
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -56,8 +57,8 @@ class Room:
 
     def begin(self, plan: Plan, reserve: Reserve, body: Any, outputs: Iterable[Any]) -> None:
         """The model's forward pass has ended. `body` keeps what its backward pass needs."""
-        self._plan = self.session.latest = self.deferral.noted(plan, self.heads)
-        self._reserve, self._inside = reserve, None
+        self._plan, self._reserve, self._inside = plan, reserve, None
+        self._standing_bytes = plan.problem.reserved_bytes - reserve.lasting_bytes
         self._body = body and weakref.ref(body)
         self.deferral.lasting_bytes = self.lasting_bytes
         self.hold(outputs)
@@ -114,8 +115,7 @@ class Room:
         if self.training and not self.open:
             return own_bytes + self._plan.trainable_bytes
         body = self._body and self._body()
-        standing_bytes = self._plan.problem.reserved_bytes - self._reserve.lasting_bytes
-        return own_bytes + standing_bytes + (body.held_bytes() if body else 0)
+        return own_bytes + self._standing_bytes + (body.held_bytes() if body else 0)
 
     def free_bytes(self) -> int:
         """Where the budget or the step's memory is not known, what a plan would reserve."""
@@ -148,19 +148,14 @@ class Room:
         self.deferral.lasting_bytes = self.lasting_bytes
 
     def _make_lasting_room(self, more_bytes: int, nbytes: int) -> None:
-        assert self._plan is not None
-        what = f"Keeping {format_bytes(nbytes)} of logits or their gradients until backward ends"
-        body = self._body and self._body()
-        if hasattr(body, "reserve_more"):
-            try:
-                body.reserve_more(more_bytes)  # type: ignore[union-attr]
-            except BudgetError as error:
-                raise self.refusal(what, error.minimum_bytes) from None
-            self._plan = self.session.latest
-        else:
-            peak_bytes = self._plan.peak_bytes + more_bytes
-            self._require(self.session.planner.needed_bytes(peak_bytes), what)
-            self._plan = replace(self._plan, peak_bytes=peak_bytes)
+        if (body := self._body and self._body()) is None:
+            return
+        try:
+            body.reserve_more(more_bytes)
+        except BudgetError as error:
+            what = f"Keeping {format_bytes(nbytes)} of logits or their gradients"
+            raise self.refusal(what, error.minimum_bytes) from None
+        self._plan = self.session.latest
 
     def _require(self, needed_bytes: int, what: str) -> None:
         """With "min", the plan's budget grows to cover what the step really needs."""

@@ -1,8 +1,8 @@
 """The tensor that stands in for a result which has not been computed.
 
-It has a shape and an autograd history, and no memory. A torch function that can wait returns another
-such tensor. A differentiable scalar is computed at once, together with its gradients. Anything else
-first fills the tensor with its values, after which it is an ordinary one.
+It has a shape and an autograd history, and no memory. A torch function that can wait returns
+another such tensor. A differentiable scalar is computed at once, together with its gradients.
+Anything else first fills the tensor with its values, after which it acts as an ordinary one.
 """
 
 from __future__ import annotations

@@ -26,7 +26,6 @@ from autoremat.recorded.inputs import Inputs, tensors_in
 from autoremat.recorded.running import running_pass
 from autoremat.reserve import NO_RESERVE, Reserve, reserve_instead, reserving
 
-_LOSS_LOGITS = 3  # alive at once in a cross-entropy's backward pass
 _NOTICEABLE = 256  # logits matter if so many of them are as large as all that the step saves
 _MOST_IDLE = 256
 
@@ -78,7 +77,8 @@ class _Watch(TorchFunctionMode):
     def _gains(self, head: Head) -> bool:
         deferral, run = self.room.deferral, running_pass()
         saved_bytes = run.saved_bytes() if run else 0
-        work_bytes = (_LOSS_LOGITS + deferral.spare_logits) * head.float_bytes
+        work_bytes = head.logits_bytes + 2 * deferral.spare_logits * head.float_bytes
+        # A loss that the model computes itself is still to come, beside the caller's work.
         is_tight = saved_bytes + work_bytes > deferral.limit_bytes([head])
         return is_tight and _NOTICEABLE * head.float_bytes >= saved_bytes
 
@@ -156,10 +156,8 @@ class DeferringRecorded:
         return call.output
 
     def plan(self, args: Any, kwargs: Any, notes: Sequence[str] = ()) -> Plan:
-        call = _Call()
         with reserving(NO_RESERVE):
-            plan = self._recorded.plan((call, *args), kwargs, notes)
-        return plan if call.room is None else self._watched.deferral.noted(plan, call.room.heads)
+            return self._recorded.plan((_Call(), *args), kwargs, notes)
 
     def _forward(self, call: _Call, /, *args: Any, **kwargs: Any) -> Any:
         call.output, room = self._watched(args, kwargs)
@@ -171,7 +169,7 @@ class DeferringRecorded:
         call.operands = [x.source for x in leaves if not x.is_weight]
         call.operands += [x for x in returned if type(x) is not Deferred]
         call.room, call.run = room, running_pass()
-        call.reserve = self._watched.deferral.reserve(_reserve(room))
+        call.reserve = self._watched.deferral.reserve(room.heads, _reserve(room))
         reserve_instead(call.reserve)
         return call.operands
 

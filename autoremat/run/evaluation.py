@@ -50,10 +50,12 @@ class Evaluation:
         self._noted: Plan | None = None
 
     def trained(self, args: Any, kwargs: Any) -> None:
-        """Note the latest training step's unplanned peak, which no call of its size exceeds."""
+        """Note what the latest training step would need with none of its forward pass freed."""
         if (plan := self._training.latest) is not None and plan is not self._noted:
             self._noted = plan
-            self._peaks.append((Inputs.of(args, kwargs), plan.baseline_peak_bytes))
+            made = (x for op in plan.problem.ops if op.forward for x in op.outputs)
+            made_bytes = sum(plan.problem.tensor_bytes[tensor] for tensor in made)
+            self._peaks.append((Inputs.of(args, kwargs), plan.baseline_peak_bytes + made_bytes))
 
     def run(self, args: Any, kwargs: Any, traceable: bool) -> Any:
         latest, planner = self._training.latest, self._session.planner
@@ -110,7 +112,7 @@ class Evaluation:
 
 
 def _growth(inputs: Inputs, known: Inputs) -> float:
-    """How much larger a call is at most. A size that shrinks does not make up for one that grows."""
+    """How much larger a call is at most. A size that shrinks does not offset one that grows."""
 
     def of_one(new: tuple[int, ...], old: tuple[int, ...]) -> float:
         ratios = [size / max(1, before) for size, before in zip(new, old, strict=True)]

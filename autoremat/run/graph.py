@@ -174,7 +174,8 @@ class Terms:
     @contextlib.contextmanager
     def _restored(self, held_bytes: int) -> Iterator[None]:
         """The work that needed `turn_bytes` is over by the time that a backward pass starts."""
-        session, reserve = self.graph.session, Reserve(0, self.reserve.lasting_bytes + held_bytes)
+        session, before = self.graph.session, self.reserve
+        reserve = Reserve(0, before.lasting_bytes + held_bytes, 0, before.deferred_bytes)
         with session.lock, reserving(reserve):
             present, session.planner.budget_bytes = session.planner.budget_bytes, self.budget_bytes
             try:

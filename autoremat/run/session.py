@@ -24,6 +24,7 @@ from autoremat.manual import Manual
 from autoremat.plan import Plan
 from autoremat.planner import Planner
 from autoremat.progress import QUIET_SECONDS, spinner
+from autoremat.reserve import current_reserve
 from autoremat.solve.problem import Problem, Solution
 from autoremat.timeline import Timeline
 
@@ -151,7 +152,7 @@ class Session:
             device=costs.name,
             measured=costs.measures,
             capture=capture,
-            notes=tuple(notes),
+            notes=(*notes, *current_reserve().notes),
             problem=problem,
             schedule=solution.schedule,
             code=code,

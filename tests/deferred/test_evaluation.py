@@ -8,6 +8,7 @@ from language import LOGITS_BYTES, Language, assert_close, observed, tokens
 from torch import nn
 
 import autoremat
+from autoremat.peak import measure_peak_bytes
 
 
 def trained(budget):
@@ -86,3 +87,19 @@ def test_transformer_layers_keep_their_inference_kernels():
     with torch.no_grad():
         ours = autoremat.optimize(copy.deepcopy(plain), "min")(x, padding)
         assert_close(ours, plain(x, padding))
+
+
+def test_local_variables_count_in_whether_the_original_code_fits():
+    """A graph frees each of these at its last use, and Python when the function returns."""
+    layer = nn.Linear(256, 256)
+
+    def chain(x):
+        a = layer(x)
+        b = a.sin()
+        c = b.cos()
+        d = c.tanh()
+        return d.exp().sum()
+
+    planned, x = autoremat.optimize(chain, "3MiB"), torch.randn(1024, 256)
+    with torch.no_grad():
+        assert measure_peak_bytes(lambda: planned(x)) <= 3 << 20
