@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from autoremat.recorded.ending import Ending, Turn
 from autoremat.recorded.inputs import Inputs
 from autoremat.recorded.known import Known
 from autoremat.recorded.lower import Lowering
-from autoremat.recorded.opaque import Usages
+from autoremat.recorded.opaque import Kind, Usages
 from autoremat.recorded.passes import Pass
 from autoremat.recorded.roots import Expectation
 from autoremat.recorded.sharding import add_reductions
@@ -54,7 +54,7 @@ class Fitting:
         self._usages, self._tape, self._inputs = recording.usages, recording.tape, recording.inputs
         self._run, self._turn, self._ending = run, turn, ending
         self._sizes = sizes_of(self._tape.slots)
-        self._kinds: dict[int, Hashable] = {}
+        self._kinds: dict[int, Kind] = {}
         """Those of the opaque ops, where the sizes are not the surveyed ones."""
 
     def find(self, known: Known, notes: Sequence[str], untaped_bytes: int) -> Fit:
@@ -276,7 +276,7 @@ class Fitting:
             notes=step.notes,
             code=step.listing(solution.schedule),
         )
-        kinds = self._kinds or {op: work.kind for op, work in step.opaque.items()}
+        kinds = self._kinds or {op: work.kind for op, work in step.opaque.items() if work.kind}
         fit = Fit(
             step, self._inputs, self._sizes, bare, plan, program, self._run.numels, reserve, kinds
         )

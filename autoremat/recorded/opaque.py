@@ -11,7 +11,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,7 +22,7 @@ from autoremat.recorded.entries import Entry
 from autoremat.recorded.meter import Levels, Meter
 from autoremat.recorded.roots import Node
 
-_MOST_USAGES = 512
+_MOST_USAGES = 128
 
 
 @dataclass(frozen=True)
@@ -38,26 +38,47 @@ class Usage:
         return max([self.unmet_bytes, *(level for _, level in self.levels)])
 
 
+class Kind(NamedTuple):
+    """Equal for nodes of one class whose forward made the same calls, at the same sizes."""
+
+    name: str
+    calls: int
+    sizes: int
+    """Both are hashes."""
+    nbytes: int
+    """Of all that the forward read and made."""
+
+    @classmethod
+    def of(cls, name: str, entries: Sequence[Entry], setting: Hashable) -> Kind:
+        shapes = (ref.layout.shape for entry in entries for ref in entry.call.refs)
+        slots = {slot for entry in entries for slot in entry.reads + entry.makes}
+        calls = frozenset(entry.call.func for entry in entries)
+        return cls(name, hash(calls), hash((setting, *shapes)), sum(x.nbytes for x in slots))
+
+
 class Usages:
     """The highest `Usage` of each kind of node, for the latest kinds."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, Usage] = {}
+        self._known: dict[Kind, Usage] = {}
 
-    def get(self, kind: Hashable) -> Usage | None:
+    def get(self, kind: Kind) -> Usage | None:
         return self._known.get(kind)
 
-    def note(self, kind: Hashable, usage: Usage) -> None:
+    def scaled_bytes(self, kind: Kind) -> int | None:
+        """The peak of the most similar node that has run, scaled to this one's size."""
+        known = list(self._known.items())
+        alike = [(other, usage) for other, usage in known if other[:2] == kind[:2]]
+        if not alike:
+            return None
+        other, usage = min(alike, key=lambda pair: abs(pair[0].nbytes - kind.nbytes))
+        return usage.peak_bytes * (kind.nbytes + 1) // (other.nbytes + 1)
+
+    def note(self, kind: Kind, usage: Usage) -> None:
         earlier = self._known.pop(kind, usage)
         self._known[kind] = max(usage, earlier, key=lambda each: each.peak_bytes)
         if len(self._known) > _MOST_USAGES:
             del self._known[next(iter(self._known))]
-
-
-def kind_of(name: str, entries: Sequence[Entry], setting: Hashable) -> Hashable:
-    """Equal for nodes of one class whose forward made the same calls, at the same sizes."""
-    calls = ((e.call.func, *[ref.layout.shape for ref in e.call.refs]) for e in entries)
-    return name, hash((setting, *calls))
 
 
 class Watch(Meter):

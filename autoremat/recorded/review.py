@@ -176,6 +176,9 @@ class Review:
                 raise _refusal(each, needed_bytes - free_bytes(), planner.budget_bytes)
             return free_bytes()
 
+        usage = self._recording.usages.get(each.kind)  # of a like node, earlier in this pass
+        if usage is not None and usage.peak_bytes <= free_bytes():
+            return None
         return Watch(free_bytes(), make_room)
 
     def _measured(self, each: Unmeasured, usage: Usage) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from autoremat.recorded.entries import Slot
 from autoremat.recorded.inputs import Inputs
 from autoremat.recorded.listing import listing
 from autoremat.recorded.lower import Lowering
-from autoremat.recorded.opaque import Usage
+from autoremat.recorded.opaque import Kind, Usage
 from autoremat.recorded.program import Order, Program, Stage, work_back
 from autoremat.recorded.resample import Resampler
 from autoremat.recorded.sharding import groups_around
@@ -204,7 +204,7 @@ class Unmeasured:
 
     name: str
     module: str
-    kind: Hashable
+    kind: Kind
     others_bytes: int
     """What the plan holds while the node runs, apart from what that allocates."""
     unplanned_bytes: int
@@ -225,7 +225,7 @@ class Fit:
     numels: list[int]
     """Those of the tensors that autograd saved, with zero for a weight."""
     reserve: Reserve
-    kinds: dict[int, Hashable]
+    kinds: dict[int, Kind]
     """Those of the opaque ops, at these sizes."""
     unmeasured: dict[int, Unmeasured] = field(default_factory=dict)
     """By node, counted from the pass's first."""

@@ -31,7 +31,7 @@ from autoremat.recorded.faking import faking
 from autoremat.recorded.foreign import Foreign
 from autoremat.recorded.handles import Handle
 from autoremat.recorded.meter import Meter
-from autoremat.recorded.opaque import Usages, kind_of
+from autoremat.recorded.opaque import Kind, Usages
 from autoremat.recorded.roots import Node, dependencies
 from autoremat.recorded.tape import Tape
 from autoremat.recorded.work import Work
@@ -114,8 +114,8 @@ class Survey:
             return None
         return self._work
 
-    def kind_of(self, node: Node) -> Hashable:
-        return kind_of(node.name(), self.foreign.entries_of(node), self._setting)
+    def kind_of(self, node: Node) -> Kind:
+        return Kind.of(node.name(), self.foreign.entries_of(node), self._setting)
 
     def unpack(self, packed: packing.Packed) -> Tensor:
         """Stands in for the pass's own hook."""
@@ -192,14 +192,16 @@ class Survey:
         self.results += self.foreign.estimate(node, work)
         found = [edge[0] and _expected(*edge) for edge in node.next_functions]
         work.kind = self.kind_of(node)
+        made_bytes = sum(value.nbytes for value in self._meter.values(found))
         if usage := self._usages.get(work.kind):
-            made_bytes = sum(x.nbytes for x in self._meter.values(found))
             work.calls, work.guessed_bytes = usage.levels, max(0, usage.unmet_bytes - made_bytes)
             return found
-        self.guessed[node.name()] = None
-        if not self._lean:
+        peak_bytes = self._usages.scaled_bytes(work.kind)
+        if peak_bytes is None:
+            self.guessed[node.name()] = None
             sizes = [value.nbytes for value in self._meter.values([*gradients, *found])]
-            work.guessed_bytes = self.foreign.guessed_bytes(node, max(sizes, default=0))
+            peak_bytes = made_bytes + self.foreign.guessed_bytes(node, max(sizes, default=0))
+        work.guessed_bytes = 0 if self._lean else max(0, peak_bytes - made_bytes)
         return found
 
     def _deliver(self, module: str, edges: Sequence[tuple[Node, int]], made: Gradients) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from autoremat.capture.ir import Call, Layout, Value
+from autoremat.recorded.opaque import Kind
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Work:
     copied_bytes: int = 0
     """Copies of what it saved, which a node gets if it may write to them."""
     trusted: bool = True
-    kind: Hashable = None
+    kind: Kind | None = None
     """For a node that could not be called, the key of its measured `Usage`."""
     gradients: tuple[Layout | None, ...] | None = None
     """Those that the node was called with, if it can be called again by itself."""

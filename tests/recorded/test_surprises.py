@@ -61,6 +61,14 @@ def test_a_heavy_custom_backward_keeps_the_budget_from_the_first_step(budget):
         assert peak(model, rows(count)) <= autoremat.get_plan(model).budget_bytes
 
 
+def test_new_sizes_with_a_custom_backward_are_not_surveyed_each_time(monkeypatch):
+    model = autoremat.optimize(Net(sine(4)), "70%")
+    for step, count in enumerate((1000, 900, 800, 950, 700, 1000)):
+        if step == 2:
+            monkeypatch.setattr("autoremat.recorded.survey.Survey.run", None)
+        assert peak(model, rows(count)) <= autoremat.get_plan(model).budget_bytes
+
+
 def test_a_custom_backward_that_cannot_fit_is_stopped_and_then_refused():
     model, x = autoremat.optimize(Net(sine(16)), 12 * ROW_BYTES), rows()
 
