@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from autoremat.capture.ir import Layout
+from autoremat.cost.costs import Costs
 from autoremat.cost.kernel import Kernel
 from autoremat.recorded.lower import Lowering, kernels_of, workspace_bytes
 from autoremat.recorded.roots import Node
@@ -18,6 +19,11 @@ from autoremat.recorded.survey import Survey
 from autoremat.recorded.tape import Tape
 from autoremat.recorded.work import Work
 from autoremat.solve.problem import Problem
+
+LITTLE_BYTES = 2048  # a workspace of Python numbers wrapped in tensors
+
+# These choose among algorithms by size, so that no workspace at one size says nothing of another.
+_CHOOSERS = ("attention", "convolution", "mm", "rnn", "linalg", "fft", "sort", "topk")
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Resampler:
 
     def __init__(self, lowering: Lowering) -> None:
         costs = self._costs = lowering.costs
-        scales = functools.cache(costs.scales)
+        scales = functools.cache(functools.partial(_scales, costs))
         calls = {op: lowering.tape.entries[at].call for op, at in lowering.entry_of.items()}
         self.entries = {
             op: lowering.entry_of[op]
@@ -83,3 +89,11 @@ class Resampler:
                 if (work := alike[key]) is not None:
                     works[op] = work
         return works
+
+
+def _scales(costs: Costs, kernel: Kernel) -> bool:
+    """Also true of the reductions and copies that needed none, which are too many to sample."""
+    cost, func = costs[kernel], kernel.func
+    modest = costs.knows(kernel) and cost.workspace_bytes <= LITTLE_BYTES and not cost.surplus_bytes
+    chooses = func.namespace != "aten" or any(word in func.__name__ for word in _CHOOSERS)
+    return costs.scales(kernel) or (modest and not chooses)

@@ -16,7 +16,7 @@ from autoremat.recorded.listing import listing
 from autoremat.recorded.lower import Lowering
 from autoremat.recorded.opaque import Kind, Usage
 from autoremat.recorded.program import Order, Program, Stage, work_back
-from autoremat.recorded.resample import Resampler
+from autoremat.recorded.resample import LITTLE_BYTES, Resampler
 from autoremat.recorded.sharding import groups_around
 from autoremat.recorded.work import Work
 from autoremat.reserve import Reserve, current_reserve
@@ -24,7 +24,6 @@ from autoremat.run.session import Weights
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
 
-_LITTLE_BYTES = 2048  # a workspace of Python numbers wrapped in tensors
 _MOST_GROWTH = 4  # beyond this, kernels and their workspace are likely to be others
 MOST_GROWTH_AT_THE_FLOOR = 1.08  # where gradients filled the lowest peak, activations may now
 
@@ -60,7 +59,7 @@ class Step:
         self.unscalable = frozenset(
             entry
             for op, entry in self.resampler.entries.items()
-            if self.problem.ops[op].workspace_bytes > _LITTLE_BYTES
+            if self.problem.ops[op].workspace_bytes > LITTLE_BYTES
         )
         """The entries whose workspace may be much larger at other sizes."""
         self._reserved_slots = lowering.reserved_slots
