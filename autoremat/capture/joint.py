@@ -24,7 +24,7 @@ from autoremat.capture.ir import Value, plain
 from autoremat.capture.labels import input_names
 from autoremat.capture.lifetimes import Lifetimes
 from autoremat.capture.outputs import Outputs, Seeds
-from autoremat.capture.step import Step, evaluator
+from autoremat.capture.step import INCOMING, Step, evaluator
 from autoremat.capture.tokens import by_token
 from autoremat.errors import Untraceable
 from autoremat.planner import require_plannable
@@ -90,11 +90,19 @@ def trace_joint(
 
     tokenwise = by_token(module)
     rearranged = alike(tokenwise) if tokenwise else joint.step
+    if not _stops_hold(rearranged, joint.outputs):
+        tokenwise, rearranged = None, joint.step
     if relayout and (relaid := channels_last(tokenwise or module)):
         with contextlib.suppress(RuntimeError, ValueError):  # a view that needs eager's strides
             changed = alike(relaid)
             rearranged = changed if means_the_same(changed, rearranged) else rearranged
     return replace(joint, rearranged=rearranged, guards=_autograd.late_guards(_fake_mode(module)))
+
+
+def _stops_hold(step: Step, outputs: Outputs) -> bool:
+    """Autograd expects as many gradients for an output as the original code has uses of it."""
+    stops = (call.args for call in step.calls if call.func is INCOMING)
+    return all(len(parts) <= outputs.uses[position] for position, *parts in stops if parts)
 
 
 def _trace(

@@ -84,3 +84,10 @@ def test_a_rewrite_does_not_go_beyond_its_precondition(layer):
 def test_exact_gradients_of_a_product():
     """Autograd has a second formula for it, which a trace would take."""
     assert check(replace(case_with("{x} * {x}[..., :5].prod(-1, keepdim=True)"), seed=2)) is None
+
+
+def test_a_retained_hidden_state_under_a_head_that_is_sliced_twice():
+    """Each slice would get a head of its own, and send the hidden state one gradient too many."""
+    case = case_with(loss="{x}[:, :-2].logsumexp(-1).mean() + {x}[:, 2:].square().mean()")
+    result = "{loss} + {hidden}.mean(), {hidden}"
+    assert check(replace(case, result=result, use="retain the outputs' gradients")) is None
