@@ -176,9 +176,11 @@ class _Trial:
             **{f"{n}. output": x.detach().clone() for n, x in enumerate(outputs)},
             **{f"buffer {name}": x.clone() for name, x in network.named_buffers()},
             **{f"gradient of {name}": x.grad for name, x in network.named_parameters()},
+            **{f"gradient of output {n}": x.grad for n, x in enumerate(outputs) if x.retains_grad},
             "gradient of the input": inputs[0].grad,
         }
-        return Observed(tensors, max(itertools.accumulate(changes, initial=0)))
+        callers_bytes = sum(x.nbytes for x in outputs if x.retains_grad)
+        return Observed(tensors, max(itertools.accumulate(changes, initial=0)) - callers_bytes)
 
     def _use(self, network, inputs, step):
         use = self.case.use
@@ -188,6 +190,9 @@ class _Trial:
             x for x in outputs[: None if use == "train every output" else 1] if x.requires_grad
         ]
         seeds = [self._seed((step, n), root) for n, root in enumerate(roots)]
+        if use == "retain the outputs' gradients":
+            for output in filter(lambda x: x.requires_grad, outputs):
+                output.retain_grad()
         if use == "train twice":
             torch.autograd.backward(roots, seeds, retain_graph=True)
             network.zero_grad()

@@ -14,7 +14,8 @@ NAMES = (
 )
 # Small sets, so that sizes often coincide: with each other, with a width, or with a product.
 BATCHES, LENGTHS, WIDTHS, WIDE = (1, 2, 3, 4, 8), (4, 8, 16, 17, 32), (8, 16, 32), (32, 64, 128)
-USES = (*["train"] * 6, "train every output", "train twice", "train the head alone", "evaluate")
+USES = (*["train"] * 6, "train every output", "train twice", "train the head alone")
+USES += "retain the outputs' gradients", "evaluate"
 DEFERRED_CLASSES, DEFERRED_SIZES = 4096, ((1, 64), (2, 33), (4, 16))
 
 _SOURCE = """\
