@@ -19,7 +19,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from autoremat import _torch
 from autoremat._autograd import is_partial_backward
 
-_freed = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_freed = WeakTensorKeyDictionary()
 
 
 def has_gradient_hook(leaf: Tensor) -> bool:

@@ -119,7 +119,7 @@ class Remains:
         outputs = {id(x): x for x in (*self.returned, *left) if x.grad_fn is not None}
         starts = {key: self._start(tensor) for key, tensor in outputs.items()}
         self.outputs = list(starts.values())
-        self.output_nodes = {x.grad_fn for x in outputs.values()}
+        self.output_nodes: set[Node] = {x.grad_fn for x in outputs.values()}
         learnt = (x for at, x in enumerate(outputs.values()) if at in expectation.positions)
         roots = find_roots(self.returned, left, expectation.reach, nodes)
         self.roots = list({id(x): x for x in (*roots, *learnt)}.values())

@@ -125,10 +125,10 @@ class Fitting:
         estimate = current_reserve().unplanned.added_to(lowering.problem(eager=True))
         estimate_bytes = unplanned_peak_bytes(estimate)
         limit_bytes = self._planner.foresee(estimate_bytes, costs.device, weights.trainable_bytes)
-        whole = (
-            limit_bytes is None or limit_bytes >= estimate_bytes
-        )  # or the baseline would be short
-        lowering.measure(math.inf if whole else limit_bytes)
+        if limit_bytes is None or limit_bytes >= estimate_bytes:  # or the baseline would be short
+            lowering.measure(math.inf)
+        else:
+            lowering.measure(self._planner.measuring_bytes(limit_bytes))
         return Step(
             lowering, self._inputs, weights, list(dict.fromkeys((*notes, *noting.about(lowering))))
         )

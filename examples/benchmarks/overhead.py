@@ -1,4 +1,4 @@
-"""What a step costs beside eager's, at lengths not seen before and with a loose budget.
+"""What a recorded step costs beside eager's, at lengths not seen before and with a loose budget.
 
 python examples/benchmarks/overhead.py [WIDTH ...]
 """
@@ -32,6 +32,7 @@ def ratios(width: int, budget: str, lengths: list[int]) -> list[float]:
     """Each step's time over that of an eager step just before it."""
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 4}
     eager = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=4, **sizes))
+    eager.model.norm.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
     planned = autoremat.optimize(copy.deepcopy(eager), budget)
     times = [(step_seconds(eager, n), step_seconds(planned, n)) for n in lengths]
     return [ours / theirs for theirs, ours in times[WARM_UP:]]
