@@ -116,22 +116,28 @@ class Costs:
         Without `timed` a kernel runs once, for its memory alone. One that is too large gets a
         guessed workspace if it is `required`, as does any that fails, and otherwise none.
         """
-        new = [
-            kernel
-            for kernel in dict.fromkeys(kernels)
-            if kernel not in self.measurements or (timed and kernel in self._untimed)
-        ]
+        distinct = dict.fromkeys(kernels)
+        new = [k for k in distinct if k not in self.measurements or (timed and k in self._untimed)]
         if not self.measures or not new:
             return
         self._forget_the_oldest()
-        least = [Operands(kernel, self._borrowed(kernel), shared=True) for kernel in new]
-        room_bytes = limit_bytes if limit_bytes < math.inf else max(x.nbytes for x in least)
+        room_bytes = limit_bytes if limit_bytes < math.inf else self._unavoidable_bytes(distinct)
         with _measuring_thread(self.device) as run:
-            for operands in least:
-                if operands.nbytes <= limit_bytes and not is_capturing(self.device):
+            for kernel in new:
+                operands = self._fewest_operands(kernel)
+                most_bytes = room_bytes if _has_no_workspace(kernel) else limit_bytes
+                if operands.nbytes <= most_bytes and not is_capturing(self.device):
                     run(self._measure, operands.apart_within(room_bytes * timed), timed)
-                elif required and operands.kernel not in self.measurements:
+                elif required and kernel not in self.measurements:
                     self._note(operands, None)
+
+    def _fewest_operands(self, kernel: Kernel) -> Operands:
+        return Operands(kernel, self._borrowed(kernel), shared=True)
+
+    def _unavoidable_bytes(self, kernels: Iterable[Kernel]) -> int:
+        """What any plan of these kernels takes. It may run an elementwise one in place."""
+        others = (kernel for kernel in kernels if not kernel.is_pointwise)
+        return max((self._fewest_operands(kernel).nbytes for kernel in others), default=0)
 
     def _measure(self, operands: Operands, timed: bool) -> None:
         kernel = operands.kernel
@@ -209,6 +215,11 @@ def _measuring_thread(device: torch.device) -> Iterator[Callable[..., Any]]:
         return
     with ThreadPoolExecutor(1) as thread:
         yield lambda function, *args: thread.submit(function, *args).result()
+
+
+def _has_no_workspace(kernel: Kernel) -> bool:
+    """A GPU converts elements as it reads them, where a CPU would copy an operand."""
+    return kernel.is_pointwise and kernel.accelerator is not None
 
 
 def _guess(operands: Operands) -> int:

@@ -117,6 +117,17 @@ def test_attentions_workspace_is_counted_from_the_first_step_on(profiled):
     assert max(peaks) <= autoremat.get_plan(model).budget_bytes <= 1.4 * peaks[1]
 
 
+def test_a_kernel_that_the_lowest_plan_runs_in_place_takes_no_more_while_measured():
+    """The gradient of the scaled table is scaled in turn, and is nearly all of the peak."""
+    table = nn.Embedding(100_000, 64)
+    scale = torch.full((), 2.0)
+    with mockgpu.shapes_only():
+        step = autoremat.optimize(lambda ids: F.embedding(ids, table.weight * scale).sum(), "min")
+        ids = torch.zeros(8, dtype=torch.long)
+        first_bytes = measure_peak_bytes(lambda: step(ids).backward(), "cuda")
+    assert first_bytes <= autoremat.get_plan(step).budget_bytes < 1.5 * table.weight.nbytes
+
+
 def test_planning_leaves_no_memory_and_no_draw_behind(capture):
     model = Function(lambda x: F.dropout(x) + torch.randn(x.shape, device="cpu").to(x.device), 96)
     x = torch.randn(512, 96)
