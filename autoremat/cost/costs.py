@@ -20,7 +20,6 @@ from autoremat._allocator import is_itemized
 from autoremat.accelerator import is_capturing, require_supported
 from autoremat.cache import Cache, digest, source_digest
 from autoremat.capture.ir import Layout
-from autoremat.capture.step import Fused
 from autoremat.cost.devices import ROOFLINES, Roofline
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.measure import Measurement, is_autotuned, measure
@@ -42,7 +41,7 @@ class Cost:
     surplus_bytes: tuple[int, ...] = ()
     """What the storage of each result has beyond its layout. Empty if none has any."""
     guessed: bool = False
-    """Whether the workspace could not be measured, and is a generous guess."""
+    """Whether the workspace has not been measured."""
 
 
 class Costs:
@@ -68,12 +67,11 @@ class Costs:
         self._lent: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
     def __getitem__(self, kernel: Kernel) -> Cost:
-        """What `measure` found. Before that, the roofline's time, and workspace only if fused."""
+        """What `measure` found. Before that, the roofline's time and the likely workspace."""
         cost = self._costs.get(kernel) or self._estimates.get(kernel)
         if cost is None:
-            fused = isinstance(kernel.func, Fused)
-            workspace_bytes = kernel.func.likely_workspace_bytes(kernel.args) if fused else 0
-            cost = Cost(self.estimate(kernel), workspace_bytes, kernel.flops)
+            workspace_bytes = kernel.likely_workspace_bytes
+            cost = Cost(self.estimate(kernel), workspace_bytes, kernel.flops, guessed=True)
             self._estimates[kernel] = cost
         return cost
 
@@ -126,6 +124,7 @@ class Costs:
             for kernel in new:
                 operands = self._fewest_operands(kernel)
                 most_bytes = room_bytes if _has_no_workspace(kernel) else limit_bytes
+                most_bytes -= kernel.likely_workspace_bytes
                 if operands.nbytes <= most_bytes and not is_capturing(self.device):
                     run(self._measure, operands.apart_within(room_bytes * timed), timed)
                 elif required and kernel not in self.measurements:
@@ -224,7 +223,9 @@ def _has_no_workspace(kernel: Kernel) -> bool:
 
 def _guess(operands: Operands) -> int:
     """A workspace as large as the kernel's own tensors, unless it is known to need none."""
-    return 0 if operands.kernel.is_simple else replace(operands, shared=False).nbytes
+    if operands.kernel.is_simple:
+        return 0
+    return max(replace(operands, shared=False).nbytes, operands.kernel.likely_workspace_bytes)
 
 
 def _can_be_lent(tensor: Tensor) -> bool:

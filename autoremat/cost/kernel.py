@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from autoremat.capture.ir import Call, Evaluate, Layout, Ref, leaves, map_operands
+from autoremat.capture.step import Fused
 
 aten = torch.ops.aten
 
@@ -111,6 +113,24 @@ class Kernel:
         mkldnn: Any = torch.backends.mkldnn
         full_precision = mkldnn.matmul.fp32_precision in ("none", "ieee")
         return first.device.type != "cpu" or (first.dtype.itemsize >= 4 and full_precision)
+
+    @property
+    def likely_workspace_bytes(self) -> int:
+        """What is foreseen before a run, so that a hopeless kernel is not run to find out.
+
+        A GPU that adds up the columns of many rows, as for a bias's gradient, stages partial sums.
+        The figures follow from `setReduceConfig` in ATen/native/cuda/Reduce.cuh.
+        """
+        if isinstance(self.func, Fused):
+            return self.func.likely_workspace_bytes(self.args)
+        if self.func is not aten.sum.dim_IntList or self.accelerator is None:
+            return 0
+        x, dims = self.args[:2]
+        reduced = [(x.shape[dim], x.strides[dim]) for dim in dims or ()] if x.shape else []
+        by_column = all(stride != 1 for _, stride in reduced)
+        rows = math.prod(size for size, _ in reduced)
+        staged = by_column and rows >= 1024 and x.numel % (4 * rows) == 0
+        return min(8 * x.numel, 128 << 20) if staged else 0
 
     @property
     def moved_bytes(self) -> int:

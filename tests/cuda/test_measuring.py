@@ -128,6 +128,14 @@ def test_a_kernel_that_the_lowest_plan_runs_in_place_takes_no_more_while_measure
     assert first_bytes <= autoremat.get_plan(step).budget_bytes < 1.5 * table.weight.nbytes
 
 
+def test_a_sum_whose_staging_buffer_exceeds_the_budget_is_not_run_to_find_out():
+    """The whole head's tensors fit, but the gradient of its bias would stage 64 MiB."""
+    head, x = nn.Linear(16, 4096).bfloat16(), torch.zeros(2048, 16, dtype=torch.bfloat16)
+    with mockgpu.shapes_only():
+        step = autoremat.optimize(lambda x: head(x).tanh().sum(), "64MiB")
+        assert measure_peak_bytes(lambda: step(x).backward(), "cuda") <= 64 * MIB
+
+
 def test_planning_leaves_no_memory_and_no_draw_behind(capture):
     model = Function(lambda x: F.dropout(x) + torch.randn(x.shape, device="cpu").to(x.device), 96)
     x = torch.randn(512, 96)
