@@ -54,7 +54,7 @@ def test_gradients_that_a_hook_frees_are_not_held(by_hand, budget):
     autoremat.optimize(planned, budget, exact=True)
     for _ in range(2):
         eager_bytes, peak_bytes = (
-            measure_peak_bytes(lambda model=model: model(x).backward())
+            measure_peak_bytes(lambda model=model: model(x).backward(), x.device)
             for model in (eager, planned)
         )
         plan = autoremat.get_plan(planned)
@@ -131,6 +131,7 @@ def test_compiled_autograd(score):
     assert autoremat.get_plan(planned.net).capture == "traced"
 
 
+@pytest.mark.cpu
 def test_a_backward_pass_that_fails_frees_its_tensors_with_the_loss():
     def fail(_):
         raise KeyboardInterrupt
@@ -147,6 +148,7 @@ def test_a_backward_pass_that_fails_frees_its_tensors_with_the_loss():
     assert memory_use(step)[1] < x.nbytes
 
 
+@pytest.mark.cpu
 def test_the_callers_saved_tensor_hooks_still_offload():
     """Also for a model that was traced without them before."""
     eager, x, packed = Residual(16), torch.randn(1024, 16), []

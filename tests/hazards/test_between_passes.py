@@ -45,10 +45,10 @@ def test_new_data_reaches_what_it_reaches_in_eager(create_graph):
 
 def test_new_data_keeps_to_the_budget():
     x = torch.randn(2048, WIDTH)
-    eager_bytes = measure_peak_bytes(lambda: gradients(network(), x, replace_data))
+    eager_bytes = measure_peak_bytes(lambda: gradients(network(), x, replace_data), x.device)
     planned = autoremat.optimize(network(), eager_bytes // 2)
     outside_bytes = 3 * x.nbytes  # the loss
-    peak_bytes = measure_peak_bytes(lambda: gradients(planned, x, replace_data))
+    peak_bytes = measure_peak_bytes(lambda: gradients(planned, x, replace_data), x.device)
     assert peak_bytes <= eager_bytes // 2 + outside_bytes
 
 
@@ -69,6 +69,7 @@ def test_an_edit_through_data_is_eagers_if_nothing_is_recomputed():
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
+@pytest.mark.cpu
 def test_a_numpy_input_may_be_refilled_only_beside_the_batch():
     buffer = np.random.default_rng(0).random((1024, WIDTH), dtype=np.float32)
     planned, x = autoremat.optimize(network(), "min"), torch.from_numpy(buffer)[:512]
@@ -122,6 +123,7 @@ class Dropping(nn.Module):
         return x.sum()
 
 
+@pytest.mark.cpu
 def test_another_thread_draws_from_the_global_generator():
     model = autoremat.optimize(Dropping().double(), "min")
     x, drawn, stop = torch.randn(512, WIDTH).double(), [], threading.Event()
