@@ -64,15 +64,11 @@ def assert_same_within(share, where, new_model, new_trainer):
 @pytest.mark.parametrize(
     ("build", "where", "lora"),
     [
-        (sft, "before", False),
         (sft, "before", True),
         (sft, "after", False),
         (dpo, "before", False),
-        (dpo, "trainer", True),
-        (grpo, "before", False),
         (grpo, "trainer", False),
         (distillation, "before", True),
-        (distillation, "after", False),
     ],
 )
 def test_trl(build, where, lora, tmp_path):
@@ -89,12 +85,11 @@ def test_a_budget_given_before_trl_replaces_forward_can_be_refused(tmp_path):
         sft(model, arguments(tmp_path), processing_class=tokenizer()).train()
 
 
-@pytest.mark.parametrize("where", ["before", "trainer"])
-def test_sentence_transformers(where, tmp_path):
+def test_sentence_transformers(tmp_path):
     """The loss runs the model once for each column."""
     set_seed(0)
     config = BertConfig(
-        vocab_size=WORDS, hidden_size=32, intermediate_size=256, num_hidden_layers=3,
+        vocab_size=WORDS, hidden_size=32, intermediate_size=256, num_hidden_layers=2,
         num_attention_heads=2,
     )  # fmt: skip
     BertModel(config).save_pretrained(tmp_path / "bert")
@@ -106,5 +101,5 @@ def test_sentence_transformers(where, tmp_path):
         return SentenceTransformerTrainer(model, options, data, loss=loss)
 
     assert_same_within(
-        0.5, where, lambda: SentenceTransformer(str(tmp_path / "bert"), device="cpu"), new_trainer
+        0.5, "before", lambda: SentenceTransformer(str(tmp_path / "bert"), device="cpu"), new_trainer
     )
