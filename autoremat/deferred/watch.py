@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,20 +36,31 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         self.room = room
         self.saw_a_head = False
+        self._latest: tuple[weakref.ref[Tensor], int] | None = None
+        """The result of the latest product, and the width of what it was made from."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling() and func in PRODUCTS and len(args) > 1:
-            result = self._deferred(func, args, kwargs or {})
-            if result is not None:
-                return result
-        return func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling() or func not in PRODUCTS or len(args) < 2:
+            return func(*args, **(kwargs or {}))
+        if (result := self._deferred(func, args, kwargs or {})) is None:
+            result = func(*args, **(kwargs or {}))
+            if type(result) is Tensor and type(args[0]) is Tensor and not args[0].is_nested:
+                self._latest = weakref.ref(result), args[0].shape[-1]
+        return result
+
+    def _width_behind(self, hidden: Tensor, width: int) -> int:
+        """Two products in a row, as in a LoRA adapter, widen their input and not their rank."""
+        if self._latest is None or self._latest[0]() is not hidden:
+            return width
+        return max(width, self._latest[1])
 
     def _deferred(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
         hidden, weight, room = *args[:2], self.room
         if not (isinstance(hidden, Tensor) and isinstance(weight, Tensor) and weight.dim() == 2):
             return None
         classes, width = weight.shape if func is _subclass.linear else reversed(weight.shape)
-        if not must_be_head(width, classes) or (width, classes) in room.deferral.read_whole:
+        is_head = must_be_head(self._width_behind(hidden, width), classes)
+        if not is_head or (width, classes) in room.deferral.read_whole:
             return None
         self.saw_a_head = True
         if not (

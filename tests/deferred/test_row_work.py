@@ -146,3 +146,15 @@ def test_an_adapter_that_widens_its_rank_is_not_taken_for_a_head(capture):
     model.mlp = torch.nn.Sequential(torch.nn.Linear(2, 256), torch.nn.Tanh())
     model.head = torch.nn.Linear(256, 4096).requires_grad_(False)
     assert against_eager(own_loss, model=model) < LOGITS_BYTES
+
+
+def test_a_recorded_step_defers_no_adapter(recorded):
+    """Each was deferred and then made whole off the tape, which broke the first step's budget."""
+    model, nn = Language(), torch.nn
+    layers = [
+        (nn.Linear(128, 4), nn.Linear(4, 1024), nn.GELU(), nn.Linear(1024, 128)) for _ in "ab"
+    ]
+    model.mlp = nn.Sequential(nn.Linear(16, 128), *sum(layers, ()), nn.Linear(128, 16), nn.Tanh())
+    autoremat.optimize(model, "min")(ids := tokens(), ids)[0].backward()
+    notes = autoremat.get_plan(model).notes
+    assert any(note.startswith("8.0 MiB of logits are deferred") for note in notes)
