@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo import compiled_autograd
-
-from autoremat._torch import expected_gradient
 
 
 def is_partial_backward() -> bool:
@@ -28,17 +25,25 @@ def will_run(node: Any) -> bool:
     return torch._C._will_engine_execute_node(node)
 
 
-def summable(node: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    """Gradients for a node's first edges. Compiled autograd cannot add None, and so gets zeros."""
-    if not compiled_autograd.in_compiled_autograd_region:
-        return gradients
-    pairs = itertools.zip_longest(gradients, node.next_functions, fillvalue=(None, 0))
-    return [_zeros(*edge) if gradient is None and edge[0] else gradient for gradient, edge in pairs]
+@functools.cache
+def allow_missing_gradients() -> None:
+    """Lets compiled autograd add a gradient of None to another, as the engine does.
+
+    Its graph is made before any node runs, so this cannot be confined to a block.
+    """
+    compiler: Any = compiled_autograd.AutogradCompilerInstance
+    original = compiler.accumulate
+
+    def accumulate(self: Any, old: Tensor, new: Tensor) -> Tensor:
+        total: Tensor = original(self, old, new)
+        self.to_proxy(total).node.target = _add
+        return total
+
+    compiler.accumulate = accumulate
 
 
-def _zeros(node: Any, position: int) -> Tensor:
-    like = expected_gradient(node, position)
-    return torch.zeros((), dtype=like.dtype, device=like.device).expand(like.shape)
+def _add(old: Tensor | None, new: Tensor | None) -> Tensor | None:
+    return new if old is None else old if new is None else old + new
 
 
 def late_guards(mode: Any) -> tuple[Any, ...]:

@@ -54,6 +54,7 @@ def attached(
     edges = {leaf: leaf.source for leaf in leaves} | {
         x: t for x, t in held.items() if t is not None
     }
+    _autograd.allow_missing_gradients()
     state = _State(term, list(edges), gradients, computed is not None)
     with torch.enable_grad():
         return _DeferredWork.apply(state, make, len(leaves), *edges.values(), computed)
@@ -139,4 +140,4 @@ class _DeferredWork(torch.autograd.Function):
             return (None,) * (3 + ctx.edge_count)
         if state is None:
             raise RuntimeError(_FREED)
-        return None, None, None, *_autograd.summable(ctx, state.backward(seed))
+        return None, None, None, *state.backward(seed)

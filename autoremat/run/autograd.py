@@ -42,6 +42,7 @@ def join(state: Pass, results: list[Any]) -> list[Any]:
         links = [*tokens[position], *(inner[source] for source in outputs.sources[position])]
         result = results[position] = _OutputNode.apply(state, position, results, *links)
         if uses := outputs.uses[position]:
+            _autograd.allow_missing_gradients()
             state.results[position] = weakref.ref(result)
             inner[position] = _InnerNode.apply(state, position, _Hooks(result), *[result] * uses)
     for position, first in outputs.repeats.items():
@@ -97,7 +98,8 @@ class _InnerNode(torch.autograd.Function):
             None,
             None,
             None,
-            *_autograd.summable(ctx, [*parts, *[None] * (ctx.uses - len(parts))]),
+            *parts,
+            *[None] * (ctx.uses - len(parts)),
         )
 
 

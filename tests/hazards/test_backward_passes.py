@@ -127,7 +127,7 @@ def test_compiled_autograd(score):
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
             ours = observe(planned, x)
         assert_same(ours, expected, rounding=1e-5)
-        assert ours.peak_bytes <= budget_bytes + planned.net.head.weight.nbytes  # added to zeros
+        assert ours.peak_bytes <= budget_bytes
     assert autoremat.get_plan(planned.net).capture == "traced"
 
 
