@@ -158,3 +158,12 @@ def test_a_recorded_step_defers_no_adapter(recorded):
     autoremat.optimize(model, "min")(ids := tokens(), ids)[0].backward()
     notes = autoremat.get_plan(model).notes
     assert any(note.startswith("8.0 MiB of logits are deferred") for note in notes)
+
+
+def test_a_recorded_step_counts_the_hidden_states_that_its_logits_keep(recorded):
+    """It shows where the peak is in the backward pass, as with a frozen head."""
+    model, nn = Language(), torch.nn
+    wide = nn.Linear(128, 1024), nn.GELU(), nn.Linear(1024, 128), nn.LayerNorm(128)
+    model.mlp, model.head = nn.Sequential(nn.Linear(16, 128), *wide), nn.Linear(128, 2048)
+    model.requires_grad_(False).mlp[0].requires_grad_()
+    against_eager(own_loss, model=model)

@@ -100,6 +100,7 @@ def test_sentence_transformers(tmp_path):
         loss, data = losses.MultipleNegativesRankingLoss(model), texts(anchor=96, positive=64)
         return SentenceTransformerTrainer(model, options, data, loss=loss)
 
-    assert_same_within(
-        0.5, "before", lambda: SentenceTransformer(str(tmp_path / "bert"), device="cpu"), new_trainer
-    )
+    def new_model():
+        return SentenceTransformer(str(tmp_path / "bert"), device="cpu")
+
+    assert_same_within(0.5, "before", new_model, new_trainer)
