@@ -40,6 +40,7 @@ _MATH = {
 @contextlib.contextmanager
 def numbers_as_inputs(varies: Callable[[str, float], bool]) -> Iterator[None]:
     """`varies` is asked about each number that the trace reads, and where it reads it from."""
+    handler: Any
     with contextlib.ExitStack() as stack:
         for owner, name, handler in (
             (VariableBuilder, "_wrap", functools.partial(_wrap, varies)),

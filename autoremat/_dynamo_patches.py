@@ -140,7 +140,7 @@ def _following_data(handler: Any) -> Any:
     return jump
 
 
-def _sizes_of_integer_data(condition: fx.Node) -> dict[fx.Node, float] | None:
+def _sizes_of_integer_data(condition: fx.Node) -> dict[fx.Node, Any] | None:
     """If a node comes from masks, ids and sizes alone, by steps that can safely run now, the sizes.
 
     Those are known without computing the tensors from which they were read.

@@ -199,7 +199,7 @@ class _Interpreter(fx.Interpreter):
 
     def _counts_from_storage(self, node: fx.Node) -> bool:
         """Where an input lies in its storage can change between calls, and nothing guards it."""
-        name = getattr(node.target, "__name__", node.target).partition(".")[0]
+        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
         if node.op not in ("call_function", "call_method") or name not in _OFFSET_POSITIONS:
             return False
         args, kwargs = self.fetch_args_kwargs_from_env(node)

@@ -74,7 +74,8 @@ class Step:
     @property
     def size_symbols(self) -> set[sympy.Symbol]:
         """The symbols on which the layout of some tensor depends."""
-        layouts = {x.layout for call in self.calls for x in (*call.refs, *call.makes)}
+        layouts = {ref.layout for call in self.calls for ref in call.refs}
+        layouts |= {value.layout for call in self.calls for value in call.makes}
         return free_symbols(list(layouts))
 
     def with_calls(self, calls: Iterable[Call]) -> Step:

@@ -78,7 +78,8 @@ def quiet(package: str, loggers: Sequence[logging.Logger]) -> Iterator[None]:
     def undo() -> None:
         for logger in loggers:
             logger.removeFilter(own)
-        for each in (filters, warnings.filters):  # another thread may have swapped in a copy
+        present: Any = warnings.filters  # another thread may have swapped in a copy
+        for each in (filters, present):
             with contextlib.suppress(ValueError):
                 each.remove(rule)
 

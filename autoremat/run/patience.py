@@ -78,7 +78,7 @@ class Patience:
 
 def _described(model: object, args: Any, kwargs: Any) -> tuple[Hashable, tuple[int, ...]]:
     """What decides the path that a call takes, and what decides how much memory it needs."""
-    kinds: list[Hashable] = [getattr(model, "training", None), *kwargs]
+    kinds: list[Any] = [getattr(model, "training", None), *kwargs]
     sizes: list[int] = []
     for leaf in tree_leaves((args, kwargs)):
         if isinstance(leaf, Tensor) and not leaf.is_nested:

@@ -56,7 +56,7 @@ class Traced:
         """By attention backends, the most recently used first."""
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        tracers = self._tracers.get(_attention_backends(), ())
+        tracers = self._tracers.get(_attention_backends(), [])
         for tracer in tracers:
             with contextlib.suppress(Miss, OtherBranch):
                 output = tracer.call(_run, args, kwargs)
