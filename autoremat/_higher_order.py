@@ -17,13 +17,14 @@ from torch._dynamo import eval_frame
 from torch._higher_order_ops import utils
 from torch._ops import HigherOrderOperator
 
-from autoremat._torch import ThreadMode
+from autoremat._torch import OpOverload, ThreadMode, tree_leaves
 from autoremat.intercept import intercepted
 
 __all__ = ["HigherOrderOperator"]
 
 _MODE_CHECK = "_get_current_dispatch_mode"  # with which some kernels insist that no mode is on
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_BELOW_MODES = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+_FAKE, _PROXY = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
 class InsideMode(ThreadMode):
@@ -48,6 +49,13 @@ class InsideMode(ThreadMode):
                 stack.enter_context(intercepted(module, _MODE_CHECK, lambda _: None))
             stack.enter_context(self)
             return kernel(*args, **kwargs)
+
+    def follow_nested(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        """The same for an operator on strided nested tensors, whose kernel works on dense ones."""
+        tensors = (x for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+        keys = torch._C._dispatch_keys(next(x for x in tensors if x.is_nested))
+        with self:
+            return func.redispatch(keys & _BELOW_MODES, *args, **kwargs)
 
 
 def uncompiled(applies: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
@@ -76,5 +84,6 @@ def _is_lifting() -> bool:
 
 
 def is_faking() -> bool:
-    """Whether a fake mode is on, as when a library works out shapes or traces a function."""
-    return torch._C._get_dispatch_mode(_FAKE) is not None
+    """Whether operators run only for a library to work out shapes, or to trace a function."""
+    active = torch._C._get_dispatch_mode
+    return active(_FAKE) is not None or active(_PROXY) is not None

@@ -348,6 +348,32 @@ def has_python_kernel(func: OpOverload, device: torch.device) -> bool:
     )
 
 
+class StridedNested:
+    """Takes a nested tensor of the strided layout apart, as a wrapper subclass would itself."""
+
+    def __init__(self, tensor: Any) -> None:
+        with no_dispatch_modes():
+            self.values = tensor.detach().values()
+            self._geometry = (
+                tensor._nested_tensor_size(),
+                tensor._nested_tensor_strides(),
+                tensor._nested_tensor_storage_offsets(),
+            )
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["values"], self._geometry
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], geometry: Any, *_: Any) -> Any:
+        return torch._nested_view_from_buffer(inner["values"], *geometry)
+
+    def size(self) -> torch.Size:
+        return self.values.size()
+
+    def stride(self) -> tuple[int, ...]:
+        return self.values.stride()
+
+
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Forward-mode autograd has tangents with no memory behind them."""
     return tensor._is_zerotensor()

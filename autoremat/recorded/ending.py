@@ -35,6 +35,8 @@ class Ending:
     until_return: frozenset[int]
     """Held to the end of the forward pass, by the tape or by autocast's cache of weights."""
     casts: frozenset[int]
+    withheld: frozenset[int]
+    """Held by what the caller's pack hook returned, until autograd lets go of that."""
     upcast: frozenset[int]
     """Returned in half precision, to a caller that will replace them with copies in fp32."""
     trains: tuple[bool, ...]
@@ -143,7 +145,10 @@ class Remains:
 
     def ending(self, tape: Tape, run: Pass) -> Ending:
         fixed = {slot.index for slot in tape.fixed if not slot.external}
-        escaped = self.storages.keys() - self.casts
+        behind = {id(storage) for hooked in run.hooked for storage in hooked.withheld()}
+        withheld = {self._indices[key] for key in behind if key in self._indices}
+        withheld -= {index for tensor in self.returned for index in self._slots_of(tensor)}
+        escaped = self.storages.keys() - self.casts - withheld
         loose = frozenset(i for i in escaped - self.tensors.keys() if not tape.slots[i].unique)
         return Ending(
             saved=tuple(
@@ -153,6 +158,7 @@ class Remains:
             loose=loose,
             until_return=frozenset(fixed | self.casts | run.unpacked),
             casts=self.casts,
+            withheld=frozenset(withheld),
             upcast=self.upcast,
             trains=tuple(slot.trains for slot in tape.slots if slot.external),
             freed=tuple(map(frees_gradient, self.hooked)),

@@ -77,7 +77,9 @@ class Lowering:
         for work in self.survey.works:
             self.work_of[len(ops)] = work
             ops.append(self._backward(work, held.get(work, ()), eager))
-        ops.append(self._hold(False, held.get(None, ())))
+        read = {value for work in self.survey.works for value in work.reads}
+        unread = [index for index in ending.withheld if slots[index] not in read]
+        ops.append(self._hold(False, [*held.get(None, ()), *unread]))
 
         results = self._slots(ending.results | ending.loose if eager else ending.results)
         gradients = [self._ids[value] for value in self.survey.results if value in self._ids]

@@ -41,6 +41,8 @@ class Meter(Recorder, InsideMode):
             return self.follow(func, args, kwargs)
         if storages.has_subclass(types):
             return NotImplemented
+        if storages.takes_nested(args):
+            return self.follow_nested(func, args, kwargs)
         if (traits := traits_of(func)).decomposed:
             with self:
                 return func.decompose(*args, **kwargs)

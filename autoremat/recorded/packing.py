@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from autoremat import _torch
-from autoremat.capture.ir import Layout, leaves
+from autoremat.capture.ir import Layout
 from autoremat.recorded import storages
 from autoremat.recorded.handles import Handle
+from autoremat.recorded.inputs import contents, tensors_in
 from autoremat.recorded.storages import Witness
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Wrapped:
     """A tensor subclass, with something else in place of each of its inner tensors."""
 
@@ -46,7 +47,7 @@ class Wrapped:
         return cls(type(tensor), context, tensor.size(), tensor.stride(), parts, whole, witness)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hooked:
     """What the caller's pack hook returned, with handles in place of its tensors."""
 
@@ -64,9 +65,12 @@ class Hooked:
         unpack: Callable[[Any], Tensor],
         take: Callable[[Tensor], Any],
     ) -> Hooked:
-        own, tensors = storages.behind(tensor), (x for x in leaves(packed) if isinstance(x, Tensor))
-        allocates = all(own.isdisjoint(storages.behind(x)) for x in tensors)
+        allocates = storages.behind(tensor).isdisjoint(_storages_in(packed))
         return cls(_emptied(packed, tensor.device, take), unpack, template(tensor), allocates)
+
+    def withheld(self) -> set[torch.UntypedStorage]:
+        """What the caller's own lists and objects hold now, which no plan can drop."""
+        return _storages_in(self.packed)
 
 
 Packed = Handle | Wrapped | Hooked
@@ -113,6 +117,13 @@ def callers_hooks() -> _torch.Hooks | None:
     hooks = _torch.innermost_hooks()
     owner = getattr(hooks and hooks[0], "__module__", None) or ""
     return None if owner.startswith(("torch.utils.checkpoint", "autoremat.")) else hooks
+
+
+def _storages_in(packed: Any) -> set[torch.UntypedStorage]:
+    """Those in containers, and in the attributes of an object."""
+    objects = (x for x in contents(packed) if not isinstance(x, Handle | Tensor))
+    attributes = [getattr(x, "__dict__", None) for x in objects]
+    return set().union(*map(storages.behind, tensors_in((packed, attributes))))
 
 
 def _emptied(packed: Any, device: torch.device, take: Callable[[Tensor], Any]) -> Any:

@@ -59,6 +59,7 @@ class Pass:
         """Answers for the handles while the backward pass is surveyed."""
         self.checkpoints: list[Span] = []
         self.units: list[sharding.Unit] = []
+        self.hooked: weakref.WeakSet[Hooked] = weakref.WeakSet()
         self.clears_casts = False
         self._stats, self._untaped = stats, untaped
         self._handles: list[weakref.ref[Handle]] = []
@@ -206,10 +207,13 @@ class Pass:
         hooked = Hooked.of(tensor, packed, unpack, self._take)
         for handle in packing.handles_in(hooked):
             handle.witness.ignore_changes()  # as autograd does under anyone's hooks
+        self.hooked.add(hooked)
         return hooked
 
     def _take(self, tensor: Tensor) -> Handle | Wrapped:
         weight = _is_weight(tensor)
+        if type(tensor) is Tensor and tensor.is_nested:
+            return Wrapped.of(_torch.StridedNested(tensor), self._take)
         if type(tensor) is Tensor or not _torch.is_wrapper(tensor):
             return self._handle(tensor, weight)
         take = functools.partial(self._handle, weight=True) if weight else self._take

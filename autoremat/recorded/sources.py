@@ -35,6 +35,7 @@ class Sources:
     def of(cls, tape: Tape, handles: Sequence[Handle | None], ending: Ending) -> Sources:
         entries, slots = tape.entries, tape.slots
         barred = {i for i, entry in enumerate(entries) if _is_fixed(entry)}
+        barred.update(slots[index].maker for index in ending.withheld)
         replayed, _ = _trace_back(entries, slots, ending.saved, barred)
         saved = {handle.ref.value for handle in handles if handle and handle.ref}
         for span in ending.checkpoints:  # PyTorch would read these again, and copy none

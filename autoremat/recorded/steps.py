@@ -192,9 +192,13 @@ class Step:
         return Program(frozenset(needed), ordered, stage_of)
 
     def _holdable(self, tensors: Sequence[int]) -> list[int]:
-        """The slots among a problem's tensors, except the pins, which handles hold."""
+        """The slots among a problem's tensors, except those that autograd's packed objects hold."""
         slots = (self._slots[tensor] for tensor in tensors if tensor < len(self._slots))
-        return [slot for slot in slots if slot not in self.sources.pins]
+        return [
+            slot
+            for slot in slots
+            if slot not in self.sources.pins and slot not in self.ending.withheld
+        ]
 
 
 @dataclass(frozen=True)

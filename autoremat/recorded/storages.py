@@ -42,6 +42,11 @@ def has_subclass(types: Sequence[type[Tensor]]) -> bool:
     return any(x.__torch_dispatch__ is not _NO_OVERRIDE and x is not FakeTensor for x in types)
 
 
+def takes_nested(args: Sequence[Any]) -> bool:
+    """Whether one of the leading operands is a nested tensor of the strided layout."""
+    return any(type(x) is Tensor and x.is_nested for x in args[:2])
+
+
 def parts(tensor: Tensor) -> list[Tensor]:
     """The dense tensors that hold the data of a sparse or nested one."""
     if tensor.layout is torch.sparse_coo:

@@ -66,7 +66,7 @@ class Survey:
         """The names of the nodes that were estimated."""
         self.leaves: dict[Value, int] = {}
         """For each result that goes to a `.grad`, the identity of its leaf."""
-        self.nodes, self._number = nodes, sys.maxsize
+        self._tape, self.nodes, self._number = tape, nodes, sys.maxsize
         self._usages, self._setting, self._lean = usages, setting, lean
         self._entries: dict[int, list[Entry]] = defaultdict(list)
         for entry in tape.entries:
@@ -123,8 +123,10 @@ class Survey:
         if opened and not self._work.handles:
             self._before_unpacking = self._meter.alive(self._first_call)
         self._work.handles += opened
-        if type(packed) is packing.Hooked and packed.allocates:
-            return packing.fake(packed.template)
+        if type(packed) is packing.Hooked:
+            self._work.reads += self._tape.slots_of(packed.withheld())
+            if packed.allocates:
+                return packing.fake(packed.template)
         with _torch.without_mode(self._meter):
             if type(packed) is packing.Hooked:
                 return packing.fake(packed.template)
@@ -176,7 +178,7 @@ class Survey:
         work = self._work
         with _torch.without_mode(self._meter):
             formula = self.foreign.formula(node, work)
-        if formula is not None:
+        if formula is not None and not _has_stand_in(node, gradients):
             try:
                 found = _call(formula, node, gradients)
             except Exception as error:  # fake tensors cannot be sparse, or be sized by their data
@@ -190,7 +192,7 @@ class Survey:
     def _estimated(self, node: Node, gradients: Gradients) -> Gradients:
         work, self._before_unpacking = self._work, None
         self.results += self.foreign.estimate(node, work)
-        found = [edge[0] and _expected(*edge) for edge in node.next_functions]
+        found = [edge[0] and self._likely(edge, gradients) for edge in node.next_functions]
         work.kind = self.kind_of(node)
         made_bytes = sum(value.nbytes for value in self._meter.values(found))
         if usage := self._usages.get(work.kind):
@@ -203,6 +205,16 @@ class Survey:
             peak_bytes = made_bytes + self.foreign.guessed_bytes(node, max(sizes, default=0))
         work.guessed_bytes = 0 if self._lean else max(0, peak_bytes - made_bytes)
         return found
+
+    def _likely(self, edge: tuple[Node, int], gradients: Gradients) -> Tensor:
+        """A nested gradient's size is not told, so it is that of what its node's forward made."""
+        wanted = _torch.expected_gradient(*edge)
+        if not wanted.is_nested_tensor:
+            return _expected(*edge)
+        made = [slot.nbytes for entry in self.foreign.entries_of(edge[0]) for slot in entry.makes]
+        sizes = made or [value.nbytes for value in self._meter.values(gradients)]
+        count = max(sizes, default=0) // wanted.dtype.itemsize
+        return torch.empty(count, dtype=wanted.dtype, device=wanted.device)
 
     def _deliver(self, module: str, edges: Sequence[tuple[Node, int]], made: Gradients) -> None:
         """Add gradients to what their nodes have so far, as the engine's input buffers do."""
@@ -217,7 +229,7 @@ class Survey:
             buffer[position] = None
             in_place = self._is_alone(old, [new, *made]) and _is_packed(old)
             with self._working("gradient sum", module, [old, new]) as total:
-                total.append(old.add_(new) if in_place else old + new)
+                total.append(_sum(old, new, in_place))
             buffer[position] = total.pop()
 
     def _leave(self, node: Node, gradients: Gradients) -> None:
@@ -287,6 +299,19 @@ def _call(formula: Any, node: Node, gradients: Gradients) -> Gradients:
     pairs = zip(leaves(formula(*zeros)), node.needs_input_grad, strict=False)
     needed = iter([gradient for gradient, is_needed in pairs if is_needed])
     return [None if child is None else next(needed) for child, _ in node.next_functions]
+
+
+def _has_stand_in(node: Node, gradients: Gradients) -> bool:
+    """Whether a flat tensor stands for a nested gradient, which no formula can work on."""
+    dense = (at for at, x in enumerate(gradients) if x is not None and not x.is_nested)
+    return any(_torch.expected_gradient(node, at).is_nested_tensor for at in dense)
+
+
+def _sum(old: Tensor, new: Tensor, in_place: bool) -> Tensor:
+    """An estimated gradient is dense, and so may not go with a jagged or a distributed one."""
+    if type(old) is not type(new) or old.shape != new.shape:
+        return packing.fake(packing.template(new if _torch.is_wrapper(new) else old))
+    return old.add_(new) if in_place else old + new
 
 
 def _fake_for(handle: Handle) -> Tensor:

@@ -72,6 +72,8 @@ class Tape(Recorder, InsideMode):
             return self.follow(func, args, kwargs)
         if types and storages.has_subclass(types):
             return NotImplemented
+        if storages.takes_nested(args):
+            return self.follow_nested(func, args, kwargs)
         if (traits := traits_of(func)).silent:
             return self._view(func, traits, args, kwargs)
         operands = _Operands(self)
@@ -108,6 +110,10 @@ class Tape(Recorder, InsideMode):
         if slot.exposed or slot.unique:
             self.fixed[slot] = tensor.untyped_storage()
         return Ref(slot, Layout.of(tensor))
+
+    def slots_of(self, candidates: Iterable[UntypedStorage]) -> list[Slot]:
+        """The current versions of those storages that the pass has made."""
+        return [slot for slot in map(self._version, candidates) if slot and not slot.external]
 
     def live(self) -> Iterator[tuple[Slot, UntypedStorage]]:
         """The storages that exist now, each with its current version."""

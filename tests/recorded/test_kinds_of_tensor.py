@@ -1,6 +1,7 @@
 """Subclasses, higher-order operators and the caller's saved-tensor hooks save memory too."""
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -67,6 +68,20 @@ def test_jagged_batches():
     assert peak(model, jagged(5, 6, 900)) <= autoremat.get_plan(model).budget_bytes
 
 
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_attention_on_a_jagged_batch():
+    """A CPU computes it on nested tensors of the strided layout."""
+
+    def attend(block, x):
+        heads = x.unflatten(-1, (2, -1)).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        return block(mixed.transpose(1, 2).flatten(2))
+
+    model = Net(attend, lambda x: x.values(), depth=5)
+    assert share_of_eager(model, "min", jagged(200, 400, 600, 800), steps=2) < 0.9
+
+
 def test_an_edit_of_a_saved_subclass_is_an_error_as_in_eager():
     def edited(block, x):
         y = block(x)
@@ -81,8 +96,9 @@ def test_an_edit_of_a_saved_subclass_is_an_error_as_in_eager():
 
 def attention(block, x):
     heads = x.view(16, -1, 2, WIDTH // 2).transpose(1, 2)
+    bias = block[0].bias
     with warnings.catch_warnings(action="ignore"):  # it asks for torch.compile
-        mixed = flex.flex_attention(heads, heads, heads, lambda s, b, h, q, k: s - (q - k).abs())
+        mixed = flex.flex_attention(heads, heads, heads, lambda s, b, h, q, k: s + bias[k])
     return block(mixed.transpose(1, 2).reshape(x.shape))
 
 
@@ -133,6 +149,7 @@ def test_a_compiled_function_runs_as_written_under_the_tape(fullgraph):
 HOOKS = {
     "offloading": (lambda x: x.detach().cpu().numpy().copy(), torch.tensor),
     "lossy": (lambda x: (x.dtype, x.detach().bfloat16()), lambda pair: pair[1].to(pair[0])),
+    "own object": (lambda x: SimpleNamespace(held=x.detach()), lambda box: box.held),
     "identity": (torch.Tensor.detach, lambda x: x),
 }
 
@@ -144,6 +161,7 @@ HOOKS = {
         ("offloading", nn.Module.__call__, 1),
         ("offloading", checkpointed, 1),
         ("lossy", nn.Module.__call__, 0.6),
+        ("own object", nn.Module.__call__, 1),
         ("identity", nn.Module.__call__, 0.4),
     ],
 )
@@ -158,5 +176,8 @@ def test_the_callers_hooks_see_what_they_see_in_eager(name, run, most):
             loss = model(x)
         loss.backward()
 
-    assert share_of_eager(Net(run), "min", rows(), step=step) <= most
+    model = Net(run)
+    assert share_of_eager(model, "min", rows(), step=step) <= most
+    plan = autoremat.get_plan(model)
+    assert plan.peak_bytes <= 1.02 * most * plan.baseline_peak_bytes
     assert seen[1:] == seen[:1] * 3
