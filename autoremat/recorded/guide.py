@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autoremat._torch import OpOverload
-from autoremat.cost.kernel import Kernel
 from autoremat.recorded.entries import Entry, Slot, Token
 from autoremat.recorded.inputs import Inputs
+from autoremat.recorded.meter import allocation_bytes
 from autoremat.recorded.origin import Origins
 from autoremat.recorded.steps import MOST_GROWTH_AT_THE_FLOOR, Fit
 from autoremat.recorded.storages import result_bytes
@@ -77,8 +77,10 @@ class Guide:
         position = len(self._tokens) - 1
         need_bytes = fit.needs_bytes[position]
         if self._resized and position in fit.step.unscalable:
-            measured_bytes = _measured_bytes(entry, fit, room_bytes - tape.live_bytes)
-            need_bytes = measured_bytes or room_bytes
+            measured_bytes = allocation_bytes(
+                entry.call, fit.step.costs, room_bytes - tape.live_bytes
+            )
+            need_bytes = fit.step.standing_bytes + (measured_bytes or room_bytes)
         elif self._resized:
             operands = [s.nbytes / (_size(fit, s) or 1) for s in entry.reads]
             bound = max([self._growth, *operands]) ** 2  # as for an outer product
@@ -93,14 +95,6 @@ class Guide:
 
 def _size(fit: Fit, slot: Slot) -> int:
     return fit.sizes[slot.index] if slot.index < len(fit.sizes) else slot.nbytes
-
-
-def _measured_bytes(entry: Entry, fit: Fit, free_bytes: int) -> int | None:
-    """A call that has not run has no results yet, so its measured workspace includes them."""
-    kernel, costs = Kernel.of(entry.call), fit.step.costs
-    costs.measure([kernel], free_bytes, timed=False)
-    known = costs.knows(kernel) and not costs[kernel].guessed
-    return fit.step.standing_bytes + costs[kernel].workspace_bytes if known else None
 
 
 def _result_growth(entry: Entry, known_bytes: int) -> float | None:

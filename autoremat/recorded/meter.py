@@ -12,6 +12,8 @@ from torch import Tensor
 from autoremat._higher_order import HigherOrderOperator, InsideMode, is_faking
 from autoremat.capture.ir import Call, Value
 from autoremat.capture.recorder import Recorder
+from autoremat.cost.costs import Costs
+from autoremat.cost.kernel import Kernel
 from autoremat.recorded import storages
 from autoremat.recorded.entries import CONSTANTS
 from autoremat.recorded.traits import traits_of
@@ -24,6 +26,17 @@ Levels = list[tuple[Call, int]]
 # Under a dispatch mode some formulas call these on a new tensor, where they would write into it.
 _REALLY_IN_PLACE = {aten.scatter_add, aten.scatter, aten.index_add, aten.index_put, aten.put}
 _ZEROS = {aten.zeros, aten.new_zeros, aten.zeros_like}
+
+
+def allocation_bytes(call: Call, costs: Costs, free_bytes: float) -> int | None:
+    """What a call is about to allocate, found by running it on made-up data within `free_bytes`.
+
+    It has no results yet, so its measured workspace includes them.
+    """
+    kernel = Kernel.of(call)
+    costs.measure([kernel], free_bytes, timed=False)
+    known = costs.knows(kernel) and not costs[kernel].guessed
+    return costs[kernel].workspace_bytes if known else None
 
 
 class Meter(Recorder, InsideMode):

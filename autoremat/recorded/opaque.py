@@ -8,6 +8,7 @@ with what was measured.
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -16,11 +17,14 @@ from typing import Any, NamedTuple
 import torch
 
 from autoremat import _torch
-from autoremat.capture.ir import Value
+from autoremat.capture.ir import Call, Value, map_operands
+from autoremat.cost.costs import Costs
+from autoremat.cost.kernel import Kernel
 from autoremat.recorded import storages
 from autoremat.recorded.entries import Entry
-from autoremat.recorded.meter import Levels, Meter
+from autoremat.recorded.meter import Levels, Meter, allocation_bytes
 from autoremat.recorded.roots import Node
+from autoremat.recorded.traits import traits_of
 
 _MOST_USAGES = 128
 
@@ -32,10 +36,12 @@ class Usage:
     levels: Levels = field(default_factory=list)
     unmet_bytes: int = 0
     """What it would have reached, if it was stopped."""
+    reached_bytes: int = 0
+    """Its peak with the kernels' workspace, which the `levels` leave out."""
 
     @property
     def peak_bytes(self) -> int:
-        return max([self.unmet_bytes, *(level for _, level in self.levels)])
+        return max([self.unmet_bytes, self.reached_bytes, *(level for _, level in self.levels)])
 
 
 class Kind(NamedTuple):
@@ -87,10 +93,13 @@ class Watch(Meter):
     Before that exceeds `allowed_bytes`, `make_room(needed_bytes)` gives the new limit, if any.
     """
 
-    def __init__(self, allowed_bytes: int, make_room: Callable[[int], int | None]) -> None:
+    def __init__(
+        self, costs: Costs, allowed_bytes: int, make_room: Callable[[int], int | None]
+    ) -> None:
         super().__init__(fake=False)
         self.allowed_bytes: int | None = allowed_bytes
-        self._make_room = make_room
+        self._costs, self._make_room = costs, make_room
+        self.reached_bytes = 0
         self._live_bytes = 0
 
     @classmethod
@@ -108,12 +117,24 @@ class Watch(Meter):
         self._live_bytes -= 0 if value.external else value.nbytes
 
     def _result(self, func: _torch.OpOverload, args: Any, kwargs: Any) -> Any:
-        if self.allowed_bytes is not None:
-            self._bury()
-            needed_bytes = self._live_bytes + (storages.result_bytes(func, args, kwargs) or 0)
-            if needed_bytes > self.allowed_bytes:
-                self.allowed_bytes = self._make_room(needed_bytes)
+        self._bury()
+        needed_bytes = self._live_bytes + self._allocation_bytes(func, args, kwargs)
+        self.reached_bytes = max(self.reached_bytes, needed_bytes)
+        if self.allowed_bytes is not None and needed_bytes > self.allowed_bytes:
+            self.allowed_bytes = self._make_room(needed_bytes)
         return func(*args, **kwargs)
+
+    def _allocation_bytes(self, func: _torch.OpOverload, args: Any, kwargs: Any) -> int:
+        result_bytes = storages.result_bytes(func, args, kwargs) or 0
+        if func.namespace != "aten" or traits_of(func).effects:
+            return result_bytes
+        operands, options = map_operands(self._operand, (args, kwargs))
+        call = Call(func, operands, options, ())
+        if not call.refs or Kernel.of(call).is_simple:
+            return result_bytes
+        limit_bytes = math.inf if self.allowed_bytes is None else self.allowed_bytes
+        free_bytes = limit_bytes - self._live_bytes - result_bytes
+        return allocation_bytes(call, self._costs, free_bytes) or result_bytes
 
 
 def watch(node: Node, begin: Callable[[], Watch | None], end: Callable[[Usage], None]) -> None:
@@ -131,7 +152,7 @@ def watch(node: Node, begin: Callable[[], Watch | None], end: Callable[[Usage], 
     def after(*_: Any) -> None:
         if not torch.compiler.is_compiling() and running and (mode := running.pop()()):
             mode.__exit__()
-            end(Usage(mode.levels(0)))
+            end(Usage(mode.levels(0), reached_bytes=mode.reached_bytes))
 
     node.register_prehook(before)
     node.register_hook(after)

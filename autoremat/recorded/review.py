@@ -179,7 +179,7 @@ class Review:
         usage = self._recording.usages.get(each.kind)  # of a like node, earlier in this pass
         if usage is not None and usage.peak_bytes <= free_bytes():
             return None
-        return Watch(free_bytes(), make_room)
+        return Watch(self._fit.step.costs, free_bytes(), make_room)
 
     def _measured(self, each: Unmeasured, usage: Usage) -> None:
         fit, session = self._fit, self._session
