@@ -194,7 +194,7 @@ class Site:
         self._is_open, attributes = False, vars(self.owner)
         for name in self.method, _modules.CALL_OVERRIDE:
             while self._stands_in(own := attributes.get(name)):
-                attributes[name] = own.replaced  # type: ignore[union-attr]
+                attributes[name] = own.replaced
                 if attributes[name] is None:
                     del attributes[name]
 
