@@ -135,7 +135,7 @@ class _DeferredWork(torch.autograd.Function):
         if state is not None and not _autograd.retains_graph():
             ctx.state = None  # or a loss kept for the log would keep the weights of its step
             for room in state.term.rooms:
-                _torch.after_backward(lambda _, room=room: room.close())  # type: ignore[misc]
+                room.close()
         if seed is None:
             return (None,) * (3 + ctx.edge_count)
         if state is None:

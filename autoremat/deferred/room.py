@@ -37,7 +37,7 @@ class Room:
     def __init__(self, deferral: Deferral, heads: Iterable[Head] = ()) -> None:
         self.deferral, self.session = deferral, deferral.session
         self.heads = list(heads)
-        self.training, self.open = torch.is_grad_enabled(), True
+        self.training = torch.is_grad_enabled()
         self.hooks = _torch.innermost_hooks()
         """Those around the model's call."""
         self.peak_bytes = self.unplanned_bytes = 0
@@ -49,6 +49,7 @@ class Room:
         self._plan: Plan | None = None
         self._reserve = NO_RESERVE
         self._standing_bytes = 0
+        self._closed_in: int | None = None
         self._inside = running_pass()
         self._body: weakref.ref[Any] | None = None
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -66,8 +67,13 @@ class Room:
         if not self.training:
             self.close()
 
+    @property
+    def open(self) -> bool:
+        return self._closed_in is None or self._closed_in == _torch.graph_task_id() >= 0
+
     def close(self) -> None:
-        self.open, self._inside = False, None
+        """The step is over, or will be when the running backward pass ends."""
+        self._closed_in, self._inside = _torch.graph_task_id(), None
         if not self.training:
             self.deferral.unread(self)
 
