@@ -36,18 +36,34 @@ _CHANGE_THE_OBJECT = {
     "__delete__", "__set__", "as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_",
     "set_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_",
 }  # fmt: skip
+_COPYING_FORMS: dict[str, Any] = {
+    **dict.fromkeys(("add_", "__iadd__"), Tensor.add),
+    **dict.fromkeys(("sub_", "__isub__"), Tensor.sub),
+    **dict.fromkeys(("mul_", "__imul__"), Tensor.mul),
+    **dict.fromkeys(("div_", "__idiv__", "__itruediv__"), Tensor.div),
+    "masked_fill_": Tensor.masked_fill,
+}
 _BACKWARDS = Tensor.backward, torch.autograd.backward
 _ON_GRADIENTS = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad, *_BACKWARDS}
 
 
-def computed_property(func: Any) -> Function | None:
-    """For the getter of a property such as `T`, the method calls that it stands for."""
+def spelled_out(func: Any) -> Function | None:
+    """The method calls behind a property such as `T`, or behind views of several tensors."""
+    if func is torch.broadcast_tensors:
+        return lambda *xs: tuple(
+            x.expand(torch.broadcast_shapes(*(y.shape for y in xs))) for x in xs
+        )
     return _COMPUTED_PROPERTIES.get(func.__self__.__name__) if _is_getter(func) else None
+
+
+def copying_form(func: Function) -> Function | None:
+    """For an edit in place that is linear in the tensor, the function that returns a new one."""
+    return _COPYING_FORMS.get(_name(func))
 
 
 def reads_no_data(func: Function, args: Any, kwargs: Any) -> bool:
     if _is_getter(func):
-        return computed_property(func) is None
+        return spelled_out(func) is None
     return _name(func) in _DESCRIPTIONS or (func is Tensor.type and len(args) + len(kwargs) == 1)
 
 

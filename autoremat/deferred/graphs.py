@@ -12,11 +12,12 @@ from torch import Tensor, fx
 from autoremat import _subclass, _torch
 from autoremat.deferred.deferral import Deferral
 from autoremat.deferred.heads import Head, reserve_for
+from autoremat.deferred.memory import NotDeferrable, describing, is_hollow, term_of
 from autoremat.deferred.node import attached
 from autoremat.deferred.outcome import fake_mode
 from autoremat.deferred.room import Room
 from autoremat.deferred.split import OUT_OF_PLACE, Split, example, function_of, split
-from autoremat.deferred.tensor import NotDeferrable, defer_head, describing, is_hollow, term_of
+from autoremat.deferred.tensor import defer_head
 from autoremat.options import Options
 from autoremat.plan import Plan
 from autoremat.reserve import NO_RESERVE, Reserve, reserving
@@ -170,7 +171,7 @@ def _described(node: fx.Node, values: dict[fx.Node, Any], room: Room | None) -> 
         if result is None:
             raise NotDeferrable
         return result
-    if node.op == "call_method":
+    if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return OUT_OF_PLACE.get(node.target, node.target)(*args, **kwargs)
 

@@ -51,7 +51,7 @@ class Room:
         self._standing_bytes = 0
         self._closed_in: int | None = None
         self._inside = running_pass()
-        self._body: weakref.ref[Any] | None = None
+        self._body: Callable[[], Any] = lambda: None
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._weights: weakref.WeakSet[Leaf] = weakref.WeakSet()
         self._lasting: dict[Hashable, int] = {}
@@ -60,7 +60,7 @@ class Room:
         """The model's forward pass has ended. `body` keeps what its backward pass needs."""
         self._plan, self._reserve, self._inside = plan, reserve, None
         self._standing_bytes = plan.problem.reserved_bytes - reserve.lasting_bytes
-        self._body = body and weakref.ref(body)
+        self._body = weakref.ref(body)
         self.deferral.lasting_bytes = self.lasting_bytes
         self.hold(outputs)
         self._require(self.peak_bytes, "The model's work on its logits")
@@ -120,7 +120,7 @@ class Room:
             return own_bytes
         if self.training and not self.open:
             return own_bytes + self._plan.trainable_bytes
-        body = self._body and self._body()
+        body = self._body()
         return own_bytes + self._standing_bytes + (body.held_bytes() if body else 0)
 
     def free_bytes(self) -> int:
@@ -133,7 +133,7 @@ class Room:
 
     def shed(self) -> None:
         """Make the model's step drop what it can compute again."""
-        if self.open and (body := self._inside or (self._body and self._body())):
+        if self.open and (body := self._inside or self._body()):
             body.shed()
 
     def used(self, work_bytes: int) -> None:
@@ -154,7 +154,7 @@ class Room:
         self.deferral.lasting_bytes = self.lasting_bytes
 
     def _make_lasting_room(self, more_bytes: int, nbytes: int) -> None:
-        if (body := self._body and self._body()) is None:
+        if (body := self._body()) is None:
             return
         try:
             body.reserve_more(more_bytes)

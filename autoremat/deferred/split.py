@@ -61,7 +61,7 @@ def split(module: fx.GraphModule, inputs: Any) -> Split | None:
     graph = module.graph
     placeholders = {x: index for index, x in enumerate(graph.find_nodes(op="placeholder"))}
     weights = {x for x, index in placeholders.items() if isinstance(inputs[index], nn.Parameter)}
-    results = tuple(graph.output_node().args[0])  # type: ignore[arg-type]
+    results: tuple[Any, ...] = tuple(graph.output_node().args[0])  # type: ignore[arg-type]
     products = [node for node in graph.nodes if _is_wide_product(node, weights)]
     heads = [x for x in products if _returns_wide(x, results, weights)]
     largest = max(map(_numel, heads), default=0)  # an adapter widens its rank too, far less

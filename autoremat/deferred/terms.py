@@ -118,14 +118,23 @@ class Term:
     """Whether its tensor has values."""
     tensor: weakref.ref[Tensor] | None = field(default=None, repr=False)
     """The deferred tensor, for as long as the caller holds it."""
+    version: int = 0
+    """That of the tensor, until it is edited in place."""
+    parts: tuple[Term, ...] = ()
+    """Views that were edited into it, from which later work goes on without passing through it."""
 
     @property
     def operands(self) -> list[Term | Leaf]:
         return [x for x in atoms((self.args, self.kwargs)) if isinstance(x, Term | Leaf)]
 
     def unedited_tensor(self) -> Tensor | None:
-        tensor = self.tensor and self.tensor()
-        return tensor if tensor is not None and _version(tensor) == 0 else None
+        tensor = None if self.tensor is None else self.tensor()
+        return tensor if tensor is not None and _version(tensor) == self.version else None
+
+    def observe(self) -> None:
+        self.observed = True
+        for part in self.parts:
+            part.observe()
 
 
 def nbytes(layout: Layout) -> int:

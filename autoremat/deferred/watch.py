@@ -16,9 +16,10 @@ from autoremat import _subclass, _torch
 from autoremat.deferred import functions
 from autoremat.deferred.deferral import Deferral
 from autoremat.deferred.heads import PRODUCTS, Head, is_worth_deferring, must_be_head, reserve_for
+from autoremat.deferred.memory import is_hollow, term_of
 from autoremat.deferred.node import sources
 from autoremat.deferred.room import Room
-from autoremat.deferred.tensor import Deferred, defer_head, is_hollow, term_of
+from autoremat.deferred.tensor import Deferred, defer_head
 from autoremat.deferred.terms import Leaf
 from autoremat.intercept import intercepted
 from autoremat.plan import Plan
@@ -55,7 +56,7 @@ class _Watch(TorchFunctionMode):
         return max(width, self._latest[1])
 
     def _deferred(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
-        hidden, weight, room = *args[:2], self.room
+        hidden, weight, room = args[0], args[1], self.room
         if not (isinstance(hidden, Tensor) and isinstance(weight, Tensor) and weight.dim() == 2):
             return None
         classes, width = weight.shape if func is _subclass.linear else reversed(weight.shape)

@@ -71,11 +71,24 @@ def read_before_the_loss(model, ids):
     return lowest, seen
 
 
+def tempered_in_place(model, ids):
+    logits = model(ids)[:, :-1]
+    logits /= 0.7
+    logits.sub_(logits.amax(-1, keepdim=True).detach())
+    cross_entropy(logits, ids[:, 1:]).backward()
+
+
+def policy(model, ids):
+    actions = torch.distributions.Categorical(logits=model(ids))
+    (actions.log_prob(ids).mean() + 0.01 * actions.entropy().mean()).backward()
+
+
 @pytest.mark.parametrize(
     "step",
     [
         *(own_loss, callers_loss, preferences, metrics),
         *(added_loss, chosen_rows, row_by_row, read_before_the_loss),
+        *(tempered_in_place, policy),
     ],
 )
 def test_logits_are_never_whole(step, capture):

@@ -64,6 +64,21 @@ def edited(loss, logits):
     return logits.detach()
 
 
+def edited_twice(loss, logits):
+    first, last, seen = logits[:, :80], logits[:, 40:], []
+    first.mul_(2)
+    last.masked_fill_(torch.arange(CLASSES) % 2 > 0, 1.0)
+    total = loss + last.square().mean() + first.tanh().mean()
+    logits.register_hook(seen.append)
+    total.backward()
+    return first.detach().numpy().sum().item(), logits.detach(), seen
+
+
+def edited_then_filled(loss, logits):
+    logits[:, 1:].div_(0.5).add_(1)
+    Doubled.apply(logits).square().mean().backward()
+
+
 def twice(loss, logits):
     total = loss + logits.logsumexp(-1).mean()
     total.backward(retain_graph=True)
@@ -99,7 +114,10 @@ USES = {
     "across rows": lambda _, logits: logits.softmax(1).amax(-1).mean().backward(),
 } | {
     use.__name__: use
-    for use in (hook, retained, hook_on_a_result, edited, twice, named_input, made_a_leaf)
+    for use in (
+        *(hook, retained, hook_on_a_result, twice, named_input, made_a_leaf),
+        *(edited, edited_twice, edited_then_filled),
+    )
 }
 
 
