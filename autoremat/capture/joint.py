@@ -51,6 +51,12 @@ class Joint:
         step, rearranged = (replace(each, outputs=()) for each in (self.step, self.rearranged))
         return replace(self, step=step, rearranged=rearranged)
 
+    def letting_go(self, positions: Collection[int]) -> Joint:
+        """For a caller who drops these outputs before the backward pass."""
+        unheld = frozenset(positions)
+        step, rearranged = (replace(x, unheld=unheld) for x in (self.step, self.rearranged))
+        return replace(self, step=step, rearranged=rearranged) if unheld else self
+
     def releasing(self, indices: Collection[int]) -> Joint:
         """For a caller whose hooks free the gradients of these inputs."""
         if not (released := frozenset(indices).intersection(self.step.gradients)):

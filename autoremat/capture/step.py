@@ -46,6 +46,8 @@ class Step:
     """By index into `inputs`."""
     released: frozenset[int] = frozenset()
     """The inputs whose gradients a hook frees as soon as it gets them."""
+    unheld: frozenset[int] = frozenset()
+    """The outputs that the caller lets go of before backward, as `model(...).loss` does a cache."""
     bystanders: tuple[int, ...] = ()
     """Differentiable outputs from which no gradient is expected, such as logits beside a loss."""
     constants: Mapping[Value, Tensor] = field(default_factory=dict)
@@ -61,6 +63,13 @@ class Step:
         """The storages that outlive the step."""
         refs = [x for x in (*self.outputs, *self.gradients.values()) if type(x) is Ref]
         return list(dict.fromkeys(ref.value for ref in refs if not ref.value.external))
+
+    @property
+    def let_go(self) -> list[Value]:
+        """The results that nobody outside the step holds once its forward pass has ended."""
+        held = [x for at, x in enumerate(self.outputs) if at not in self.unheld]
+        lasting = set(replace(self, outputs=tuple(held)).results)
+        return [value for value in self.results if value not in lasting]
 
     @property
     def device(self) -> torch.device:

@@ -154,11 +154,16 @@ class Lowering:
         spared = {call.makes[0] for call in self.step.calls if call.func is INCOMING}
         oversized, released = self._surplus({}), releases(self.step)
         freed = set[Value]().union(*released.values())
+        let_go, forward = self.step.let_go, [call for call in self.step.calls if call.forward]
+        returning = forward[-1] if let_go else None  # they must exist until it has run
+        freed.update(let_go)
         spared |= freed
 
         def op(call: Call, cost: Cost) -> Op:
             targets = (v for v in overwritable(call) if call.writes or v not in oversized)
-            awaited = (v for v in released.get(call, ()) if v not in (*call.reads, *call.makes))
+            due = let_go if call is returning else released.get(call, ())
+            awaited = (v for v in due if v not in (*call.reads, *call.makes))
+            pinned = call is returning or call in self.protection.pinned
             return Op(
                 name=call.func.__name__ if call in self.kernels else call.func.name,
                 module=call.module,
@@ -168,7 +173,7 @@ class Lowering:
                 seconds=cost.seconds,
                 workspace_bytes=cost.workspace_bytes,
                 flops=cost.flops,
-                recomputable=call.forward and call not in self.protection.pinned,
+                recomputable=call.forward and not pinned,
                 overwrites=tuple(ids[value] for value in targets if value not in spared),
                 source=call.source,
             )

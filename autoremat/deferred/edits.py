@@ -32,6 +32,8 @@ def edited(target: Hollow, term: Term, edit: Callable[[], Any]) -> Hollow | None
     ):
         return None
     copy_context().run(_note, edit)
+    for view in views:
+        view.grad_fn  # noqa: B018 - renewed on demand, which would otherwise fill the base
     if target is base:
         term.layout, after = before.layout, term
     else:

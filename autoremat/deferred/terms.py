@@ -146,16 +146,17 @@ def walk(
 ) -> list[Term | Leaf]:
     """The terms and all that they come from, each after its operands."""
     found: dict[Term | Leaf, None] = {}
-
-    def visit(node: Term | Leaf) -> None:
-        if node not in found:
-            for operand in node.operands if isinstance(node, Term) and descends(node) else ():
-                visit(operand)
-            found[node] = None
-
     for term in terms:
-        visit(term)
+        _visit(term, descends, found)
     return list(found)
+
+
+def _visit(node: Term | Leaf, descends: Callable[[Term], bool], found: dict[Any, None]) -> None:
+    """No closure, which by calling itself would hold the leaves until the collector ran."""
+    if node not in found:
+        for operand in node.operands if isinstance(node, Term) and descends(node) else ():
+            _visit(operand, descends, found)
+        found[node] = None
 
 
 def atoms(arguments: Any) -> Iterator[Any]:

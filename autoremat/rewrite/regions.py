@@ -103,7 +103,7 @@ class _Rewriter:
         simulation = simulate(lowering.problem, schedule)
         values = lowering.values
         self.overwritten = {at: values[tensor] for at, tensor in simulation.overwritten.items()}
-        self.results = set(self.step.results)
+        self.results = set(self.step.results).difference(self.step.let_go)
         self.origins = origins(self.step) if exported else {}
         self.joining = joining(self.step, self.origins) if exported else set()
         self.stops = {

@@ -18,7 +18,7 @@ from autoremat.capture.joint import Choose, Joint, trace_joint
 from autoremat.capture.own_errors import contained
 from autoremat.capture.step import EXPECT, Step, needed_for
 from autoremat.cost.lower import Sizes
-from autoremat.errors import Untraceable
+from autoremat.errors import BudgetError, Untraceable
 from autoremat.gradient_hooks import frees_gradient, has_gradient_hook
 from autoremat.options import Options
 from autoremat.plan import Plan
@@ -26,10 +26,12 @@ from autoremat.recorded import Reach, Recorded
 from autoremat.reserve import Reserve, current_reserve, reserving
 from autoremat.rewrite.regions import straight_line
 from autoremat.rewrite.tidy import has_effect
+from autoremat.run.by_products import ByProducts
 from autoremat.run.passes import Pass
 from autoremat.run.programs import Prepared, Programs, Usage
 from autoremat.run.session import Session, Weights
 
+_WORTH_REPLANNING = 0.05  # added time, as a share of the step's
 _NEGLIGIBLE_BYTES = 4 << 10  # a few scalars, for which every plan's margin has room
 
 
@@ -71,6 +73,8 @@ class Graph:
         self._joints = {Usage(self.seeds): joint}
         self._programs: dict[tuple[Usage, bool], Programs] = {}
         self.leaves = [index for index in self.outputs.trainers if inputs[index].is_leaf]
+        self.by_products = ByProducts(self.step, self.outputs)
+        self._is_tight = False
         self.passes = 0
         self.has_rerun = False
         """Whether a backward pass has had to run the whole forward pass again."""
@@ -80,8 +84,8 @@ class Graph:
 
     def start(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Pass]:
         """Runs the forward pass. Returns its outputs, and what it keeps for the backward pass."""
-        sizes, usage = self._sizes(inputs), self._usage(inputs)
-        prepared = self._prepared(inputs, sizes, usage)
+        sizes = self._sizes(inputs)
+        usage, prepared = self._planned(inputs, sizes)
         terms = Terms(self, sizes, usage, current_reserve(), self.session.planner.budget_bytes)
         state = Pass(terms, prepared)
         outputs = state.forward(inputs)
@@ -89,7 +93,7 @@ class Graph:
         return outputs, state
 
     def plan(self, inputs: Sequence[Any]) -> Plan:
-        return self._prepared(inputs, self._sizes(inputs), self._usage(inputs), fastest=True).plan
+        return self._planned(inputs, self._sizes(inputs), fastest=True)[1].plan
 
     def baseline_peak_bytes(self, inputs: Sequence[Any]) -> int:
         """The peak of the unplanned step. Nothing is measured or solved."""
@@ -99,7 +103,8 @@ class Graph:
     def programs(self, usage: Usage, inputs: Sequence[Any], rerun: bool = False) -> Programs:
         """For a `rerun`, their forward pass serves only the backward pass."""
         if (found := self._programs.get((usage, rerun))) is None:
-            joint = self._joint(usage._replace(released=()), inputs).releasing(usage.released)
+            joint = self._joint(Usage(usage.seeds, swapped=usage.swapped), inputs)
+            joint = joint.releasing(usage.released).letting_go(usage.unheld)
             joint = joint.backward_only() if rerun else joint
             found = Programs(joint, self.session, self._options, self._weights)
             self._programs[usage, rerun] = found
@@ -122,6 +127,31 @@ class Graph:
 
     def _sizes(self, inputs: Sequence[Any]) -> Sizes:
         return {symbol: inputs[index] for index, symbol in self._symbols.items()}
+
+    def _planned(
+        self, inputs: Sequence[Any], sizes: Sizes, fastest: bool = False
+    ) -> tuple[Usage, Prepared]:
+        """Counts on the caller's dropping by-products if it has before, or if nothing else fits."""
+        holding, planner, others = self._usage(inputs), self.session.planner, self.by_products
+        unheld = () if others.held or current_reserve().turn_bytes else others.positions(self.seeds)
+        if not (
+            unheld and others.matter(sizes, planner.budget_bytes or self._weights.trainable_bytes)
+        ):
+            return holding, self._prepared(inputs, sizes, holding, fastest)
+        dropping = holding._replace(unheld=unheld)
+        if planner.budget.kind == "min" or (others.held is False and self._is_tight):
+            return dropping, self._prepared(inputs, sizes, dropping, fastest)
+        try:
+            prepared = self._prepared(inputs, sizes, holding, fastest)
+        except BudgetError:
+            self._is_tight = True
+            with contextlib.suppress(BudgetError):
+                return dropping, self._prepared(inputs, sizes, dropping, fastest)
+            raise
+        self._is_tight = (
+            prepared.plan.extra_seconds > _WORTH_REPLANNING * prepared.plan.baseline_seconds
+        )
+        return holding, prepared
 
     def _prepared(
         self, inputs: Sequence[Any], sizes: Sizes, usage: Usage, fastest: bool = False
@@ -157,6 +187,7 @@ class Terms:
         """What runs the forward pass again, while so much is held beyond the `first` plan."""
         graph, session = self.graph, self.graph.session
         fits = held_bytes <= max(first.spare_bytes, _NEGLIGIBLE_BYTES)
+        usage = usage._replace(unheld=())
         if fits and self.serve(usage):
             return first
         with self._restored(held_bytes):

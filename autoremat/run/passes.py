@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,7 @@ class Pass:
         """The outputs through which no further backward pass can go."""
         self.receipts = weakref.WeakValueDictionary[tuple[int, ...], Receipt]()
         self._read_outputs: list[tuple[int, Tensor, int]] = []
-        self._storages: list[weakref.ref[torch.UntypedStorage]] = []
+        self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._backwards: dict[int, Backward] = {}
         self._is_first_backward = True
         self._more_bytes = 0
@@ -64,7 +65,7 @@ class Pass:
         self.kept = kept
         read = program.kept_outputs
         self._read_outputs = [(i, outputs[i], _torch.version(outputs[i])) for i in read]
-        self._storages = [weakref.ref(outputs[i].untyped_storage()) for i in runnable.made]
+        self._storages = {i: weakref.ref(outputs[i].untyped_storage()) for i in runnable.made}
         self.graph.session.in_flight.add(self)
         return join(self, outputs)
 
@@ -109,6 +110,10 @@ class Pass:
         is_first, self._is_first_backward = self._is_first_backward, False
         kept = self._take_kept()
         crowded = self.outside_bytes() > prepared.holdable_bytes
+        if is_first and not graph.by_products.held:
+            held_bytes = self._by_product_bytes(kept or {})
+            graph.by_products.held = held_bytes > 0
+            crowded |= bool(usage.unheld) and held_bytes + self._more_bytes > prepared.spare_bytes
         if kept is None or crowded or not self.terms.serve(usage):
             kept, graph.has_rerun = None, True
             prepared = self.terms.rerun(prepared, usage, saved.live, self.outside_bytes())
@@ -134,8 +139,17 @@ class Pass:
 
     def outside_bytes(self) -> int:
         """What a rerun must leave room for: the outputs that are still held, and `reserve_more`."""
-        storages = {ref() for ref in self._storages}
+        storages = {ref() for ref in self._storages.values()}
         return self._more_bytes + sum(storage.nbytes() for storage in storages if storage)
+
+    def _by_product_bytes(self, kept: dict[str, Any]) -> int:
+        """Of the outputs beside the losses that more tensors use than this pass has `kept`."""
+        positions = self.graph.by_products.positions(self.terms.usage.seeds)
+        storages = {x for at in positions if (x := self._storages[at]()) is not None}
+        tensors = (x for x in kept.values() if isinstance(x, Tensor)) if storages else ()
+        own = {id(y): y for x in tensors for y in (x, _torch.view_base(x))}
+        uses = Counter(x.untyped_storage() for x in own.values())
+        return sum(x.nbytes() for x in storages if _torch.tensor_count(x) > uses[x])
 
     def _end_backward(self, task: int, retained: bool) -> None:
         backward, outputs = self._backwards.pop(task, None), self.graph.outputs

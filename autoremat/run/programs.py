@@ -37,6 +37,8 @@ class Usage(NamedTuple):
     """The inputs whose gradients a hook frees, as an optimizer in the backward pass does."""
     swapped: tuple[int, ...] = ()
     """The inputs whose `.data` has been replaced since the forward pass."""
+    unheld: tuple[int, ...] = ()
+    """The outputs, by position, that it lets go of before the backward pass."""
 
 
 class Delivery(NamedTuple):

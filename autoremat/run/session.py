@@ -169,6 +169,7 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.collect(0)  # Dynamo's garbage holds the calling frames, and so would hold their outputs
         if not gc.get_freeze_count():  # count them as old, or each generation would search them
             gc.freeze()
             gc.unfreeze()

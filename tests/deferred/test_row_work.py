@@ -180,3 +180,30 @@ def test_a_recorded_step_counts_the_hidden_states_that_its_logits_keep(recorded)
     model.mlp, model.head = nn.Sequential(nn.Linear(16, 128), *wide), nn.Linear(128, 2048)
     model.requires_grad_(False).mlp[0].requires_grad_()
     against_eager(own_loss, model=model)
+
+
+class Caching(Language):
+    """Also returns the keys of its layers, as a decoder does by default."""
+
+    def forward(self, ids):
+        hidden, keys = self.embed(ids), []
+        for _ in range(12):
+            keys.append(self.mlp[0](hidden))
+            hidden = hidden + self.mlp[1:](keys[-1])
+        return cross_entropy(logits := self.head(hidden), ids), logits, keys
+
+
+def test_a_cache_that_the_caller_drops_leaves_its_room_to_the_backward_pass():
+    def dropping(model, ids):
+        model(ids)[0].backward()
+
+    def holding(model, ids):
+        loss, _, keys = model(ids)
+        loss.backward()
+        return [key.detach() for key in keys]
+
+    ids = tokens(batch=8)
+    dropped, held = (
+        against_eager(x, model=Caching(), batches=[ids] * 3) for x in (dropping, holding)
+    )
+    assert dropped < 0.95 * held

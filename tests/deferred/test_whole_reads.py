@@ -65,6 +65,7 @@ def edited(loss, logits):
 
 
 def edited_twice(loss, logits):
+    logits = logits.clone()  # eager's are a view, whose hooks an edit would bypass
     first, last, seen = logits[:, :80], logits[:, 40:], []
     first.mul_(2)
     last.masked_fill_(torch.arange(CLASSES) % 2 > 0, 1.0)
