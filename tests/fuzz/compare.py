@@ -66,7 +66,7 @@ class _Trial:
             return self._evaluating()
         self._every_variant()
         if self.case.seed % 4 == 0:
-            self._at("its own choice", self._between())
+            self._own_choice(self._between())
         if self.case.seed % 8 == 2:
             self._at("exact", "min", exact=True)
         with recording():
@@ -74,6 +74,16 @@ class _Trial:
             if self.case.seed % 4 == 1:
                 self._at("recorded", self._between())
         return None
+
+    def _own_choice(self, budget_bytes):
+        """A first step whose use of the outputs surprises the plan needs more than later ones."""
+        try:
+            self._at("its own choice", budget_bytes)
+        except autoremat.BudgetError:
+            autoremat.optimize(self.network, "min")
+            self._compare("its own choice", 0, "min")
+            if autoremat.get_plan(self.network).budget_bytes <= budget_bytes:
+                raise
 
     def _deferring(self):
         """Work that needs whole logits may be refused. The caller's own tensors have no budget."""
