@@ -11,7 +11,6 @@ import contextlib
 import heapq
 import itertools
 import logging
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -29,6 +28,16 @@ from autoremat.recorded.ending import Start
 from autoremat.recorded.entries import Entry
 from autoremat.recorded.faking import faking
 from autoremat.recorded.foreign import Foreign
+from autoremat.recorded.gradients import (
+    Gradients,
+    call_formula,
+    conformed,
+    expected,
+    has_stand_in,
+    is_packed,
+    strided_like,
+    summed,
+)
 from autoremat.recorded.handles import Handle
 from autoremat.recorded.meter import Meter
 from autoremat.recorded.opaque import Kind, Usages
@@ -37,8 +46,6 @@ from autoremat.recorded.tape import Tape
 from autoremat.recorded.work import Work
 
 log = logging.getLogger(__name__)
-
-Gradients = list[Tensor | None]
 
 # PyTorch's own Functions behind modules' backward hooks, FSDP and DDP hand their gradients on.
 _IDENTITIES = {
@@ -105,10 +112,10 @@ class Survey:
 
     def sample(self, node: Node, like: Sequence[Layout | None]) -> Work | None:
         """Within `faking`, one node's work on gradients whose dimensions are ordered as these."""
-        gradients = [x and _strided_like(x, _expected(node, i)) for i, x in enumerate(like)]
+        gradients = [x and strided_like(x, expected(node, i)) for i, x in enumerate(like)]
         try:
             with self._working(node.name(), "", gradients) as made:
-                made += map(_conformed, leaves(node(*gradients)), node.next_functions)
+                made += map(conformed, leaves(node(*gradients)), node.next_functions)
         except Exception as error:
             log.debug("scaling %s, which does not run on fake tensors: %s", node, error)
             return None
@@ -146,7 +153,7 @@ class Survey:
         position = start.edge[1]
         with self._working("incoming gradient", "", []) as made:
             wrapped = type(start.template) is packing.Wrapped
-            made.append(packing.fake(start.template) if wrapped else _expected(node, position))
+            made.append(packing.fake(start.template) if wrapped else expected(node, position))
         self._deliver("", [(node, position)], made)
 
     def _visit(self, node: Node) -> list[Node]:
@@ -162,7 +169,7 @@ class Survey:
         self.works += self.foreign.recomputation(node, module)
         with self._working(node.name(), module, gradients) as made:
             found = self._gradients(node, gradients)
-            made += [_conformed(*pair) for pair in zip(found, edges, strict=True)]
+            made += [conformed(*pair) for pair in zip(found, edges, strict=True)]
             del found
         del gradients
         self._deliver(module, edges, made)
@@ -174,13 +181,13 @@ class Survey:
         if (count := getattr(node, "planned_gradients", None)) is not None:  # a deferred head's
             count = count if any(gradient is not None for gradient in gradients) else 0
             edges = enumerate(node.next_functions)
-            return [_expected(*edge) if at < count and edge[0] else None for at, edge in edges]
+            return [expected(*edge) if at < count and edge[0] else None for at, edge in edges]
         work = self._work
         with _torch.without_mode(self._meter):
             formula = self.foreign.formula(node, work)
-        if formula is not None and not _has_stand_in(node, gradients):
+        if formula is not None and not has_stand_in(node, gradients):
             try:
-                found = _call(formula, node, gradients)
+                found = call_formula(formula, node, gradients)
             except Exception as error:  # fake tensors cannot be sparse, or be sized by their data
                 log.debug("estimating %s, which does not run on fake tensors: %s", node, error)
             else:
@@ -210,7 +217,7 @@ class Survey:
         """A nested gradient's size is not told, so it is that of what its node's forward made."""
         wanted = _torch.expected_gradient(*edge)
         if not wanted.is_nested_tensor:
-            return _expected(*edge)
+            return expected(*edge)
         made = [slot.nbytes for entry in self.foreign.entries_of(edge[0]) for slot in entry.makes]
         sizes = made or [value.nbytes for value in self._meter.values(gradients)]
         count = max(sizes, default=0) // wanted.dtype.itemsize
@@ -227,9 +234,9 @@ class Survey:
                 buffer[position] = new if old is None else old
                 continue
             buffer[position] = None
-            in_place = self._is_alone(old, [new, *made]) and _is_packed(old)
+            in_place = self._is_alone(old, [new, *made]) and is_packed(old)
             with self._working("gradient sum", module, [old, new]) as total:
-                total.append(_sum(old, new, in_place))
+                total.append(summed(old, new, in_place))
             buffer[position] = total.pop()
 
     def _leave(self, node: Node, gradients: Gradients) -> None:
@@ -291,62 +298,7 @@ def _split_off(work: Work, early: list[Value]) -> Work:
     return before
 
 
-def _call(formula: Any, node: Node, gradients: Gradients) -> Gradients:
-    """A gradient for each edge. A `Function` returns one for each argument, a tensor or not."""
-    if not _torch.is_pure_function(node):
-        return list(leaves(formula(*gradients)))
-    zeros = [_expected(node, i) if x is None else x for i, x in enumerate(gradients)]
-    pairs = zip(leaves(formula(*zeros)), node.needs_input_grad, strict=False)
-    needed = iter([gradient for gradient, is_needed in pairs if is_needed])
-    return [None if child is None else next(needed) for child, _ in node.next_functions]
-
-
-def _has_stand_in(node: Node, gradients: Gradients) -> bool:
-    """Whether a flat tensor stands for a nested gradient, which no formula can work on."""
-    dense = (at for at, x in enumerate(gradients) if x is not None and not x.is_nested)
-    return any(_torch.expected_gradient(node, at).is_nested_tensor for at in dense)
-
-
-def _sum(old: Tensor, new: Tensor, in_place: bool) -> Tensor:
-    """An estimated gradient is dense, and so may not go with a jagged or a distributed one."""
-    if type(old) is not type(new) or old.shape != new.shape:
-        return packing.fake(packing.template(new if _torch.is_wrapper(new) else old))
-    return old.add_(new) if in_place else old + new
-
-
 def _fake_for(handle: Handle) -> Tensor:
     if handle.ref is None and _torch.is_wrapper(handle.tensor):
         return packing.fake(packing.template(handle.tensor))
     return storages.fake_like(handle.layout)
-
-
-def _strided_like(old: Layout, dense: Tensor) -> Tensor:
-    """A tensor of the shape of `dense`, with the order of dimensions and broadcasts of `old`."""
-    strides, step = [0] * dense.dim(), 1
-    for dim in sorted(range(dense.dim()), key=lambda dim: (old.strides[dim], -dim)):
-        if old.strides[dim]:
-            strides[dim], step = step, step * dense.shape[dim]
-    return storages.fake_like(Layout.of(dense)._replace(strides=tuple(strides)))
-
-
-def _expected(node: Node, position: int) -> Tensor:
-    """A dense gradient for one input of a node."""
-    wanted = _torch.expected_gradient(node, position)
-    shape = (1,) if wanted.is_nested_tensor else wanted.shape
-    return torch.empty(shape, dtype=wanted.dtype, device=wanted.device)
-
-
-def _conformed(gradient: Tensor | None, edge: tuple[Node, int]) -> Tensor | None:
-    """The engine sums a gradient over broadcast dimensions, and casts it."""
-    if gradient is None or edge[0] is None:
-        return None
-    wanted = _torch.expected_gradient(*edge)
-    if gradient.layout is not torch.strided and not _torch.is_wrapper(gradient):
-        return _expected(*edge)
-    if not wanted.is_nested_tensor and list(gradient.shape) != list(wanted.shape):
-        gradient = gradient.sum_to_size(wanted.shape)
-    return gradient if gradient.dtype == wanted.dtype else gradient.to(wanted.dtype)
-
-
-def _is_packed(tensor: Tensor) -> bool:
-    return Layout.of(tensor).span_bytes == math.prod(tensor.shape) * tensor.element_size()
