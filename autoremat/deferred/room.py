@@ -44,6 +44,8 @@ class Room:
         """Of the work so far, with all that the step held meanwhile, and as eager would run it."""
         self.has_loss = False
         """Whether a differentiable scalar has been computed from its heads."""
+        self.early_gradients: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """Those that were computed along with such a scalar."""
         self.line = ""
         """The caller's line that last needed a value."""
         self._plan: Plan | None = None

@@ -226,15 +226,17 @@ def _result(term: Term) -> Tensor:
 
 
 def _loss(term: Term) -> Tensor:
-    """In float16, gradients wait for the loss's scale, without which they would underflow."""
+    """Its gradients wait for the backward pass in float16, where they would underflow without the
+    loss's scale, and while another loss holds its own, since each has the size of the head."""
     halves = any(node.layout.dtype == torch.float16 for node in walk([term]))
-    wanted = [] if halves else sources(term)
+    wanted = [] if halves or any(room.early_gradients for room in term.rooms) else sources(term)
     make_room_for_gradients(term)
     memories = waiting_with([term])
     (value, *others), gradients = evaluate([term, *(memory.term for memory in memories)], wanted)
     store(memories, others)
     for room in term.rooms:
         room.has_loss = True
+        room.early_gradients.update(x.untyped_storage() for x in gradients if x is not None)
     return attached(term, lambda: value, gradients or None)
 
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from language import (
+    CLASSES,
     LOGITS_BYTES,
+    WIDTH,
     Language,
     against_eager,
     assert_close,
@@ -180,6 +182,15 @@ def test_a_recorded_step_counts_the_hidden_states_that_its_logits_keep(recorded)
     model.mlp, model.head = nn.Sequential(nn.Linear(16, 128), *wide), nn.Linear(128, 2048)
     model.requires_grad_(False).mlp[0].requires_grad_()
     against_eager(own_loss, model=model)
+
+
+def test_a_loss_for_each_sample_holds_no_head_gradient_for_each():
+    def step(model, ids):
+        logits = model(ids)
+        sum(F.cross_entropy(*pair) for pair in zip(logits, ids, strict=True)).backward()
+
+    batches, head_bytes = [tokens(batch=32, length=32)] * 2, 4 * WIDTH * CLASSES
+    assert against_eager(step, batches=batches) < 24 * head_bytes
 
 
 class Caching(Language):
