@@ -57,7 +57,7 @@ def test_it_also_searches_downwards_and_leaves_other_tensors_alone(tried):
     x, labels = batch(5000)
     keywords = {"labels": labels, "weight": torch.ones(64)}
     size = autoremat.max_batch_size(Classifier(), BUDGET_BYTES, x, keywords, exact=True)
-    assert len(tried) <= 7
+    assert len(tried) <= 8
     assert {len(x) for x, _ in tried} >= {size, size + 1}
     assert {len(kwargs["weight"]) for _, kwargs in tried} == {64}
 

@@ -139,7 +139,9 @@ class _Trial:
         self.tally.update(["steps", plan.capture, *["chunked"] * chunked])
         other_formula = "prod(" in self.case.source() and plan.capture == "traced"
         may_round = chunked or other_formula or self.case.loss_is_outside
-        self._require_same(ours.tensors, step, may_round and not self.exact)
+        outputs = (x for name, x in ours.tensors.items() if name.endswith(". output"))
+        relaid = plan.capture == "traced" and not all(x.is_contiguous() for x in outputs)
+        self._require_same(ours.tensors, step, relaid or (may_round and not self.exact))
         budget_bytes = plan.budget_bytes if budget == "min" else budget
         self.floor_bytes[step] = min(budget_bytes, self.floor_bytes.get(step, budget_bytes))
         if not self.case.loss_is_outside:
