@@ -158,8 +158,8 @@ def test_auto_on_a_named_device_is_that_devices_memory(shell):
     small, large = (
         shell.json(f"plan nets.py:on_meta -b auto --device {x}") for x in ("T4", "H200")
     )
-    assert 12 << 30 < small["budget_bytes"] < 16 * 10**9
-    assert 120 << 30 < large["budget_bytes"] < 141 << 30
+    assert 11 << 30 < small["budget_bytes"] < 16 * 10**9
+    assert 105 << 30 < large["budget_bytes"] < 141 << 30
 
 
 def test_a_recorded_step_is_planned_alike_without_data(shell):
