@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing as is_symbolically_traced
+from torch.jit._recursive import ignored_attributes
 
 __all__ = ["CALL_OVERRIDE", "call_with_hooks", "is_symbolically_traced"]
 
@@ -14,6 +15,7 @@ CALL_OVERRIDE = "_compiled_call_impl"
 
 Copies and pickles leave it out, and Dynamo skips it for a module without hooks.
 """
+ignored_attributes.append(CALL_OVERRIDE)  # TorchScript cannot read its type, and has no use for it
 
 
 def call_with_hooks(module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -157,3 +157,21 @@ def test_a_replaced_backbone_is_freed():
     old, model.backbone = weakref.ref(model.backbone), nn.Identity()
     gc.collect()
     assert old() is None
+
+
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return x + self.layer(x).tanh()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_torchscript_compiles_the_original_model():
+    model = nn.Sequential(Scriptable(), Scriptable())
+    x = torch.randn(4, 8)
+    expected = model(x)
+    autoremat.optimize(model, "min")(x).sum().backward()
+    assert torch.equal(torch.jit.script(model)(x), expected)

@@ -25,7 +25,7 @@ def name_modules(graph: fx.Graph, model: nn.Module) -> None:
     Dynamo names a module after the path by which it was reached, perhaps through other libraries'
     wrappers around `forward`. Its key in a node's stack is its `id`, and a count of its calls.
     """
-    paths = {str(id(module)): f"L['self'].{name}" for name, module in model.named_modules()}
+    paths = {str(id(x)): f"L['self']['{name}']" for name, x in model.named_modules()}
     for node in graph.nodes:
         if stack := node.meta.get("nn_module_stack"):
             node.meta["nn_module_stack"] = {

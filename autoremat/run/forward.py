@@ -11,6 +11,7 @@ import contextlib
 import functools
 import inspect
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -85,6 +86,12 @@ class Forward:
         if not isinstance(method, types.MethodType) or self.site.method != "forward":
             raise AttributeError("__func__")
         return _planned(method.__func__)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript asks `inspect.getfile` for the source, and that takes only functions."""
+        asker = sys._getframe(1).f_back
+        return types.FunctionType if asker and asker.f_code.co_name == "getfile" else Forward
 
     def __getattr__(self, name: str) -> Any:
         if name not in _OF_THE_METHOD:
