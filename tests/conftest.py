@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -19,6 +20,13 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUTOREMAT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Each measured peak starts with a collection, which would search every imported library."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import mockgpu
 import pytest
+import torch
 from hazards import further, reported  # noqa: F401 (they file their cases)
 from hazards.harness import CASES, differences, identity
 
@@ -29,5 +30,6 @@ def test_matches_eager(name, capture):
     expected = CASES[name](identity)
     difference = next(differences(CASES[name](wrap), expected, "result"), None)
     assert not difference, difference
-    if name not in ENDS_IN_AN_ERROR:
+    offloaded = name == "callers_saved_tensor_hooks" and torch.get_default_device().type != "cpu"
+    if name not in ENDS_IN_AN_ERROR and not offloaded:
         assert any(autoremat.get_stats(model).ops_recomputed for model in models)
