@@ -108,17 +108,19 @@ class Costs:
         limit_bytes: float,
         timed: bool = True,
         required: bool = False,
-    ) -> None:
+    ) -> int:
         """Measure the kernels that are new, each with tensors of at most `limit_bytes`.
 
         Without `timed` a kernel runs once, for its memory alone. One that is too large gets a
         guessed workspace if it is `required`, as does any that fails, and otherwise none.
+        Returns the most that one kernel's tensors took meanwhile.
         """
         distinct = dict.fromkeys(kernels)
         new = [k for k in distinct if k not in self.measurements or (timed and k in self._untimed)]
         if not self.measures or not new:
-            return
+            return 0
         self._forget_the_oldest()
+        taken_bytes = 0
         room_bytes = limit_bytes if limit_bytes < math.inf else self._unavoidable_bytes(distinct)
         with _measuring_thread(self.device) as run:
             for kernel in new:
@@ -126,9 +128,12 @@ class Costs:
                 most_bytes = room_bytes if _has_no_workspace(kernel) else limit_bytes
                 most_bytes -= kernel.likely_workspace_bytes
                 if operands.nbytes <= most_bytes and not is_capturing(self.device):
-                    run(self._measure, operands.apart_within(room_bytes * timed), timed)
+                    operands = operands.apart_within(room_bytes * timed)
+                    taken_bytes = max(taken_bytes, operands.nbytes)
+                    run(self._measure, operands, timed)
                 elif required and kernel not in self.measurements:
                     self._note(operands, None)
+        return taken_bytes
 
     def _fewest_operands(self, kernel: Kernel) -> Operands:
         return Operands(kernel, self._borrowed(kernel), shared=True)

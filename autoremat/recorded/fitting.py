@@ -53,6 +53,7 @@ class Fitting:
         self._session, self._planner = recording.session, recording.session.planner
         self._usages, self._tape, self._inputs = recording.usages, recording.tape, recording.inputs
         self._run, self._turn, self._ending = run, turn, ending
+        self._measuring_bytes = 0
         self._sizes = sizes_of(self._tape.slots)
         self._kinds: dict[int, Kind] = {}
         """Those of the opaque ops, where the sizes are not the surveyed ones."""
@@ -126,7 +127,7 @@ class Fitting:
         estimate_bytes = unplanned_peak_bytes(estimate)
         limit_bytes = self._planner.foresee(estimate_bytes, costs.device, weights.trainable_bytes)
         if limit_bytes is None or limit_bytes >= estimate_bytes:  # or the baseline would be short
-            lowering.measure(math.inf)
+            self._measuring_bytes = tape.live_bytes + lowering.measure(math.inf)
         else:
             lowering.measure(self._planner.measuring_bytes(limit_bytes))
         return Step(
@@ -233,7 +234,9 @@ class Fitting:
         peak_bytes = catch_up_bytes(step, problem, solution.schedule, self._tape, self._turn)
         if self._planner.budget_bytes is not None:
             return peak_bytes
-        return max(peak_bytes, self._tape.peak_bytes + step.standing_bytes)
+        return max(
+            peak_bytes, max(self._tape.peak_bytes, self._measuring_bytes) + step.standing_bytes
+        )
 
     def _ceiling(self, step: Step, baseline_bytes: int, slack_bytes: int) -> int:
         """The slack that also keeps the plan below what the model's own checkpoints would need."""

@@ -61,9 +61,9 @@ class Lowering:
         calls += [call for work in survey.works for call, _ in work.calls if call not in recorded]
         self.kernels = kernels_of(calls)
 
-    def measure(self, limit_bytes: float) -> None:
-        """Measure the kernels that are new and fit in `limit_bytes`."""
-        self.costs.measure(self.kernels.values(), limit_bytes)
+    def measure(self, limit_bytes: float) -> int:
+        """Measure the kernels that are new and fit in `limit_bytes`. Returns what that took."""
+        return self.costs.measure(self.kernels.values(), limit_bytes)
 
     def problem(self, eager: bool = False) -> Problem:
         """The step as a pass runs it, or with `eager` as plain autograd does."""

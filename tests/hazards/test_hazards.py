@@ -30,6 +30,6 @@ def test_matches_eager(name, capture):
     expected = CASES[name](identity)
     difference = next(differences(CASES[name](wrap), expected, "result"), None)
     assert not difference, difference
-    offloaded = name == "callers_saved_tensor_hooks" and torch.get_default_device().type != "cpu"
+    offloaded = name == "callers_saved_tensor_hooks" and torch.empty(0).is_cuda
     if name not in ENDS_IN_AN_ERROR and not offloaded:
         assert any(autoremat.get_stats(model).ops_recomputed for model in models)

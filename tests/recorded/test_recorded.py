@@ -278,3 +278,11 @@ def test_modules_named_by_hand_are_kept_and_recomputed():
     code = autoremat.get_plan(model).code
     assert "blocks.2" in code and "blocks.1" not in code
     assert autoremat.get_stats(model).regions_recomputed >= 3
+
+
+def test_min_covers_the_kernels_that_are_measured_beside_the_outputs(recorded):
+    layer, x, labels = nn.Linear(8, 256), torch.randn(256, 8), torch.randint(256, (256,))
+    step = autoremat.optimize(
+        lambda: (nn.functional.multi_margin_loss(scores := layer(x), labels), scores), "min"
+    )
+    assert measure_peak_bytes(lambda: step()[0].backward()) <= autoremat.get_plan(step).budget_bytes
