@@ -113,7 +113,7 @@ class Costs:
 
         Without `timed` a kernel runs once, for its memory alone. One that is too large gets a
         guessed workspace if it is `required`, as does any that fails, and otherwise none.
-        Returns the most that one kernel's tensors took meanwhile.
+        Returns the most that one kernel took meanwhile.
         """
         distinct = dict.fromkeys(kernels)
         new = [k for k in distinct if k not in self.measurements or (timed and k in self._untimed)]
@@ -129,8 +129,8 @@ class Costs:
                 most_bytes -= kernel.likely_workspace_bytes
                 if operands.nbytes <= most_bytes and not is_capturing(self.device):
                     operands = operands.apart_within(room_bytes * timed)
-                    taken_bytes = max(taken_bytes, operands.nbytes)
                     run(self._measure, operands, timed)
+                    taken_bytes = max(taken_bytes, operands.nbytes + self[kernel].workspace_bytes)
                 elif required and kernel not in self.measurements:
                     self._note(operands, None)
         return taken_bytes
