@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from autoremat.batch_size import max_batch_size
     from autoremat.errors import BudgetError
     from autoremat.exporting import export
-    from autoremat.plan import Plan
+    from autoremat.plan.plan import Plan
     from autoremat.sequential import CheckpointedSequential
 
 __all__ = [
@@ -32,7 +32,7 @@ __all__ = [
 _HOMES = {
     "BudgetError": "errors",
     "CheckpointedSequential": "sequential",
-    "Plan": "plan",
+    "Plan": "plan.plan",
     "export": "exporting",
     "max_batch_size": "batch_size",
 }

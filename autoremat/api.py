@@ -10,23 +10,23 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from autoremat import accelerator
 from autoremat.budget import Budget, parse_budget
-from autoremat.errors import BudgetError
-from autoremat.estimate import planning_for
-from autoremat.manual import Manual, Patterns
-from autoremat.options import Options
-from autoremat.plan import Plan
-from autoremat.run.attachment import Attachment, Site
-from autoremat.run.forward import Forward, site_of
-from autoremat.run.session import Checkpoints, Session, Stats, Weights, require_same_model
-from autoremat.stacks import (
+from autoremat.compat import accelerator
+from autoremat.compat.stacks import (
     is_compiled,
     is_trainer,
     require_automatic_optimization,
     trained_module,
     unwrapped,
 )
+from autoremat.errors import BudgetError
+from autoremat.plan.plan import Plan
+from autoremat.planning.options import Options
+from autoremat.run.attachment import Attachment, Site
+from autoremat.run.estimate import planning_for
+from autoremat.run.forward import Forward, site_of
+from autoremat.run.session import Checkpoints, Session, Stats, Weights, require_same_model
+from autoremat.solve.manual import Manual, Patterns
 
 Model = TypeVar("Model")
 BudgetLike = int | float | str | Plan | os.PathLike[str]

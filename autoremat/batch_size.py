@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoremat._torch import tree_leaves, tree_map_only
 from autoremat.api import analyze
-from autoremat.auto import auto_bytes
 from autoremat.budget import parse_budget
 from autoremat.capture.weightless import has_no_weights
+from autoremat.compat._torch import tree_leaves, tree_map_only
+from autoremat.compat.free_memory import free_bytes
 from autoremat.cost.devices import roofline_named
 from autoremat.errors import BudgetError
-from autoremat.free_memory import free_bytes
-from autoremat.plan import Plan
+from autoremat.plan.plan import Plan
+from autoremat.planning.auto import auto_bytes
 
 _MOST_SECANT_STEPS = 8
 _NEAR = 0.1  # a shorter secant would follow the roughness and not the line

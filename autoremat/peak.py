@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import torch
 
-from autoremat._allocator import allocations
+from autoremat.compat._allocator import allocations
 
 
 def measure_peak_bytes(action: Callable[[], object], device: torch.device | str = "cpu") -> int:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autoremat
-from autoremat import planner, solve
+from autoremat import solve
 from autoremat.run import graph
 
 
@@ -205,7 +205,7 @@ def test_ctrl_c_during_planning_leaves_the_model_usable(x, monkeypatch, tmp_path
 
 
 def test_a_step_past_the_size_limit_is_refused(x, monkeypatch):
-    monkeypatch.setattr(planner, "MAX_OPS", 10)
+    monkeypatch.setattr("autoremat.solve.limits.MAX_OPS", 10)
     with pytest.raises(ValueError, match="more than 10 operators"):
         autoremat.analyze(Net(), "50%", (x,))
 
@@ -239,7 +239,7 @@ def test_the_cache_serves_a_second_model_and_survives_damage(x, monkeypatch, tmp
 
 
 def test_concurrent_writers_leave_a_whole_entry(monkeypatch, tmp_path):
-    from autoremat.cache import Cache
+    from autoremat.support.cache import Cache
 
     monkeypatch.setenv("AUTOREMAT_CACHE_DIR", str(tmp_path))
     cache = Cache("test", list[int])

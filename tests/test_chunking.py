@@ -9,8 +9,8 @@ from against_eager import assert_same, check, observe
 from torch import nn
 
 import autoremat
-from autoremat.rewrite.compact import compact, narrow_noise
-from autoremat.rewrite.tidy import tidy
+from autoremat.passes.compact import compact, narrow_noise
+from autoremat.passes.tidy import tidy
 
 VOCABULARY, WIDTH, BATCH, LENGTH = 8192, 16, 2, 256
 LOGITS_BYTES = 4 * VOCABULARY * BATCH * LENGTH
@@ -158,7 +158,7 @@ def test_masks_and_indices_come_back_bit_for_bit(monkeypatch):
     def stage():
         return nn.Conv2d(8, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3, 1, 1), nn.Dropout()
 
-    monkeypatch.setattr("autoremat.run.choose.variants", compacted_only)
+    monkeypatch.setattr("autoremat.planning.choose.variants", compacted_only)
     model = Mean(*stage(), *stage(), *stage(), *stage())
     plan, ours, eager = check(model, "1GiB", torch.randn(8, 8, 64, 64))
     assert len(plan.schedule) == len(plan.problem.ops)

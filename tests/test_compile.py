@@ -39,7 +39,7 @@ def x():
 
 @pytest.fixture
 def compilations(monkeypatch):
-    from autoremat import _inductor
+    from autoremat.compat import _inductor
 
     made, compile_for = [], _inductor.compile_for
     monkeypatch.setattr(_inductor, "compile_for", lambda *a: made.append(1) or compile_for(*a))

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from autoremat import Plan
-from autoremat.files import MAX_FILE_BYTES
 from autoremat.solve.graphfile import read_graph, write_graph
+from autoremat.support.files import MAX_FILE_BYTES
 
 VERSION_1 = Path(__file__).parent / "data" / "plan-v1.json"
 READERS = pytest.mark.parametrize("read", [Plan.load, read_graph])
@@ -39,14 +39,14 @@ def test_the_limit_holds_after_decompression(tmp_path, read):
 
 
 def test_a_file_of_just_the_limit_opens(monkeypatch):
-    monkeypatch.setattr("autoremat.files.MAX_FILE_BYTES", VERSION_1.stat().st_size)
+    monkeypatch.setattr("autoremat.support.files.MAX_FILE_BYTES", VERSION_1.stat().st_size)
     assert Plan.load(VERSION_1).schedule
 
 
 def test_a_file_that_could_not_be_read_back_does_not_replace_one(tmp_path, monkeypatch):
     plan = Plan.load(VERSION_1)
     (path := tmp_path / "kept.json").write_text("earlier")
-    monkeypatch.setattr("autoremat.files.MAX_FILE_BYTES", 100)
+    monkeypatch.setattr("autoremat.support.files.MAX_FILE_BYTES", 100)
     for write in plan.save, lambda path: write_graph(plan.problem, path):
         with pytest.raises(ValueError, match="as it would be written"):
             write(path)

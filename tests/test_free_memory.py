@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autoremat import free_memory
+from autoremat.compat import free_memory
 
 VERSIONS = {
     "0::/pod/job": ("pod", "memory.max", "memory.current", "inactive_file"),

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autoremat
-from autoremat.manual import Manual
+from autoremat.solve.manual import Manual
 from autoremat.solve.simulate import simulate
 
 ROWS, WIDTH, DEPTH = 1024, 32, 4

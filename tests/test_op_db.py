@@ -18,18 +18,17 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autoremat._allocator import allocations
-from autoremat.capture import operators
-from autoremat.capture.interpret import FakeRecorder
-from autoremat.capture.ir import Layout, Ref, leaves, map_operands
+from autoremat.capture.graphs.interpret import FakeRecorder
 from autoremat.capture.recorder import Recorder
-from autoremat.capture.step import Step
+from autoremat.compat._allocator import allocations
 from autoremat.cost.costs import Costs
 from autoremat.cost.lower import Lowering
 from autoremat.errors import Untraceable
-from autoremat.rewrite import inplace
-from autoremat.rewrite.dimensions import SIZE_ARGUMENT, rule
-from autoremat.rewrite.linearity import linear_arguments
+from autoremat.ir import inplace, operators
+from autoremat.ir.calls import Layout, Ref, leaves, map_operands
+from autoremat.ir.dimensions import SIZE_ARGUMENT, rule
+from autoremat.ir.step import Step
+from autoremat.passes.linearity import linear_arguments
 
 aten = torch.ops.aten
 

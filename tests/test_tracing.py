@@ -13,9 +13,9 @@ from against_eager import check
 from torch import nn
 
 import autoremat
-from autoremat.capture import interpret
-from autoremat.capture.thread_state import Modes
-from autoremat.run.choose import Chooser
+from autoremat.capture.graphs import interpret
+from autoremat.capture.graphs.thread_state import Modes
+from autoremat.planning.choose import Chooser
 
 
 class Net(nn.Linear):

@@ -8,10 +8,10 @@ import torch
 from against_eager import check
 from torch import nn
 
-from autoremat.capture.ir import Call, Layout, Ref, Value
-from autoremat.capture.step import Step
-from autoremat.rewrite.build import Builder
-from autoremat.rewrite.wellformed import Checker, MalformedStep
+from autoremat.ir.build import Builder
+from autoremat.ir.calls import Call, Layout, Ref, Value
+from autoremat.ir.step import Step
+from autoremat.ir.wellformed import Checker, MalformedStep
 
 aten = torch.ops.aten
 
@@ -50,7 +50,7 @@ def test_a_malformed_variant_is_skipped_and_logged(monkeypatch, caplog):
     def compact(step, evaluate):
         return step.with_calls(step.calls[1:])
 
-    monkeypatch.setattr("autoremat.rewrite.variants.compact", compact)
+    monkeypatch.setattr("autoremat.planning.variants.compact", compact)
     model = Mean(*(nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(12)))
     plan, ours, eager = check(model, "min", torch.randn(1024, 32))
     assert plan.capture == "traced"

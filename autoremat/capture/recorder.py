@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoremat._torch import OpOverload, ThreadMode
-from autoremat.capture import operators
-from autoremat.capture.ir import Call, Layout, Ref, Value, leaves, map_operands, plain
+from autoremat.compat._torch import OpOverload, ThreadMode
+from autoremat.ir import operators
+from autoremat.ir.calls import Call, Layout, Ref, Value, leaves, map_operands, plain
 
 
 class _Watcher(weakref.ref[torch.UntypedStorage]):

@@ -21,8 +21,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autoremat._torch import FakeTensor, FakeTensorMode, tree_leaves, tree_map_only
-from autoremat.reachable import weights_of
+from autoremat.compat._torch import FakeTensor, FakeTensorMode, tree_leaves, tree_map_only
+from autoremat.compat.reachable import weights_of
 
 Result = TypeVar("Result")
 

@@ -29,11 +29,11 @@ from autoremat.cli.options import (
     split_target,
 )
 from autoremat.cli.terminal import print_curve, print_json, print_plan, print_verdict
-from autoremat.files import write_atomically
+from autoremat.support.files import write_atomically
 
 if TYPE_CHECKING:
     from autoremat.cli.workload import Workload
-    from autoremat.plan import Plan
+    from autoremat.plan.plan import Plan
 
 app = typer.Typer(
     help="Plan what a PyTorch training step recomputes, so that it fits a memory budget.",
@@ -109,7 +109,7 @@ def show(
     depth: Depth = None,
 ) -> None:
     """Show a saved plan."""
-    from autoremat.plan import Plan
+    from autoremat.plan.plan import Plan
 
     require_writable(html, graph, source=file)
     _present(Plan.load(file), as_json, None, html, graph, depth)
@@ -222,7 +222,7 @@ def max_batch_size(
     require_writable(output, source=split_target(request.target)[0])
     workload = _load(request)
     from autoremat.batch_size import largest_batch
-    from autoremat.report.summary import figures
+    from autoremat.plan.report.summary import figures
 
     with workload.running("plan"), workload.casting():
         size, found = largest_batch(
@@ -269,7 +269,7 @@ def _present(
     depth: int | None,
 ) -> None:
     """Files come first, so that a reader who closes the pipe early still gets them."""
-    from autoremat.planfile import plan_json
+    from autoremat.plan.planfile import plan_json
     from autoremat.solve.graphfile import write_graph
 
     if output:
@@ -277,7 +277,7 @@ def _present(
     if graph:
         write_graph(found.problem, graph)
     if html:
-        from autoremat.report.page import page
+        from autoremat.plan.report.page import page
 
         write_atomically(html, page(found, depth).encode())
     if as_json:

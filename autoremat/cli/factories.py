@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from autoremat.cache import digest
 from autoremat.cli.failure import InputError, blaming
+from autoremat.support.cache import digest
 
 
 def from_factory(source: str, name: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

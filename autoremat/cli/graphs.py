@@ -9,9 +9,9 @@ from autoremat.budget import format_bytes, parse_budget
 from autoremat.cli.failure import InputError
 from autoremat.cli.terminal import print_json, print_tree, print_verdict
 from autoremat.errors import BudgetError
-from autoremat.planfile import holds_plan, read_plan
-from autoremat.report.curve import Curve, curve_around, curve_of_graph
-from autoremat.report.summary import added_time_figure, fits, peak_figures, solver_figure
+from autoremat.plan.planfile import holds_plan, read_plan
+from autoremat.plan.report.curve import Curve, curve_around, curve_of_graph
+from autoremat.plan.report.summary import added_time_figure, fits, peak_figures, solver_figure
 from autoremat.solve import Solver
 from autoremat.solve.graphfile import read_graph
 from autoremat.solve.simulate import simulate, unplanned

@@ -13,7 +13,7 @@ from autoremat.budget import parse_budget
 from autoremat.cli.failure import InputError
 
 if TYPE_CHECKING:
-    from autoremat.plan import Plan
+    from autoremat.plan.plan import Plan
 
 _MODEL, _OUTPUT = "Model", "Output"
 
@@ -124,7 +124,7 @@ def read_budget(text: str) -> str | Plan:
     except ValueError:
         if not (text.endswith(".json") or Path(text).is_file()):
             raise
-        from autoremat.plan import Plan
+        from autoremat.plan.plan import Plan
 
         return Plan.load(text)
     return text

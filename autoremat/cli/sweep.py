@@ -7,10 +7,10 @@ from typing import Any
 
 from autoremat.api import optimize
 from autoremat.cli.workload import Workload
-from autoremat.estimate import planning_for
-from autoremat.report.curve import Curve, Point, budgets_above, curve_around
+from autoremat.compat.stacks import unwrapped
+from autoremat.plan.report.curve import Curve, Point, budgets_above, curve_around
 from autoremat.run.attachment import Attachment, Site
-from autoremat.stacks import unwrapped
+from autoremat.run.estimate import planning_for
 
 
 def curve_of_workload(workload: Workload, points: int) -> tuple[str, Curve]:

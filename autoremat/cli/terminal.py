@@ -13,11 +13,18 @@ from rich.table import Table
 from rich.text import Text
 
 from autoremat.budget import format_bytes
-from autoremat.report.summary import Figure, figures, format_seconds, share, table_lines, verdict
+from autoremat.plan.report.summary import (
+    Figure,
+    figures,
+    format_seconds,
+    share,
+    table_lines,
+    verdict,
+)
 
 if TYPE_CHECKING:
-    from autoremat.plan import Plan
-    from autoremat.report.curve import Curve
+    from autoremat.plan.plan import Plan
+    from autoremat.plan.report.curve import Curve
     from autoremat.solve import Problem, Schedule
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -45,7 +52,7 @@ def print_plan(plan: Plan, depth: int | None) -> None:
 
 
 def print_tree(name: str, problem: Problem, schedule: Schedule, depth: int | None) -> None:
-    from autoremat.report.modules import TREE_HEADINGS, module_tree, tree_rows
+    from autoremat.plan.report.modules import TREE_HEADINGS, module_tree, tree_rows
 
     rows = tree_rows(module_tree(name, problem, schedule), depth)
     headings = (f"{TREE_HEADINGS[0]} (all predicted)", *TREE_HEADINGS[1:])

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoremat._torch import tree_leaves, tree_map_only
 from autoremat.api import BudgetLike, get_plan, optimize, restore
 from autoremat.budget import format_bytes
+from autoremat.capture.tape.rollback import rollback
 from autoremat.cli.failure import InputError
 from autoremat.cli.terminal import print_table, print_verdict
 from autoremat.cli.workload import Workload
+from autoremat.compat._torch import tree_leaves, tree_map_only
 from autoremat.peak import measure_peak_bytes
-from autoremat.recorded.rollback import rollback
-from autoremat.report.summary import format_seconds, share
+from autoremat.plan.report.summary import format_seconds, share
 
 _SINGLE_TOLERANCE = 1e-3
 _HALF_TOLERANCE = 5e-2

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoremat._torch import tree_map_only
 from autoremat.api import BudgetLike, analyze
 from autoremat.capture.weightless import has_no_weights, weights_up_to
 from autoremat.cli.factories import from_factory
@@ -22,9 +21,10 @@ from autoremat.cli.failure import InputError, blaming
 from autoremat.cli.hubs import HUBS, Stock
 from autoremat.cli.inputs import Spec, describe, parse_dtype, parse_spec, tensors
 from autoremat.cli.options import Request, split_target
+from autoremat.compat._torch import tree_map_only
+from autoremat.compat.reachable import weights_of
 from autoremat.cost.devices import roofline_named
-from autoremat.plan import Plan
-from autoremat.reachable import weights_of
+from autoremat.plan.plan import Plan
 from autoremat.run.session import Weights
 
 # Small weights are made even where they are not needed, so that a model may branch on its data.

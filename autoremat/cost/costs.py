@@ -16,16 +16,16 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from autoremat._allocator import is_itemized
-from autoremat.accelerator import is_capturing, require_supported
-from autoremat.cache import Cache, digest, source_digest
-from autoremat.capture.ir import Layout
+from autoremat.compat._allocator import is_itemized
+from autoremat.compat.accelerator import is_capturing, require_supported
 from autoremat.cost.devices import ROOFLINES, Roofline
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.measure import Measurement, is_autotuned, measure
 from autoremat.cost.operands import Operands, accepts_made_up, may_borrow
 from autoremat.cost.rounding import NO_ROUNDING, Rounding, rounding_on
 from autoremat.cost.settings import backend_settings
+from autoremat.ir.calls import Layout
+from autoremat.support.cache import Cache, digest, source_digest
 
 _measurements = Cache("kernels", Measurement)
 

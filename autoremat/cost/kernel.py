@@ -11,8 +11,8 @@ import sympy
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from autoremat.capture.ir import Call, Evaluate, Layout, Ref, leaves, map_operands
-from autoremat.capture.step import Fused
+from autoremat.ir.calls import Call, Evaluate, Layout, Ref, leaves, map_operands
+from autoremat.ir.step import Fused
 
 aten = torch.ops.aten
 

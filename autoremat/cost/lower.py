@@ -10,16 +10,16 @@ from typing import Any
 
 import sympy
 
-from autoremat._torch import OpOverload
-from autoremat.capture.ir import Call, Value
-from autoremat.capture.step import INCOMING, ROWS, START, Fused, Loop, Step, evaluator
+from autoremat.compat._torch import OpOverload
 from autoremat.cost.costs import Cost, Costs
-from autoremat.cost.externals import Protection, protect
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.releases import releases
 from autoremat.cost.rescale import rescale
-from autoremat.reserve import NO_RESERVE, Reserve
-from autoremat.rewrite.inplace import overwritable
+from autoremat.cost.reserve import NO_RESERVE, Reserve
+from autoremat.ir.calls import Call, Value
+from autoremat.ir.externals import Protection, protect
+from autoremat.ir.inplace import overwritable
+from autoremat.ir.step import INCOMING, ROWS, START, Fused, Loop, Step, evaluator
 from autoremat.solve.problem import Op, Problem
 from autoremat.solve.simulate import unplanned_peak_bytes
 

@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoremat import _torch
-from autoremat._allocator import allocations, no_transforms
-from autoremat.accelerator import on_backward_thread
-from autoremat.capture.ir import Call, Layout, leaves
-from autoremat.capture.operators import is_random
+from autoremat.compat import _torch
+from autoremat.compat._allocator import allocations, no_transforms
+from autoremat.compat.accelerator import on_backward_thread
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.operands import Operands
-from autoremat.draws import taking_a_generator
-from autoremat.rewrite.primitives import default_generator
+from autoremat.ir.calls import Call, Layout, leaves
+from autoremat.ir.draws import taking_a_generator
+from autoremat.ir.operators import is_random
+from autoremat.ir.primitives import default_generator
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoremat._torch import OpOverload, schema
-from autoremat.capture.ir import Layout, leaves, map_operands
-from autoremat.capture.operators import may_write
+from autoremat.compat._torch import OpOverload, schema
 from autoremat.cost.kernel import Kernel
+from autoremat.ir.calls import Layout, leaves, map_operands
+from autoremat.ir.operators import may_write
 
 aten = torch.ops.aten
 

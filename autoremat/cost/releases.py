@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from autoremat.capture.ir import Call, Value
-from autoremat.capture.step import Step
+from autoremat.ir.calls import Call, Value
+from autoremat.ir.step import Step
 
 
 def releases(step: Step) -> dict[Call, list[Value]]:

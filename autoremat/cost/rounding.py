@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from autoremat._allocator import cuda_settings
+from autoremat.compat._allocator import cuda_settings
 from autoremat.solve.problem import Problem
 
 _MIB = 1 << 20

@@ -25,8 +25,8 @@ from autoremat.exporting.examples import Examples
 from autoremat.exporting.folder import new_folder, require_vacant
 from autoremat.exporting.libtorch import CMAKE_FILE, INCLUDE_DIR
 from autoremat.exporting.manifest import describe
-from autoremat.options import Options
-from autoremat.progress import spinner
+from autoremat.planning.options import Options
+from autoremat.support.progress import spinner
 
 __all__ = ["CMAKE_FILE", "INCLUDE_DIR", "export"]
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from autoremat import _dynamo
-from autoremat.capture.ir import plain
+from autoremat.capture.graphs import _dynamo
+from autoremat.ir.calls import plain
 
 
 def keep_batch_symbolic(module: fx.GraphModule) -> None:

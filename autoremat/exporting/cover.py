@@ -16,18 +16,18 @@ import sympy
 import torch
 from torch import nn
 
-from autoremat.capture.ir import Value
-from autoremat.capture.joint import Joint
-from autoremat.capture.lifetimes import Lifetimes
-from autoremat.capture.outputs import Seeds
-from autoremat.capture.step import EXPECT, Step, evaluator, needed_for
+from autoremat.capture.graphs.joint import Joint
+from autoremat.capture.graphs.lifetimes import Lifetimes
+from autoremat.capture.graphs.outputs import Seeds
 from autoremat.cost.costs import Costs
 from autoremat.errors import BudgetError, Untraceable
 from autoremat.exporting.examples import Examples
 from autoremat.exporting.trace import Trace, trace
-from autoremat.options import Options
-from autoremat.planner import Planner
-from autoremat.run.choose import Choice, Chooser
+from autoremat.ir.calls import Value
+from autoremat.ir.step import EXPECT, Step, evaluator, needed_for
+from autoremat.planning.choose import Chooser, Chosen
+from autoremat.planning.options import Options
+from autoremat.planning.planner import Planner
 from autoremat.run.forward import as_written
 from autoremat.run.session import Weights, require_same_model
 
@@ -39,7 +39,7 @@ _MOST_TRACES = 8  # in each mode
 @dataclass
 class Planned:
     trace: Trace
-    choice: Choice
+    choice: Chosen
     modes: list[str]
     batches: list[int]
 
@@ -175,7 +175,7 @@ class _Coverer:
         )
         return self.found.plans[-1]
 
-    def _choose(self, mode: str, traced: Trace, batch_size: int) -> Choice:
+    def _choose(self, mode: str, traced: Trace, batch_size: int) -> Chosen:
         """Gradients flow from every output, or else from as many as the budget has room for."""
         planner, kind = self.planner, self.options.budget.kind
         if traced.loss_only and kind == "share" and planner.budget_bytes is None:
@@ -191,7 +191,7 @@ class _Coverer:
                 return choice
         raise planner.refuse(choice.problem, choice.solution, choice.slack_bytes)
 
-    def _solve(self, joint: Joint, batch_size: int) -> Choice:
+    def _solve(self, joint: Joint, batch_size: int) -> Chosen:
         sizes = {x: batch_size for x in joint.step.inputs if isinstance(x, sympy.Symbol)}
         costs = self.costs.setdefault(joint.step.device, Costs(joint.step.device))
         updated_bytes = sum(evaluator(sizes)(x.nbytes) for x in updated_then_read(joint.step))

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoremat import _dynamo
-from autoremat._torch import tree_map_only
+from autoremat.capture.graphs import _dynamo
+from autoremat.compat._torch import tree_map_only
 from autoremat.exporting.python_files.runtime import dense_strides, named_arguments
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoremat._torch import OpOverload, has_python_kernel
+from autoremat.compat._torch import OpOverload, has_python_kernel
 from autoremat.errors import Untraceable
 from autoremat.exporting.listing import Listing, Statement, body_name
 from autoremat.exporting.manifest import Contents, Json, write_tensors
-from autoremat.rewrite.primitives import for_chunks
+from autoremat.ir.primitives import for_chunks
 
 _FILES = Path(__file__).parent / "libtorch_files"
 

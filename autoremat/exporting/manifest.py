@@ -17,18 +17,18 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, fx, nn
 
-from autoremat._torch import OpOverload
-from autoremat.capture.ir import Value
-from autoremat.capture.step import EXPECT, INCOMING, Step, evaluator, needed_for
+from autoremat.codegen.regions import Region, rewrite
+from autoremat.codegen.unused import origins
+from autoremat.compat._torch import OpOverload
 from autoremat.errors import Untraceable
 from autoremat.exporting.cover import Cover, Planned, updated_then_read
 from autoremat.exporting.examples import order_of
 from autoremat.exporting.naming import name_variables
 from autoremat.exporting.python_files.runtime import VERSION
-from autoremat.rewrite.emit import Emitter
-from autoremat.rewrite.regions import Region, rewrite
-from autoremat.rewrite.tidy import has_effect
-from autoremat.rewrite.unused import origins
+from autoremat.ir.calls import Value
+from autoremat.ir.emit import Emitter
+from autoremat.ir.step import EXPECT, INCOMING, Step, evaluator, needed_for
+from autoremat.passes.tidy import has_effect
 
 Json = dict[str, Any]
 

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from autoremat._torch import OpOverload
 from autoremat.budget import format_bytes
+from autoremat.compat._torch import OpOverload
 from autoremat.errors import Untraceable
 from autoremat.exporting.listing import Listing, body_name
 from autoremat.exporting.manifest import Contents, Json
-from autoremat.rewrite import primitives
+from autoremat.ir import primitives
 
 _FILES = Path(__file__).parent / "python_files"
 _LINE_LENGTH = 100

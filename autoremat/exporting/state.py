@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from autoremat import _dynamo
+from autoremat.capture.graphs import _dynamo
 from autoremat.errors import Untraceable
 
 

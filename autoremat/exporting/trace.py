@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from autoremat import _dynamo
-from autoremat.capture.dynamo import Tracer
-from autoremat.capture.ir import plain
-from autoremat.capture.joint import Joint, trace_joint
-from autoremat.capture.outputs import Outputs, Seeds
-from autoremat.capture.step import INCOMING
+from autoremat.capture.graphs import _dynamo
+from autoremat.capture.graphs.dynamo import Tracer
+from autoremat.capture.graphs.joint import Joint, trace_joint
+from autoremat.capture.graphs.outputs import Outputs, Seeds
 from autoremat.errors import Untraceable
 from autoremat.exporting.composites import keep_batch_symbolic
 from autoremat.exporting.examples import Examples
 from autoremat.exporting.state import require_stateless
+from autoremat.ir.calls import plain
+from autoremat.ir.step import INCOMING
 
 Outline = dict[str, Any]
 """The shape of a result, as JSON. `build_result` in the Python runtime reads it."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoremat.free_memory import free_bytes
+from autoremat.compat.free_memory import free_bytes
 from autoremat.offload.transfers import Link
 
 _PROBE_BYTES = 16 << 20

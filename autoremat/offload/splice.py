@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from autoremat.capture.ir import Value
+from autoremat.ir.calls import Value
+from autoremat.ir.emit import Emitter
 from autoremat.offload.host import Parcel
 from autoremat.offload.transfers import Transfer
-from autoremat.rewrite.emit import Emitter
 
 
 class Splicer:

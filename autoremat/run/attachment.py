@@ -20,15 +20,9 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from autoremat import _modules, _torch
 from autoremat.budget import Budget, parse_budget
-from autoremat.manual import Manual
-from autoremat.options import Options
-from autoremat.plan import Plan
-from autoremat.run.forward import Forward, Gate, runs_as_written, site_of
-from autoremat.run.runner import Runner
-from autoremat.run.session import Session
-from autoremat.stacks import (
+from autoremat.compat import _modules, _torch
+from autoremat.compat.stacks import (
     calling_trainer,
     is_adapter_wrapper,
     runs_several_passes,
@@ -37,6 +31,12 @@ from autoremat.stacks import (
     trained_module,
     wraps_a_module,
 )
+from autoremat.plan.plan import Plan
+from autoremat.planning.options import Options
+from autoremat.run.forward import Forward, Gate, runs_as_written, site_of
+from autoremat.run.runner import Runner
+from autoremat.run.session import Session
+from autoremat.solve.manual import Manual
 
 _ATTRIBUTE = "_autoremat"
 _BACKBONE_SHARE = 0.25  # of the model's modules: each tower of a dual encoder has more

@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from autoremat import _autograd
+from autoremat.compat import _autograd
 
 if TYPE_CHECKING:
-    from autoremat.run.passes import Pass
+    from autoremat.run.passes import TracedPass
 
 
-def join(state: Pass, results: list[Any]) -> list[Any]:
+def join(state: TracedPass, results: list[Any]) -> list[Any]:
     """Gives the differentiable `results` their history.
 
     Of the nodes that are ready, the engine runs the newest. So they are made in reverse.
@@ -69,7 +69,9 @@ class _Hooks:
 
 class _OutputNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, state: Pass, position: int, results: list[Any], *links: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, state: TracedPass, position: int, results: list[Any], *links: Tensor
+    ) -> Tensor:
         ctx.state, ctx.position = state, position
         state.nodes[position] = weakref.ref(ctx)
         ctx.set_materialize_grads(False)
@@ -86,7 +88,9 @@ class _OutputNode(torch.autograd.Function):
 
 class _InnerNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, state: Pass, position: int, hooks: _Hooks, *copies: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, state: TracedPass, position: int, hooks: _Hooks, *copies: Tensor
+    ) -> Tensor:
         ctx.state, ctx.position, ctx.hooks, ctx.uses = state, position, hooks, len(copies)
         return copies[0].new_empty(0)
 
@@ -106,7 +110,7 @@ class _InnerNode(torch.autograd.Function):
 class _DeliveryNode(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, state: Pass, indices: tuple[int, ...], token: Tensor, *_inputs: Tensor
+        ctx: Any, state: TracedPass, indices: tuple[int, ...], token: Tensor, *_inputs: Tensor
     ) -> Tensor:
         ctx.state, ctx.indices = state, indices
         return token.new_empty(0)

@@ -20,13 +20,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from autoremat import _autograd, _torch
-from autoremat.capture.outputs import Seeds
+from autoremat.capture.graphs.outputs import Seeds
+from autoremat.compat import _autograd, _torch
 from autoremat.errors import Untraceable
 from autoremat.run.executors import AutogradExecutor, Executor, PlannedExecutor
 
 if TYPE_CHECKING:
-    from autoremat.run.passes import Pass
+    from autoremat.run.passes import TracedPass
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Receipt:
 
 
 class Backward:
-    def __init__(self, state: Pass) -> None:
+    def __init__(self, state: TracedPass) -> None:
         self._state, self._outputs = state, state.graph.outputs
         self.retained = _autograd.retains_graph()
         self.arrived: set[int] = set()

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 
 import sympy
 
-from autoremat.capture.ir import Ref
-from autoremat.capture.outputs import Outputs, Seeds
-from autoremat.capture.step import Step, evaluator
+from autoremat.capture.graphs.outputs import Outputs, Seeds
+from autoremat.ir.calls import Ref
+from autoremat.ir.step import Step, evaluator
 
 _NOTICEABLE = 20  # they matter if so many of them are as large as the budget
 _SMALLEST_BYTES = 1 << 19

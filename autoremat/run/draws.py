@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from autoremat._torch import OpOverload, ThreadMode
-from autoremat.capture.ir import Call
-from autoremat.capture.operators import is_random
-from autoremat.draws import Draw, draw, redraw
+from autoremat.compat._torch import OpOverload, ThreadMode
+from autoremat.ir.calls import Call
+from autoremat.ir.draws import Draw, draw, redraw
+from autoremat.ir.operators import is_random
 
 
 class Draws:

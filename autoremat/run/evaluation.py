@@ -13,11 +13,11 @@ from typing import Any
 from torch import Tensor
 
 from autoremat.budget import Budget
-from autoremat.deferred import Deferral, DeferringGraph, FitsAnyway, HeadSteps, Watched
+from autoremat.capture.tape.inputs import Inputs, contents
 from autoremat.errors import BudgetError, Untraceable
-from autoremat.options import Options
-from autoremat.plan import Plan
-from autoremat.recorded.inputs import Inputs, contents
+from autoremat.plan.plan import Plan
+from autoremat.planning.options import Options
+from autoremat.run.deferred import Deferral, DeferringGraph, FitsAnyway, HeadSteps, Watched
 from autoremat.run.session import Session
 from autoremat.run.traced import Traced
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
-from autoremat import _torch
-from autoremat.capture.outputs import Seeds
-from autoremat.rewrite.regions import PARTS, Region
+from autoremat.capture.graphs.outputs import Seeds
+from autoremat.codegen.regions import PARTS, Region
+from autoremat.compat import _torch
 from autoremat.run.reforward import Reforward
 
 if TYPE_CHECKING:
-    from autoremat.run.passes import Pass
+    from autoremat.run.passes import TracedPass
 
 
 class Executor(Protocol):
@@ -39,7 +39,7 @@ class Executor(Protocol):
 class PlannedExecutor:
     """Runs backward regions, as far as each demand needs."""
 
-    def __init__(self, state: Pass, seeds: Seeds, given: Mapping[int, Tensor]) -> None:
+    def __init__(self, state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) -> None:
         self._state, self._saved = state, state.inputs
         self._prepared, self.kept, self._inputs = state.resume(seeds)
         self._program = program = self._prepared.runnable.program
@@ -106,7 +106,7 @@ class AutogradExecutor:
     """
 
     def __init__(
-        self, state: Pass, seeds: Seeds, given: Mapping[int, Tensor], recorded: bool
+        self, state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor], recorded: bool
     ) -> None:
         self.kept: dict[str, Any] = {}
         create_graph = torch.is_grad_enabled()

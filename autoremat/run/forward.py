@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autoremat import _modules
+from autoremat.compat import _modules
 from autoremat.run.runner import inside_a_step
 
 if TYPE_CHECKING:

@@ -11,24 +11,24 @@ import sympy
 from torch import Tensor, fx
 
 from autoremat.budget import Budget
-from autoremat.capture import operators
-from autoremat.capture.ambient import Ambient
-from autoremat.capture.exactness import require_eagers_gradients
-from autoremat.capture.joint import Choose, Joint, trace_joint
-from autoremat.capture.own_errors import contained
-from autoremat.capture.step import EXPECT, Step, needed_for
+from autoremat.capture.graphs.ambient import Ambient
+from autoremat.capture.graphs.exactness import require_eagers_gradients
+from autoremat.capture.graphs.joint import Choose, Joint, trace_joint
+from autoremat.capture.graphs.own_errors import contained
+from autoremat.codegen.regions import straight_line
+from autoremat.compat.gradient_hooks import frees_gradient, has_gradient_hook
 from autoremat.cost.lower import Sizes
+from autoremat.cost.reserve import Reserve, current_reserve, reserving
 from autoremat.errors import BudgetError, Untraceable
-from autoremat.gradient_hooks import frees_gradient, has_gradient_hook
-from autoremat.options import Options
-from autoremat.plan import Plan
-from autoremat.recorded import Reach, Recorded
-from autoremat.reserve import Reserve, current_reserve, reserving
-from autoremat.rewrite.regions import straight_line
-from autoremat.rewrite.tidy import has_effect
+from autoremat.ir import operators
+from autoremat.ir.step import EXPECT, Step, needed_for
+from autoremat.passes.tidy import has_effect
+from autoremat.plan.plan import Plan
+from autoremat.planning.options import Options
 from autoremat.run.by_products import ByProducts
-from autoremat.run.passes import Pass
+from autoremat.run.passes import TracedPass
 from autoremat.run.programs import Prepared, Programs, Usage
+from autoremat.run.recorded import Reach, Recorded
 from autoremat.run.session import Session, Weights
 
 _WORTH_REPLANNING = 0.05  # added time, as a share of the step's
@@ -39,7 +39,7 @@ class OtherBranch(Exception):
     """The data takes another branch than the one that this graph followed."""
 
 
-class Graph:
+class TracedGraph:
     """Plans each forward pass for the outputs that got gradients in the last backward pass.
 
     `expected` names the output positions to plan for at first. One that then gets no gradient
@@ -82,12 +82,12 @@ class Graph:
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return self.start(inputs)[0]
 
-    def start(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Pass]:
+    def start(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], TracedPass]:
         """Runs the forward pass. Returns its outputs, and what it keeps for the backward pass."""
         sizes = self._sizes(inputs)
         usage, prepared = self._planned(inputs, sizes)
         terms = Terms(self, sizes, usage, current_reserve(), self.session.planner.budget_bytes)
-        state = Pass(terms, prepared)
+        state = TracedPass(terms, prepared)
         outputs = state.forward(inputs)
         self.passes += 1
         return outputs, state
@@ -171,7 +171,7 @@ class Graph:
 class Terms:
     """What a forward pass was planned under, and its backward pass must be too."""
 
-    graph: Graph
+    graph: TracedGraph
     sizes: Sizes
     usage: Usage
     reserve: Reserve

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from autoremat import _torch
-from autoremat.capture.ir import Layout
-from autoremat.checksums import Checksums, edited
+from autoremat.capture.checksums import Checksums, edited
+from autoremat.compat import _torch
+from autoremat.ir.calls import Layout
 from autoremat.run.programs import Runnable
 
 

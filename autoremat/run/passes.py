@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from autoremat import _autograd, _torch, gradient_hooks
-from autoremat.capture.outputs import Seeds
-from autoremat.rewrite.regions import DRAWS
+from autoremat.capture.graphs.outputs import Seeds
+from autoremat.codegen.regions import DRAWS
+from autoremat.compat import _autograd, _torch, gradient_hooks
 from autoremat.run.autograd import join
 from autoremat.run.backward import Backward, Receipt
 from autoremat.run.draws import Draws
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from autoremat.run.graph import Terms
 
 
-class Pass:
+class TracedPass:
     """Only its autograd nodes need refer to it, so that it dies with the outputs."""
 
     def __init__(self, terms: Terms, prepared: Prepared) -> None:

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch import Tensor
 
-from autoremat._torch import tree_leaves
+from autoremat.compat._torch import tree_leaves
 from autoremat.errors import BudgetError, Untraceable
-from autoremat.plan import Plan
+from autoremat.plan.plan import Plan
 from autoremat.run.session import Session
 
 _MOST_TRACES = 8

@@ -8,23 +8,23 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from autoremat.budget import format_bytes
-from autoremat.capture.ir import Layout, Ref, Value
-from autoremat.capture.joint import Joint
-from autoremat.capture.outputs import Outputs, Seeds
-from autoremat.capture.own_errors import contained
-from autoremat.capture.step import INCOMING, evaluator
+from autoremat.capture.graphs.joint import Joint
+from autoremat.capture.graphs.outputs import Outputs, Seeds
+from autoremat.capture.graphs.own_errors import contained
+from autoremat.codegen.regions import Program, rewrite
 from autoremat.cost.lower import Lowering, Sizes
+from autoremat.cost.reserve import current_reserve
 from autoremat.cost.settings import backend_settings
+from autoremat.ir.calls import Layout, Ref, Value
+from autoremat.ir.step import INCOMING, evaluator
 from autoremat.offload.transfers import Transfer
-from autoremat.options import Options
-from autoremat.plan import Plan
-from autoremat.reserve import current_reserve
-from autoremat.rewrite.regions import Program, rewrite
-from autoremat.run.adapt import Adapter
-from autoremat.run.choose import Choice
+from autoremat.plan.plan import Plan
+from autoremat.planning.adapt import Adapter
+from autoremat.planning.choose import Chosen
+from autoremat.planning.options import Options
 from autoremat.run.session import Session, Weights
 from autoremat.solve import Schedule
-from autoremat.timeline import Timeline, highest_bytes
+from autoremat.solve.timeline import Timeline, highest_bytes
 
 _REMEMBERED_SIZES = 64
 
@@ -148,7 +148,7 @@ class Programs:
             self._runnable(adapted.choice.lowering, schedule)
         return self._conclude(adapted.choice, sizes, adapted.baseline)
 
-    def _conclude(self, choice: Choice, sizes: Sizes, baseline: Timeline) -> Prepared:
+    def _conclude(self, choice: Chosen, sizes: Sizes, baseline: Timeline) -> Prepared:
         lowering, solution, planner = choice.lowering, choice.solution, self._session.planner
         if not choice.fits:
             raise planner.refuse(choice.problem, solution, choice.slack_bytes)
@@ -199,7 +199,7 @@ def _deliveries(program: Program, outputs: Outputs) -> tuple[Delivery, ...]:
     return tuple(found)
 
 
-def _offload_notes(choice: Choice) -> list[str]:
+def _offload_notes(choice: Chosen) -> list[str]:
     sizes = [choice.problem.tensor_bytes[transfer.tensor] for transfer in choice.transfers]
     note = f"{len(sizes)} saved tensors, {format_bytes(sum(sizes))}, wait in pinned host memory."
     return [note] if sizes else []

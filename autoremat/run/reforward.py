@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
-from autoremat import _torch
+from autoremat.compat import _torch
 
 if TYPE_CHECKING:
-    from autoremat.run.passes import Pass
+    from autoremat.run.passes import TracedPass
 
 
 class Reforward:
@@ -22,7 +22,7 @@ class Reforward:
     thus reaches that output, and its hooks, as in eager.
     """
 
-    def __init__(self, state: Pass, positions: Collection[int], recorded: bool) -> None:
+    def __init__(self, state: TracedPass, positions: Collection[int], recorded: bool) -> None:
         graph, saved = state.graph, state.inputs
         reads = state.prepared.runnable.program.forward.reads
         saved.require_same_contents(reads)
@@ -31,7 +31,7 @@ class Reforward:
         self._rejoined = rejoined = list[bool]()
 
         def forward() -> dict[int, Tensor]:
-            interpreter = _Interpreter(graph.module, originals, rejoined)
+            interpreter = _Rerun(graph.module, originals, rejoined)
             with state.draws.repeated():
                 outputs = interpreter.run(*inputs)
             return {at: interpreter.twins.get(id(outputs[at]), outputs[at]) for at in positions}
@@ -52,7 +52,7 @@ class Reforward:
         self._rejoined.append(True)
 
 
-def _inner_outputs(state: Pass) -> dict[fx.Node, Tensor]:
+def _inner_outputs(state: TracedPass) -> dict[fx.Node, Tensor]:
     """The outputs that others are computed from, by the node that first gives each.
 
     One that the step writes in place is left out: that node gives it before it is finished.
@@ -69,7 +69,7 @@ def _inner_outputs(state: Pass) -> dict[fx.Node, Tensor]:
     return found
 
 
-class _Interpreter(fx.Interpreter):
+class _Rerun(fx.Interpreter):
     def __init__(
         self, module: fx.GraphModule, originals: Mapping[fx.Node, Tensor], rejoined: list[bool]
     ) -> None:
@@ -89,7 +89,7 @@ class _Interpreter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         """The model's own checkpoints are left out, as they would draw random numbers anew."""
         if target is torch.ops.higher_order.tag_activation_checkpoint:
-            return _Interpreter(args[0], {}, self._rejoined).run(*args[1:])
+            return _Rerun(args[0], {}, self._rejoined).run(*args[1:])
         return target(*args, **kwargs)
 
 

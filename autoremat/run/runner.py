@@ -14,8 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoremat import _torch
-from autoremat.deferred import (
+from autoremat.capture.tape.packing import callers_hooks
+from autoremat.capture.tape.sharding import is_sharded
+from autoremat.compat import _torch
+from autoremat.errors import Untraceable
+from autoremat.plan.plan import Plan
+from autoremat.planning.options import Options
+from autoremat.run.deferred import (
     Deferral,
     DeferringGraph,
     DeferringRecorded,
@@ -23,15 +28,10 @@ from autoremat.deferred import (
     Watched,
     flush,
 )
-from autoremat.errors import Untraceable
-from autoremat.options import Options
-from autoremat.plan import Plan
-from autoremat.recorded.packing import callers_hooks
-from autoremat.recorded.sharding import is_sharded
 from autoremat.run.evaluation import Evaluation
 from autoremat.run.session import Session
 from autoremat.run.traced import Traced
-from autoremat.undo import undoing
+from autoremat.support.undo import undoing
 
 log = logging.getLogger(__name__)
 

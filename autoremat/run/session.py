@@ -16,17 +16,18 @@ import torch
 from torch import Tensor, nn
 
 from autoremat.budget import Budget, format_bytes
-from autoremat.cache import digest
 from autoremat.cost.costs import Costs
 from autoremat.cost.devices import Roofline
+from autoremat.cost.reserve import current_reserve
 from autoremat.cost.settings import backend_settings
-from autoremat.manual import Manual
-from autoremat.plan import Plan
-from autoremat.planner import Planner
-from autoremat.progress import QUIET_SECONDS, spinner
-from autoremat.reserve import current_reserve
+from autoremat.plan.plan import Plan
+from autoremat.planning.planner import Planner
+from autoremat.solve.manual import Manual
 from autoremat.solve.problem import Problem, Solution
-from autoremat.timeline import Timeline
+from autoremat.solve.timeline import Timeline
+from autoremat.support.cache import digest
+from autoremat.support.progress import QUIET_SECONDS, spinner
+from autoremat.support.undo import holding, undoing
 
 log = logging.getLogger("autoremat")
 
@@ -96,16 +97,14 @@ class Session:
     def planning(self) -> Iterator[None]:
         """Surrounds slow work. After a second it shows progress, and then logs the result."""
         start, before = time.perf_counter(), self.latest
-        with self.lock:
+        with holding(self.lock):
             if self._planning:
                 yield
                 return
-            self._planning = True
-            try:
+            with undoing(setattr, self, "_planning", False):
+                self._planning = True
                 with spinner(f"autoremat is planning {self.name}"), _collector_paused():
                     yield
-            finally:
-                self._planning = False
         seconds, plan = time.perf_counter() - start, self.latest
         if seconds > QUIET_SECONDS and plan is not None and plan is not before:
             peaks = format_bytes(plan.baseline_peak_bytes), format_bytes(plan.peak_bytes)
@@ -164,17 +163,18 @@ class Session:
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """Planning makes millions of small objects, and searching them for cycles adds a quarter."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with undoing(_resume_collector, gc.isenabled()):
+        gc.disable()
         yield
-    finally:
-        gc.collect(0)  # Dynamo's garbage holds the calling frames, and so would hold their outputs
-        if not gc.get_freeze_count():  # count them as old, or each generation would search them
-            gc.freeze()
-            gc.unfreeze()
-        if enabled:
-            gc.enable()
+
+
+def _resume_collector(enabled: bool) -> None:
+    gc.collect(0)  # Dynamo's garbage holds the calling frames, and so would hold their outputs
+    if not gc.get_freeze_count():  # count them as old, or each generation would search them
+        gc.freeze()
+        gc.unfreeze()
+    if enabled:
+        gc.enable()
 
 
 @dataclass(frozen=True)

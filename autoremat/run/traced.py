@@ -9,16 +9,16 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from autoremat.capture.dynamo import History, Miss, Symbols, Tracer
-from autoremat.capture.labels import name_modules
-from autoremat.capture.own_errors import contained
+from autoremat.capture.graphs.dynamo import History, Miss, Symbols, Tracer
+from autoremat.capture.graphs.labels import name_modules
+from autoremat.capture.graphs.own_errors import contained
+from autoremat.compat.stacks import trained_module
 from autoremat.errors import Untraceable
-from autoremat.options import Options
-from autoremat.plan import Plan
-from autoremat.run.graph import Graph, OtherBranch
+from autoremat.plan.plan import Plan
+from autoremat.planning.options import Options
+from autoremat.run.graph import OtherBranch, TracedGraph
 from autoremat.run.patience import Patience
 from autoremat.run.session import Session
-from autoremat.stacks import trained_module
 
 _MOST_GRAPHS = 32
 
@@ -46,7 +46,7 @@ class Traced:
         session: Session,
         forward: Callable[..., Any],
         options: Options,
-        graph: GraphFactory = Graph,
+        graph: GraphFactory = TracedGraph,
         fallback: Callable[[Any, Any], Plan] | None = None,
     ) -> None:
         self._session, self._forward, self._options = session, forward, options

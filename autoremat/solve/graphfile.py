@@ -10,8 +10,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from autoremat.files import TooLarge, read_json_text, require_within_limit, write_atomically
 from autoremat.solve.problem import Op, Problem
+from autoremat.support.files import TooLarge, read_json_text, require_within_limit, write_atomically
 
 _Bytes = Annotated[int, Field(ge=0, lt=2**50)]
 

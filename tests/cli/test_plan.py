@@ -9,10 +9,10 @@ import torch
 
 import autoremat
 from autoremat.peak import measure_peak_bytes
-from autoremat.report.holdings import holdings_at_peak
-from autoremat.report.modules import module_tree, tree_rows
+from autoremat.plan.report.holdings import holdings_at_peak
+from autoremat.plan.report.modules import module_tree, tree_rows
 from autoremat.solve import Op, Problem
-from autoremat.timeline import highest_bytes, timeline
+from autoremat.solve.timeline import highest_bytes, timeline
 
 
 class Page(HTMLParser):

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autoremat.capture.ir import Layout, leaves, map_operands
 from autoremat.cost.costs import Costs
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.operands import Operands, accepts_made_up
+from autoremat.ir.calls import Layout, leaves, map_operands
 
 CPU = torch.device("cpu")
 

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import autoremat
-from autoremat import accelerator, auto
+from autoremat.compat import accelerator
 from autoremat.peak import measure_peak_bytes
+from autoremat.planning import auto
 
 MIB = 1 << 20
 

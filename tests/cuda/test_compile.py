@@ -10,8 +10,8 @@ from against_eager import assert_same, observe
 from torch import nn
 
 import autoremat
-from autoremat import _inductor
-from autoremat.fuse import kernel
+from autoremat.compat import _inductor
+from autoremat.passes.fuse import kernel
 from autoremat.peak import measure_peak_bytes
 
 autocast = functools.partial(torch.autocast, "cuda", torch.bfloat16)

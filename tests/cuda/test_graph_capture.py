@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import autoremat
-from autoremat import draws
+from autoremat.ir import draws
 
 
 @pytest.fixture

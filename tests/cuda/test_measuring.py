@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import autoremat
-from autoremat import auto
 from autoremat.cost import measure
 from autoremat.peak import measure_peak_bytes
+from autoremat.planning import auto
 
 MIB = 1 << 20
 

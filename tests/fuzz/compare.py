@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 import autoremat
-from autoremat._allocator import allocations
+from autoremat.compat._allocator import allocations
 from fuzz.forcing import Variants, logged_errors, recording
 
 ROUNDING = 1e-10  # of the largest gradient, or of an output

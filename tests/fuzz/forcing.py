@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from autoremat.rewrite.variants import variants
+from autoremat.planning.variants import variants
 from autoremat.run.programs import Programs
 
 
@@ -16,9 +16,9 @@ def small_scale():
     """Float64, thresholds low enough for tiny tensors, and timings that are the same every run."""
     with contextlib.ExitStack() as stack:
         for name, value in (
-            ("autoremat.rewrite.grains._SMALLEST_CHUNK", 256),
-            ("autoremat.rewrite.grains._LADDER", (8, 64)),
-            ("autoremat.rewrite.compact._WORTHWHILE_BYTES", 64),
+            ("autoremat.passes.grains._SMALLEST_CHUNK", 256),
+            ("autoremat.passes.grains._LADDER", (8, 64)),
+            ("autoremat.passes.compact._WORTHWHILE_BYTES", 64),
             ("autoremat.cost.measure._seconds", lambda *_: 1e-5),
         ):
             stack.enter_context(mock.patch(name, value))
@@ -57,7 +57,7 @@ class Variants:
     @contextlib.contextmanager
     def forced(self):
         with (
-            mock.patch("autoremat.run.choose.variants", self._only_one),
+            mock.patch("autoremat.planning.choose.variants", self._only_one),
             mock.patch("autoremat.run.graph.Programs", functools.partial(_Switch, self)),
         ):
             yield

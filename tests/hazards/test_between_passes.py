@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autoremat
-from autoremat.checksums import Checksums
+from autoremat.capture.checksums import Checksums
 from autoremat.peak import measure_peak_bytes
 
 WIDTH = 32

@@ -9,10 +9,10 @@ from torch import nn
 
 import autoremat
 from autoremat.budget import Budget
-from autoremat.capture.dynamo import Tracer
-from autoremat.options import Options
+from autoremat.capture.graphs.dynamo import Tracer
 from autoremat.peak import measure_peak_bytes
-from autoremat.run.graph import Graph
+from autoremat.planning.options import Options
+from autoremat.run.graph import TracedGraph
 from autoremat.run.session import Session
 
 WIDTH = 16
@@ -172,10 +172,10 @@ def test_separate_towers_take_turns():
 
 
 def graph_of(model, x, budget, **options):
-    """A `Graph` that is built after Dynamo has returned, and its inputs."""
+    """A `TracedGraph` that is built after Dynamo has returned, and its inputs."""
     options = Options(Budget("bytes", budget), **options)
     module, inputs = Tracer(model.forward).trace(lambda m, _: m, lambda *found: found, (x,), {})
-    return Graph(module, inputs, Session(model, options.budget), options), inputs
+    return TracedGraph(module, inputs, Session(model, options.budget), options), inputs
 
 
 @pytest.mark.cpu  # the CUDA allocator's margin leaves this small model no room

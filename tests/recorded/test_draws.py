@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import autoremat
-from autoremat.draws import draw, redraw
+from autoremat.ir.draws import draw, redraw
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
 

@@ -14,14 +14,15 @@ from torch import nn
 from torch.utils import checkpoint
 
 import autoremat
-from autoremat import _torch, intercept, recorded
 from autoremat.budget import parse_budget
-from autoremat.recorded import Recorded
+from autoremat.compat import _torch, intercept
+from autoremat.run import recorded
+from autoremat.run.recorded import Recorded
 from autoremat.run.session import Session
 
 PACKAGE = Path(autoremat.__file__).parent
-WATCHED = (str(PACKAGE / "recorded"), str(PACKAGE / "capture"), contextlib.__file__)
-WATCHED += tuple(str(PACKAGE / name) for name in ("_torch.py", "undo.py", "intercept.py"))
+WATCHED = (str(PACKAGE / "run" / "recorded"), str(PACKAGE / "capture"), contextlib.__file__)
+WATCHED += tuple(str(PACKAGE / name) for name in ("compat", "support"))
 
 
 class Net(nn.Linear):

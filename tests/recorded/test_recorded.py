@@ -85,7 +85,7 @@ def test_twenty_lengths_hold_the_budget_without_solving_for_each(monkeypatch):
     eager, planned = pair(Net(), "50%")
     for count, rows in enumerate([2048, *random.Random(0).sample(range(512, 3000), 19)]):
         if count == 2:
-            monkeypatch.setattr("autoremat.recorded.survey.Survey.run", None)
+            monkeypatch.setattr("autoremat.run.recorded.survey.Survey.run", None)
             monkeypatch.setattr("autoremat.solve.Solver.solve", None)
         x = torch.randn(rows, WIDTH)
         assert peak(planned, x) <= autoremat.get_plan(planned).budget_bytes
@@ -121,7 +121,7 @@ def test_a_loose_budget_stops_recording_and_is_no_larger(monkeypatch):
         if autoremat.get_stats(planned).steps > 1:
             assert measured <= peak(eager, x)
         assert autoremat.get_plan(planned).peak_bytes == pytest.approx(measured, rel=0.05)
-        monkeypatch.setattr("autoremat.recorded.tape.Tape.__torch_dispatch__", None)
+        monkeypatch.setattr("autoremat.capture.tape.tape.Tape.__torch_dispatch__", None)
 
 
 def test_a_step_that_outgrows_a_loose_budget_is_planned_from_there():

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 import autoremat
-from autoremat import _torch
 from autoremat.budget import parse_budget
+from autoremat.compat import _torch
+from autoremat.cost.reserve import Reserve, reserving
 from autoremat.peak import measure_peak_bytes
-from autoremat.recorded import Recorded, aside, running_bytes, shed_running
-from autoremat.recorded.running import running_pass
-from autoremat.reserve import Reserve, reserving
+from autoremat.run.recorded import Recorded, aside, running_bytes, shed_running
+from autoremat.run.recorded.running import running_pass
 from autoremat.run.session import Session
 
 pytestmark = pytest.mark.usefixtures("recorded")

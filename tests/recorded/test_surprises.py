@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
 import autoremat
-from autoremat.gradient_hooks import frees_gradient
+from autoremat.compat.gradient_hooks import frees_gradient
 
 pytestmark = pytest.mark.usefixtures("recorded")
 
@@ -65,7 +65,7 @@ def test_new_sizes_with_a_custom_backward_are_not_surveyed_each_time(monkeypatch
     model = autoremat.optimize(Net(sine(4)), "70%")
     for step, count in enumerate((1000, 900, 800, 950, 700, 1000)):
         if step == 2:
-            monkeypatch.setattr("autoremat.recorded.survey.Survey.run", None)
+            monkeypatch.setattr("autoremat.run.recorded.survey.Survey.run", None)
         assert peak(model, rows(count)) <= autoremat.get_plan(model).budget_bytes
 
 

@@ -1,0 +1,181 @@
+"""The private names by which TorchDynamo is run. Apart from `_torch`, as it is slow to load."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo import config, exc, symbolic_convert, variables
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.decorators import run as without_tracing
+from torch._dynamo.eval_frame import reset_code
+from torch._guards import TracingContext
+from torch._ops import HigherOrderOperator
+from torch._subclasses import fake_tensor
+from torch.fx.experimental import recording, symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from autoremat.capture.graphs._dynamo_numbers import numbers_as_inputs
+from autoremat.capture.graphs._dynamo_patches import (
+    PYTHON_RANDOMNESS,
+    admits_tracing,
+    expect,
+    tracing_like_eager,
+)
+from autoremat.capture.graphs.thread_state import quiet
+from autoremat.compat._torch import FakeTensorMode
+from autoremat.errors import Untraceable
+
+__all__ = ["PYTHON_RANDOMNESS", "HigherOrderOperator", "expect", "reset_code", "without_tracing"]
+
+# Dynamo wraps its own failures, except those of assertions and of guards on data.
+TRACING_ERRORS = (
+    *(exc.TorchDynamoException, exc.FailOnRecompileLimitHit),
+    *(AssertionError, GuardOnDataDependentSymNode, Untraceable),
+)
+
+# Dynamo would print a warning about the backend for these.
+FAKE_TENSOR_ERRORS = exc.exceptions_allowed_to_be_fallback
+
+_REPEAT_ERRORS = fake_tensor.log, recording.log, symbolic_shapes.log
+
+_SWITCH = re.compile(
+    r"_(enter|exit|set)_|_sdpa_kernel|_backend_from_string|_saved_tensors_hooks_|set_stream"
+    r"|_(maybe_)?exchange_device|_\w+_(in|de)crement_nesting"
+)
+
+_SETTINGS = {
+    "allow_rnn": True,
+    "enable_dynamo_decompositions": False,  # they round differently
+    "optimize_ddp": False,
+    "run_gc_after_compile": False,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # the plan takes the checkpoint's place
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # a weight may be cast or frozen in place
+    "specialize_float": False,
+    "suppress_errors": False,
+    "trace_numpy": False,  # would replace NumPy's random stream and its rounding
+}
+
+
+@contextlib.contextmanager
+def tracing(varies: Callable[[str, float], bool], symbolic_sizes: bool) -> Iterator[None]:
+    """Surrounds a call that may trace. Other threads' traces wait, and so see none of this.
+
+    `varies` tells which Python numbers to make inputs, from where they are read and their values.
+    """
+    with (
+        compile_lock,
+        config.patch({**_SETTINGS, "automatic_dynamic_shapes": symbolic_sizes}),
+        quiet("torch._dynamo", _REPEAT_ERRORS),  # its warnings are advice on torch.compile
+        tracing_like_eager(),
+        numbers_as_inputs(varies),
+    ):
+        yield
+
+
+def fake_mode() -> FakeTensorMode:
+    """The mode of the trace in progress. What is assumed of its sizes becomes a guard."""
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    return mode
+
+
+def cause(error: BaseException) -> BaseException:
+    """The error that Dynamo wrapped, or else its own."""
+    if isinstance(error, exc.BackendCompilerFailed):
+        return error.inner_exception
+    wrapped = error.__cause__ or error.__context__
+    return wrapped if isinstance(error, exc.InternalTorchDynamoError) and wrapped else error
+
+
+def traced_frames(error: BaseException) -> Sequence[traceback.FrameSummary]:
+    """The frames that Dynamo was tracing when it failed, the innermost last."""
+    return getattr(error, "real_stack", None) or ()
+
+
+def switches_modes(target: Any) -> bool:
+    """Whether a node with this target stands for the start or the end of a `with` block."""
+    return bool(_SWITCH.match(getattr(target, "__name__", "")))
+
+
+def python_functions(node: Any) -> list[Any]:
+    """The user's functions behind an autograd node that ran, or will run, without being traced."""
+    backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
+    if backward is None or backward.__module__ != "torch._library.autograd":
+        return [backward] if backward else []
+    scope = inspect.getclosurevars(backward).nonlocals
+    if "orig_backward" in scope:  # the operator takes or returns lists
+        scope = inspect.getclosurevars(scope["orig_backward"]).nonlocals
+    return [scope["info"]._backward_fn, scope["info"]._setup_context_fn]
+
+
+@contextlib.contextmanager
+def exporting(any_data: bool) -> Iterator[None]:
+    """Leave messages out of the traces made here. With `any_data`, a model that asks whether it is
+    traced is told the truth, and so takes the path that suits any mask."""
+    messages = {print, warnings.warn, *filter(callable, vars(logging.Logger).values())}
+    admitted = admits_tracing.set(any_data)
+    try:
+        with config.patch(ignore_logger_methods=messages):
+            yield
+    finally:
+        admits_tracing.reset(admitted)
+
+
+def model_error(error: BaseException) -> BaseException | None:
+    """What an operator raised to fail a trace, if it is no error of Dynamo's own."""
+    while (earlier := error.__cause__ or error.__context__) is not None:
+        error = earlier
+    return error if type(error) in (IndexError, RuntimeError, TypeError, ValueError) else None
+
+
+def mark_varying(tensor: torch.Tensor, dim: int) -> None:
+    """Trace this size as a symbol, unless the model turns out to need a number."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def assuming_nothing() -> Any:
+    """A context in which reading a symbolic size as a number does not fix it for the trace."""
+    shapes: Any = fake_mode().shape_env
+    return shapes.suppress_guards()
+
+
+def size_guard(sizes: Sequence[torch.SymInt]) -> Callable[[int], bool]:
+    """For a backend to call last. Tells whether its trace holds if all `sizes` are some number."""
+    shapes: Any = fake_mode().shape_env
+    guard = shapes.produce_guards_expression(sizes, guards=shapes.get_pruned_guards(sizes))
+    code = compile(guard or "True", "<guard>", "eval")
+    return lambda number: shapes.evaluate_guards_expression(code, [number] * len(sizes))
+
+
+def assignments() -> Iterator[tuple[str, Any, Any]]:
+    """For a backend to call. Each attribute and item that the traced code rebinds, as its name, its
+    old value, and its new one: a constant, a tensor's node, or else an object of Dynamo's."""
+    effects = symbolic_convert.InstructionTranslator.current_tx().output.side_effects
+    for owner in effects.keepalive:
+        variable: Any = effects.id_to_variable.get(id(owner))
+        if variable is None or variable.source is None or not effects.is_modified(variable):
+            continue
+        stores: Any = effects.store_attr_mutations.get(variable, {})
+        before = {name: getattr(owner, name, None) for name in stores}
+        if isinstance(owner, dict) and isinstance(variable, variables.ConstDictVariable):
+            items = variable.items.items()
+            stores = {k.vt.as_python_constant(): v for k, v in items if v.source is None}
+            before = owner
+        for name, new in stores.items():
+            known = new.as_python_constant() if new.is_python_constant() else new
+            yield str(name), before.get(name), new.as_proxy().node if new.is_tensor() else known
+
+
+def was_read(attribute: str) -> bool:
+    """For a backend to call. Whether the trace depends on an attribute of this name."""
+    guards = symbolic_convert.InstructionTranslator.current_tx().output.guards
+    return any(guard.name.endswith(f".{attribute}") for guard in guards)

@@ -1,0 +1,163 @@
+"""Changes to how Dynamo traces, so that a trace follows the path that eager takes.
+
+Hugging Face models ask whether they are being traced, and if so avoid branching on their masks:
+they build a dense one for which eager has no need. So the answer here is no, and a branch on
+integer data follows the real value and leaves an `expect` for later calls to check.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import random
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import exc, symbolic_convert, variables
+from torch._dynamo.utils import get_real_value
+from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
+
+from autoremat.capture.graphs.purity import require_pure
+from autoremat.compat._torch import version
+from autoremat.compat.intercept import intercepted
+from autoremat.errors import Untraceable
+from autoremat.ir.operators import is_extension
+from autoremat.support.undo import undoing
+
+PYTHON_RANDOMNESS = "it draws from Python's random module"
+
+_ASKS_IF_TRACED = "transformers.utils.import_utils.is_tracing"
+_INSTALLS_HOOKS = "transformers.utils.output_capturing.maybe_install_capturing_hooks"
+
+admits_tracing = ContextVar("admits_tracing", default=False)
+"""Whether a model that asks if it is being traced is told the truth."""
+
+
+def expect(condition: torch.Tensor, outcome: bool) -> None:
+    """Stands in a graph where the trace followed one side of a branch on `condition`."""
+
+
+@contextlib.contextmanager
+def tracing_like_eager() -> Iterator[None]:
+    """To be entered with Dynamo's lock held, since its tables are shared by all threads."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, handler in (
+            (variables.UserFunctionVariable, "call_function", _call_library),
+            (variables.misc.LoggingLoggerVariable, "call_method", _log),
+            (variables.RandomVariable, "__init__", _refuse_randomness),
+            (variables.user_defined, "call_random_fn", _refuse_randomness),
+            (AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
+            # A trace draws nothing, and Dynamo's rewinding would repeat other threads' draws.
+            (torch.random, "set_rng_state", _skip),
+            (torch.cuda, "set_rng_state", _skip),
+            (random, "setstate", _skip),
+        ):
+            stack.enter_context(intercepted(owner, name, handler))
+        for translator in _translators(symbolic_convert.InstructionTranslatorBase):
+            table = translator.dispatch_table
+            stack.enter_context(undoing(setattr, translator, "dispatch_table", table))
+            translator.dispatch_table = list(map(_following_data, table))
+        yield
+
+
+def _call_library(call: Any, callee: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    name = f"{callee.fn.__module__}.{callee.fn.__name__}"
+    if name == _ASKS_IF_TRACED and not admits_tracing.get():
+        return variables.ConstantVariable.create(False)
+    if name == _INSTALLS_HOOKS and not _has_hooks(model := args[0].value):
+        callee.fn(model)  # it takes a lock, and is done once for all later calls
+        translator.speculation_log.clear()
+        raise exc.RestartAnalysis
+    return call(callee, translator, args, kwargs)
+
+
+def _has_hooks(model: Any) -> bool:
+    return getattr(model, "_output_capturing_hooks_installed", False)
+
+
+def _log(call: Any, logger: Any, translator: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """What Hugging Face logs only once can be logged now, and left out of the graph."""
+    constant = not kwargs and all(argument.is_python_constant() for argument in args)
+    if name not in ("warning_once", "info_once") or not constant:
+        return call(logger, translator, name, args, kwargs)
+    getattr(logger.value, name)(*(argument.as_python_constant() for argument in args))
+    return variables.ConstantVariable.create(None)
+
+
+def _refuse_randomness(*_args: Any, **_kwargs: Any) -> None:
+    """Dynamo would draw while it traces, and then again ahead of the graph."""
+    raise Untraceable(PYTHON_RANDOMNESS)
+
+
+def _skip(*_args: Any, **_kwargs: Any) -> None:
+    pass
+
+
+def _trace_backward(trace: Any, function: Any, translator: Any, ctx: Any, *rest: Any) -> Any:
+    stored = translator.output.side_effects.store_attr_mutations.get(ctx, {})
+    require_pure(function.bwd_fn, {name: list(_types(x)) for name, x in stored.items()})
+    return trace(function, translator, ctx, *rest)
+
+
+def _types(variable: Any) -> Iterator[type]:
+    """The classes in what a `ctx` holds. A list that `forward` made is no one else's to change."""
+    kind = variable.python_type()
+    if issubclass(kind, tuple) or (kind is list and variable.source is None):
+        for item in getattr(variable, "items", ()):
+            yield from _types(item)
+    else:
+        yield kind
+
+
+def _translators(base: Any) -> list[Any]:
+    return [base, *(each for child in base.__subclasses__() for each in _translators(child))]
+
+
+def _following_data(handler: Any) -> Any:
+    if "generic_jump" not in getattr(handler, "__qualname__", ""):
+        return handler
+
+    def jump(translator: Any, instruction: Any) -> None:
+        condition = translator.stack[-1].realize()
+        keeps_operand = instruction.opname.endswith("OR_POP")
+        node = condition.as_proxy().node if condition.is_tensor() else None
+        if node is not None and (sizes := _sizes_of_integer_data(node)) is not None:
+            output = translator.output
+            output.current_tracer.real_value_cache.update(sizes)
+            outcome = operator.truth(get_real_value(node, output.current_tracer))
+            output.create_proxy("call_function", expect, (condition.as_proxy(), outcome), {})
+            depth = len(translator.stack)
+            translator.stack[-1] = variables.ConstantVariable.create(outcome)
+            handler(translator, instruction)
+            if keeps_operand and len(translator.stack) == depth:
+                translator.stack[-1] = condition
+        else:
+            handler(translator, instruction)
+
+    return jump
+
+
+def _sizes_of_integer_data(condition: fx.Node) -> dict[fx.Node, Any] | None:
+    """If a node comes from masks, ids and sizes alone, by steps that can safely run now, the sizes.
+
+    Those are known without computing the tensors from which they were read.
+    """
+    pending, seen, sizes = [condition], {condition}, {}
+    while pending:
+        node = pending.pop()
+        example = node.meta.get("example_value")
+        if isinstance(example, torch.SymInt | torch.SymFloat) and example.node.hint is not None:
+            sizes[node] = example.node.hint
+            continue
+        if "rand" in node.name or is_extension(node.target):
+            return None
+        if isinstance(example, torch.Tensor):
+            changed = node.op != "placeholder" and version(example) > 0
+            if changed or example.is_floating_point():
+                return None
+        pending += set(node.all_input_nodes) - seen
+        seen.update(node.all_input_nodes)
+    return sizes

@@ -1,0 +1,235 @@
+"""Runs Dynamo's graph on fake tensors, and writes down the ATen calls that it makes."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from autoremat.capture.graphs import _dynamo
+from autoremat.capture.graphs.fake_layouts import fake_result
+from autoremat.capture.graphs.labels import module_path, source_line
+from autoremat.capture.graphs.purity import require_pure
+from autoremat.capture.graphs.reasons import READS_VALUES, operator_name
+from autoremat.capture.graphs.thread_state import Modes
+from autoremat.capture.recorder import Recorder
+from autoremat.compat import _torch
+from autoremat.errors import Untraceable
+from autoremat.ir.calls import SYMBOLIC, Call, Ref, Value, leaves
+from autoremat.ir.operators import FUSED_RNNS, is_extension, may_write
+from autoremat.ir.step import EXPECT
+
+aten = torch.ops.aten
+_DEVICE = torch.ops.prim.device.default
+
+# Where these take an offset from the start of the storage.
+_OFFSET_POSITIONS = {
+    **dict.fromkeys(("as_strided", "as_strided_", "as_strided_copy"), 3),
+    "as_strided_scatter": 4,
+    "storage_offset": 0,
+}
+
+
+class FakeRecorder(Recorder):
+    """Adds what only a whole trace has: constants, and labels for the backward calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.constants: dict[Value, Tensor] = {}
+        self.checkpoints: list[range] = []
+        self.sequence_numbers: list[int] = []
+        self.labels: list[tuple[str, str]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE:  # two in three of all calls, so they skip the fake mode
+            return args[0].fake_device
+        if func is aten.lift_fresh.default:  # torch.tensor(...), whose result may be written to
+            return self._copy_of_constant(args[0])
+        if not self.forward and (number := _torch.running_sequence_number()) is not None:
+            position = bisect.bisect_right(self.sequence_numbers, number) - 1
+            self.module, self.source = self.labels[position]
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        _require_supported(func, result)
+        return result
+
+    def _result(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return fake_result(func, args, kwargs)
+
+    def _output(self, result: Any) -> Value | None:
+        if isinstance(result, Tensor) and result.layout != torch.strided:
+            raise Untraceable("it makes a sparse tensor")
+        return super()._output(result)
+
+    def label(self, module: str, source: str) -> None:
+        self.module, self.source = module, source
+        self.sequence_numbers.append(_torch.next_sequence_number())
+        self.labels.append((module, source))
+
+    def mark(self, marker: Any, args: tuple[Any, ...], outputs: tuple[Value, ...] = ()) -> None:
+        self.calls.append(Call(marker, args, {}, outputs, (), self.forward, self.module))
+
+    def _copy_of_constant(self, constant: Tensor) -> Tensor:
+        if isinstance(constant, _torch.FakeTensor):
+            raise Untraceable("it builds a tensor from sizes that vary")
+        result = torch.empty(constant.shape, dtype=constant.dtype, device=constant.device)
+        source = self.admit(constant, external=True)
+        self.constants[source] = constant
+        self.mark(aten.clone.default, (Ref.whole(source),), (self.admit(result, external=False),))
+        return result
+
+
+def _require_supported(func: Any, result: Any) -> None:
+    if func.namespace == "prim":
+        return
+    if is_extension(func) and _has_side_effects(func, result):
+        raise Untraceable(f"it calls {operator_name(func)}, which has side effects")
+    if func in FUSED_RNNS:
+        raise Untraceable(
+            f"the size of the workspace of {operator_name(func)} is known only when it runs"
+        )
+    if func is aten._local_scalar_dense.default:
+        raise Untraceable(READS_VALUES)
+    if func is aten.view.dtype:
+        raise Untraceable("it views a tensor's data as another type")
+    if isinstance(result, tuple) and any(isinstance(part, list) for part in result):
+        raise Untraceable(f"{operator_name(func)} returns nested lists")
+    for tensor in leaves(result):
+        # CUDA's fused attention also returns its sequence lengths, which the sizes decide.
+        if tensor is None or (isinstance(tensor, int | torch.SymInt) and "attention" in str(func)):
+            continue
+        if not isinstance(tensor, Tensor) or tensor.is_complex():
+            raise Untraceable(f"{operator_name(func)} does not return real tensors")
+        if _torch.depends_on_data(tensor):
+            raise Untraceable(
+                f"the size of the result of {operator_name(func)} depends on the data"
+            )
+
+
+def _has_side_effects(extension: Any, result: Any) -> bool:
+    """A step that calls it cannot be run a second time."""
+    fruitless = result is None and not may_write(extension)
+    known = extension.namespace in ("c10d", "_c10d_functional", "profiler")
+    return fruitless or known or _torch.has_effects(extension)
+
+
+def stand_in(example: Any, real: Any) -> Any:
+    """A fake input with a storage of its own, so that later calls may alias theirs otherwise."""
+    if isinstance(example, SYMBOLIC):
+        return example
+    plain_tensor = type(real) in (Tensor, nn.Parameter, _torch.FakeTensor)
+    if not plain_tensor or real.layout != torch.strided or real.is_complex():
+        raise Untraceable(f"it computes with {_described(real)}")
+    fake = torch.empty_strided(
+        example.shape, example.stride(), dtype=example.dtype, device=example.device
+    )
+    fake.requires_grad_(example.requires_grad)
+    # Autocast shares one cast among the uses of a leaf, and only of a leaf.
+    return fake if real.is_leaf else fake.view_as(fake)
+
+
+def _described(real: Any) -> str:
+    if not isinstance(real, Tensor):
+        return f"an object of class `{type(real).__name__}`"
+    if type(real) not in (Tensor, nn.Parameter):
+        return f"the tensor subclass `{type(real).__name__}`"
+    return "a complex tensor" if real.is_complex() else "a sparse tensor"
+
+
+def handle_of(fake: Any, recorder: Recorder) -> Any:
+    if isinstance(fake, Tensor):
+        return recorder.admit(fake, external=True)
+    symbol = _torch.symbol(fake)
+    return symbol if symbol.is_Symbol else None
+
+
+def run_forward(module: fx.GraphModule, fakes: list[Any], recorder: FakeRecorder) -> Sequence[Any]:
+    modes = Modes.now()
+    outputs = _Interpreter(module, recorder).run(*fakes)
+    torch.clear_autocast_cache()
+    if Modes.now() != modes:
+        raise Untraceable("it leaves gradients or autocast switched otherwise than it found them")
+    _require_pure_backward(outputs)
+    return outputs
+
+
+def _require_pure_backward(outputs: Sequence[Any]) -> None:
+    """Of the autograd functions that Dynamo did not look into, such as those of extensions."""
+    seen = {x.grad_fn for x in outputs if isinstance(x, Tensor)}
+    pending: list[Any] = list(seen)
+    while pending:
+        if (node := pending.pop()) is None:
+            continue
+        for function in _dynamo.python_functions(node):
+            held = {name: list(map(type, _torch.tree_leaves(x))) for name, x in vars(node).items()}
+            require_pure(function, held)
+        earlier = {each for each, _ in node.next_functions} - seen
+        pending += earlier
+        seen |= earlier
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, recorder: FakeRecorder) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.recorder = recorder
+
+    def run_node(self, node: fx.Node) -> Any:
+        self.recorder.label(module_path(node), line := source_line(node))
+        try:
+            if self._counts_from_storage(node):
+                raise Untraceable("it addresses the storage of an input by an offset")
+            return super().run_node(node)
+        except BaseException as error:
+            self._leave_blocks(node)
+            if isinstance(error, Untraceable) and line and not str(error).endswith(")"):
+                error.args = (f"{error} ({line})",)
+            raise
+
+    def _leave_blocks(self, failed: fx.Node) -> None:
+        """Run the later nodes that only switch modes, which ends the `with` blocks now open."""
+        node = failed.next
+        while node.op not in ("output", "root"):
+            if node.op == "call_function" and _dynamo.switches_modes(node.target):
+                with contextlib.suppress(Exception):
+                    self.env[node] = super().run_node(node)
+            node = node.next
+
+    def _counts_from_storage(self, node: fx.Node) -> bool:
+        """Where an input lies in its storage can change between calls, and nothing guards it."""
+        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+        if node.op not in ("call_function", "call_method") or name not in _OFFSET_POSITIONS:
+            return False
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        given = (*args[_OFFSET_POSITIONS[name] :], kwargs.get("storage_offset"))
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        external = any(self.recorder.ref(x).value.external for x in tensors)
+        return external and given[0] is not None
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        found = super().get_attr(target, args, kwargs)
+        if not isinstance(found, fx.GraphModule):
+            raise Untraceable(f"it uses a {type(found).__name__} from outside as a constant")
+        return found
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is _dynamo.expect:
+            return self.recorder.mark(EXPECT, (self.recorder.ref(args[0]), args[1]))
+        if isinstance(target, _dynamo.HigherOrderOperator):
+            if target.name() == "tag_activation_checkpoint":
+                return self._without_checkpoint(*args)
+            if target.name() != "autograd_function_apply":
+                raise Untraceable(f"it uses the higher-order operator {target.name()}")
+        return target(*args, **kwargs)
+
+    def _without_checkpoint(self, body: fx.GraphModule, *args: Any) -> Any:
+        """The plan takes the place of the model's own checkpoints."""
+        start = len(self.recorder.calls)
+        result = _Interpreter(body, self.recorder).run(*args)
+        if any(old.external for call in self.recorder.calls[start:] for old, _ in call.writes):
+            raise Untraceable("its own checkpoint updates a buffer, which eager does twice")
+        self.recorder.checkpoints.append(range(start, len(self.recorder.calls)))
+        return result

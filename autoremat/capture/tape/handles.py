@@ -1,0 +1,43 @@
+"""What autograd holds in place of the tensors that it saves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from autoremat.capture.tape.storages import Witness
+from autoremat.compat._torch import next_sequence_number
+from autoremat.ir.calls import Layout, Ref
+
+
+class Handle:
+    """Holds a `ref` to a slot of the tape, or the `tensor` itself, or for an external both."""
+
+    __slots__ = (
+        "__weakref__", "index", "pins", "position", "ref", "sequence_number", "tensor", "witness",
+    )  # fmt: skip
+
+    def __init__(self, index: int, position: int, saved: Tensor, ref: Ref | None) -> None:
+        self.index = index
+        self.position = position
+        """How many entries came before it."""
+        self.sequence_number = next_sequence_number() - 1
+        self.ref = ref
+        holds = ref is None or ref.value.external
+        self.witness = Witness(saved, holds)
+        self.tensor = self.witness.alias if holds else None
+        self.pins: Any = None
+        """Keeps alive the values that it is made from and that cannot be made again."""
+
+    def clear(self) -> None:
+        self.tensor = self.pins = None
+        del self.witness
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.tensor) if self.ref is None else self.ref.layout  # type: ignore[arg-type]
+
+    def require_unchanged(self) -> None:
+        if self.witness.changed:
+            self.witness.require_unchanged(self.layout.shape)

@@ -1,0 +1,315 @@
+"""Turns a schedule into `GraphModule`s: the forward pass, and the regions of the backward pass.
+
+Every module is called as `module(kept, *its inputs)`, without autograd or autocast. `kept` is a
+dict through which tensors pass from one module to a later one. A module pops what it uses, so that
+no caller's reference delays the freeing. A backward region holds its own recomputation, and ends
+where enough gradients are complete to hand them over.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+from torch import Tensor, fx
+
+from autoremat.codegen.bindings import use_bindings
+from autoremat.codegen.unused import joining, origins
+from autoremat.cost.lower import Lowering
+from autoremat.ir import operators
+from autoremat.ir.calls import Call, Ref, Value, map_operands
+from autoremat.ir.emit import Emitter
+from autoremat.ir.primitives import get_random_state, set_random_state, zero_if_unused
+from autoremat.ir.step import INCOMING, Fused, Loop
+from autoremat.offload.splice import Splicer
+from autoremat.offload.transfers import Transfer
+from autoremat.solve.problem import Schedule
+from autoremat.solve.simulate import simulate, unplanned
+
+_REGIONS = 32  # so that about 3% of the gradients wait to be handed over, at most
+
+PARTS = "parts"
+DRAWS = "draws"
+"""The key of the `Draws` through which the forward pass's random operators run."""
+
+
+@dataclass(frozen=True)
+class Region:
+    module: fx.GraphModule
+    reads: tuple[int, ...]
+    """The inputs that follow `kept`, by index."""
+    delivers: tuple[int, ...] = ()
+    """The inputs whose gradients a backward region returns."""
+    recomputed_ops: int = 0
+    stop: int | None = None
+    """The output at which it stops. It leaves that output's partial gradients in `kept[PARTS]`."""
+
+    @property
+    def modules(self) -> list[fx.GraphModule]:
+        """Its own module, and the bodies of its loops."""
+        return [each for each in self.module.modules() if isinstance(each, fx.GraphModule)]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A rewritten step. Its inputs are those of the `Step`, followed by `constants`."""
+
+    forward: Region
+    """Returns the step's outputs."""
+    backward: tuple[Region, ...]
+    """In the order in which they run."""
+    incoming: dict[int, str]
+    """For each output that takes a gradient, the key under which that must be put in `kept`."""
+    kept_outputs: tuple[int, ...]
+    """The outputs that the backward pass reads, and that therefore must not change."""
+    constants: tuple[Tensor, ...]
+    rereads: frozenset[int]
+    """The inputs that it reads at another time than eager does, by index."""
+
+    @property
+    def code(self) -> str:
+        parts = []
+        for region in (self.forward, *self.backward):
+            for module in region.modules:
+                name = type(module).__name__
+                parts.append(module.code.strip().replace("forward(self, ", f"{name}(", 1))
+        return "\n\n\n".join(parts) + "\n"
+
+
+def rewrite(
+    lowering: Lowering,
+    schedule: Schedule,
+    transfers: Sequence[Transfer] = (),
+    exported: bool = False,
+) -> Program:
+    """An `exported` program cannot be planned again for other outputs, and so serves any subset:
+    `kept["given"]` is the set of those whose gradients are not zeros. It needs no `Draws`."""
+    return _Rewriter(lowering, schedule, Splicer(transfers, lowering.values), exported).program()
+
+
+class _Rewriter:
+    def __init__(
+        self, lowering: Lowering, schedule: Schedule, splicer: Splicer, exported: bool
+    ) -> None:
+        self.lowering, self.step, self.splicer = lowering, lowering.step, splicer
+        self.exported = exported
+        self.calls = [self.step.calls[index] for index in schedule]
+        self.turn = sum(call.forward for call in self.step.calls)
+        self.runs = Counter(self.calls)
+        simulation = simulate(lowering.problem, schedule)
+        values = lowering.values
+        self.overwritten = {at: values[tensor] for at, tensor in simulation.overwritten.items()}
+        self.results = set(self.step.results).difference(self.step.let_go)
+        self.origins = origins(self.step) if exported else {}
+        self.joining = joining(self.step, self.origins) if exported else set()
+        self.stops = {
+            at + 1: call.args[0]
+            for at, call in enumerate(self.calls)
+            if call.func is INCOMING and call.reads
+        }
+        self.slots = self._input_slots()
+        self.keys = {value: f"t{index}" for index, value in enumerate(values)}
+        random = (call for call in self.step.calls if call.forward and operators.is_random(call))
+        self.draws = {call: number for number, call in enumerate(random)}
+        self.bodies: dict[Call, fx.GraphModule] = {}
+        self.last_reads = {
+            self.slots.get(value, value): at
+            for at in range(len(schedule))
+            for value in self._call_at(at).reads
+        }
+        """The last position that reads each internal value, or each input by index."""
+        self.needed_until = {
+            (values[tensor], first): last for tensor, first, last in simulation.lifetimes
+        }
+        self.live: dict[Value, int] = {}
+        """For each value made so far, the last position at which its current copy is needed."""
+
+    def program(self) -> Program:
+        ends = dict(sorted((dict.fromkeys(self.stops, ()) | self._region_ends()).items()))
+        forward = self._region("forward", range(self.turn), None)
+        kept_outputs = tuple(
+            index
+            for index, output in enumerate(self.step.outputs)
+            if type(output) is Ref and self.live.get(output.value, -1) >= self.turn
+        )
+        starts = [self.turn, *ends]
+        backward = tuple(
+            self._region(f"backward_{number}", range(start, end), delivers)
+            for number, (start, (end, delivers)) in enumerate(
+                zip(starts, ends.items(), strict=False)
+            )
+        )
+        incoming = {c.args[0]: self.keys[c.makes[0]] for c in self.calls if c.func is INCOMING}
+        constants = tuple(self.step.constants.values())
+        return Program(forward, backward, incoming, kept_outputs, constants, self._rereads())
+
+    def _rereads(self) -> frozenset[int]:
+        """Loops and the fused kernels of the backward pass recompute inside themselves."""
+        calls = (
+            self._call_at(at)
+            for at, call in enumerate(self.calls)
+            if self._is_replay(at)
+            or isinstance(call.func, Loop)
+            or (isinstance(call.func, Fused) and not call.forward)
+        )
+        return frozenset(self.slots[v] for call in calls for v in call.reads if v.external)
+
+    def _input_slots(self) -> dict[Any, int]:
+        handles = enumerate((*self.step.inputs, *self.step.constants))
+        slots: dict[Any, int] = {handle: index for index, handle in handles}
+        for call in self.step.calls:
+            slots.update({new: slots[old] for old, new in call.writes if old.external})
+        return slots
+
+    def _is_replay(self, at: int) -> bool:
+        return at >= self.turn and self.calls[at].forward
+
+    def _call_at(self, at: int) -> Call:
+        call = self.calls[at]
+        return (operators.replayed(call) or call) if self._is_replay(at) else call
+
+    def _region_ends(self) -> dict[int, tuple[int, ...]]:
+        """Where each backward region ends, and whose gradients it delivers.
+
+        A gradient waits for the last read of its weight, which a hook may update on delivery.
+        """
+        made_at = {value: at for at, call in enumerate(self.calls) for value in call.makes}
+        sizes = dict(zip(self.lowering.values, self.lowering.problem.tensor_bytes, strict=True))
+        ready = sorted(
+            (
+                max(made_at[ref.value], *(self.last_reads.get(x, 0) for x in (ref.value, index))),
+                index,
+            )
+            for index, ref in self.step.gradients.items()
+        )
+        self.delivered_at: dict[Value, int] = {}
+        share = sum(sizes[ref.value] for ref in self.step.gradients.values()) / _REGIONS
+        ends: dict[int, tuple[int, ...]] = {}
+        waiting: list[int] = []
+        waiting_bytes = 0
+        for rank, (at, index) in enumerate(ready, start=1):
+            waiting.append(index)
+            waiting_bytes += sizes[self.step.gradients[index].value]
+            if waiting_bytes >= share or rank == len(ready) or index in self.step.released:
+                end = len(self.calls) if at == ready[-1][0] else at + 1
+                ends[end] = (*ends.get(end, ()), *waiting)
+                self.delivered_at |= {self.step.gradients[i].value: end - 1 for i in waiting}
+                waiting, waiting_bytes = [], 0
+        return ends
+
+    def _region(self, name: str, span: range, delivers: tuple[int, ...] | None) -> Region:
+        reads: dict[int, fx.Node] = {}
+
+        def fetch(wanted: Any) -> fx.Node:
+            if wanted not in self.slots:
+                return emitter.node("pop", kept, self.keys[wanted])
+            index = self.slots[wanted]
+            if index not in reads:
+                with emitter.graph.inserting_after(next(reversed(reads.values()), kept)):
+                    reads[index] = emitter.graph.placeholder(self._input_name(wanted, index))
+            return reads[index]
+
+        emitter = Emitter(fetch)
+        kept = emitter.graph.placeholder("kept")
+        for at in span:
+            self.splicer.before(at, emitter, kept)
+            self._run(emitter, kept, at)
+            self.splicer.after(at, emitter, kept)
+        gradients = self.step.gradients
+        results = self.step.outputs if delivers is None else [gradients[i] for i in delivers]
+        returned = map_operands(emitter.operand, results)
+        for value, tensor in list(emitter.tensors.items()):
+            if self.live.get(value, -1) >= span.stop and value not in self.splicer.away:
+                emitter.node(operator.setitem, kept, self.keys[value], tensor)
+        module, recomputed_ops = (
+            self._module(emitter, returned, name),
+            sum(map(self._is_replay, span)),
+        )
+        stop = self.stops.get(span.stop)
+        return Region(module, tuple(reads), delivers or (), recomputed_ops, stop)
+
+    def _module(self, emitter: Emitter, result: Any, name: str) -> fx.GraphModule:
+        if not self.exported:
+            use_bindings(emitter.graph)
+        return emitter.module(result, name)
+
+    def _input_name(self, handle: Any, index: int) -> str:
+        if isinstance(handle, sympy.Symbol):
+            return str(handle)
+        names = self.step.input_names
+        return names[index] if index < len(names) else f"constant_{index - len(names)}"
+
+    def _run(self, emitter: Emitter, kept: fx.Node, at: int) -> None:
+        call, replay = self._call_at(at), self._is_replay(at)
+        made = [value for value in call.makes if not value.external]
+        first_copies = {
+            v: emitter.tensor(v) for v in made if replay and self._is_held_result(v, at)
+        }
+        if self.calls[at] in self.draws:
+            self._run_random(emitter, kept, at)
+        elif call.func is not INCOMING:
+            self._run_plain(emitter, call, self.overwritten.get(at))
+        elif call.reads:
+            parts = map_operands(emitter.operand, call.args[1:])
+            emitter.node(operator.setitem, kept, PARTS, parts)
+        emitter.tensors.update(first_copies)
+        for value in made:
+            if value in self.joining:
+                outputs = tuple(sorted(self.origins[value]))
+                emitter.node(zero_if_unused, emitter.tensor(value), kept, outputs)
+            if value in self.results:
+                self.live[value] = self.delivered_at.get(value, self.last_reads.get(value, -1))
+            else:
+                self.live[value] = self.needed_until[value, at]
+
+    def _is_held_result(self, value: Value, at: int) -> bool:
+        return value in self.results and self.live[value] >= at
+
+    def _run_random(self, emitter: Emitter, kept: fx.Node, at: int) -> None:
+        call, overwritten = self._call_at(at), self.overwritten.get(at)
+        device, number = call.makes[0].layout.device, self.draws[self.calls[at]]
+        if not self.exported:
+            draws = emitter.node(operator.getitem, kept, DRAWS)
+            return emitter.run(call, overwritten, through=(draws, number, device))
+        if self.runs[self.calls[at]] == 1:
+            return emitter.run(call, overwritten)
+        state, key = emitter.node(get_random_state, device), f"random{number}"
+        if not self._is_replay(at):
+            emitter.node(operator.setitem, kept, key, state)
+            return emitter.run(call, overwritten)
+        emitter.node(set_random_state, device, emitter.node(operator.getitem, kept, key))
+        emitter.run(call, overwritten)
+        emitter.node(set_random_state, device, state)
+        return None
+
+    def _run_plain(self, emitter: Emitter, call: Call, overwritten: Value | None) -> None:
+        if not isinstance(call.func, Loop):
+            return emitter.run(call, overwritten)
+        if call not in self.bodies:
+            body = _loop_body(self.lowering.bodies[call])
+            self.bodies[call] = self._module(body, None, f"chunk_{len(self.bodies)}")
+        return emitter.run_loop(call, self.bodies[call], overwritten)
+
+
+def _loop_body(lowering: Lowering) -> Emitter:
+    """Code that takes the body's inputs in order."""
+    body = lowering.step
+    emitter = Emitter.taking(body.inputs, body.input_names)
+    overwritten = simulate(lowering.problem, unplanned(lowering.problem)).overwritten
+    for at, call in enumerate(body.calls):
+        emitter.run(call, lowering.values[overwritten[at]] if at in overwritten else None)
+    return emitter
+
+
+def straight_line(calls: Sequence[Call], inputs: Sequence[Any], results: Any) -> fx.GraphModule:
+    """A module that runs `calls` on a list of the `inputs`, and returns `results`."""
+    slots = {handle: index for index, handle in enumerate(inputs)}
+    emitter = Emitter(lambda handle: emitter.node(operator.getitem, listed, slots[handle]))
+    listed = emitter.graph.placeholder("inputs")
+    for call in calls:
+        emitter.run(call)
+    return emitter.module(map_operands(emitter.operand, results), "conditions")

@@ -1,0 +1,1 @@
+"""Compat: PyTorch's private names, its devices, and how other libraries wrap a model."""

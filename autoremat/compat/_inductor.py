@@ -1,0 +1,44 @@
+"""Every private Inductor name that autoremat uses. Apart from `_torch`, as it is slow to load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.source import LocalSource
+from torch._guards import TracingContext, tracing
+from torch._inductor.compile_fx import compile_fx
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+
+from autoremat.compat._torch import FakeTensorMode, no_autocast
+
+_OPTIONS = {
+    "pattern_matcher": False,  # its patterns are about products, which stay outside
+    # Tuning a Triton kernel at its first call takes memory that no plan has room for.
+    "deterministic": True,
+    "triton.autotune_pointwise": False,
+}
+
+
+def compile_for(
+    module: fx.GraphModule, examples: Callable[..., list[Any]], sizes: Sequence[int]
+) -> tuple[Callable[[Sequence[int]], bool], Callable[..., Any]]:
+    """Compile `module` for symbolic `sizes`. Returns a test of other sizes, and the function."""
+    shapes = ShapeEnv()
+    symbols = [_symbolic(size, f"size_{n}", shapes) for n, size in enumerate(sizes)]
+    mode = FakeTensorMode(shape_env=shapes)
+    with mode:
+        inputs = examples(*symbols)
+    with torch.no_grad(), no_autocast(), tracing(TracingContext(mode)):
+        function: Any = compile_fx(module, inputs, config_patches=_OPTIONS)
+    guards = shapes.produce_guards_expression(symbols, ignore_static=False)
+    code = compile(guards or "True", "<guards>", "eval")
+    scope, names = dict(SYMPY_INTERP), [f"t{n}" for n in range(len(sizes))]
+    return lambda sizes: eval(code, scope, {"L": dict(zip(names, sizes, strict=True))}), function
+
+
+def _symbolic(size: int, name: str, shapes: ShapeEnv) -> Any:
+    symbol = shapes.create_symbol(size, LocalSource(name), DimDynamic.DYNAMIC)
+    return shapes.create_symintnode(symbol, hint=size, source=LocalSource(name))

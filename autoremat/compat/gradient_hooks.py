@@ -1,0 +1,74 @@
+"""Tells which weights lose their gradient as soon as it is complete, to an optimizer in a hook.
+
+The first step has to go by the hook's code. Later ones go by what happened, and a gradient that has
+once outlived a backward pass is expected to do so again.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from autoremat.compat import _torch
+from autoremat.compat._autograd import is_partial_backward
+
+_freed = WeakTensorKeyDictionary()
+
+
+def has_gradient_hook(leaf: Tensor) -> bool:
+    """Whether the caller's code runs when the leaf's `.grad` is complete."""
+    return bool(_torch.accumulation_hooks(leaf))
+
+
+def frees_gradient(leaf: Tensor) -> bool:
+    """Whether a hook is expected to set the leaf's `.grad` to None during the backward pass."""
+    if not (hooks := _torch.accumulation_hooks(leaf)):
+        return False
+    if leaf in _freed:
+        return bool(_freed[leaf])
+    return any(_frees(code) for hook in hooks for code in _codes(hook))
+
+
+def observe(leaves: Iterable[Tensor]) -> None:
+    """During a backward pass, have `frees_gradient` learn from how it ends for these leaves."""
+    hooked = [leaf for leaf in leaves if has_gradient_hook(leaf)]
+
+    def learn(_retained: bool) -> None:
+        for leaf in hooked:
+            _freed[leaf] = leaf.grad is None and _freed.get(leaf, True)
+
+    if hooked and not is_partial_backward():
+        _torch.after_backward(learn)
+
+
+def _codes(hook: Any) -> Iterator[types.CodeType]:
+    """The code of a hook, and of the functions and methods that it names."""
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    owner = getattr(hook, "__self__", hook)
+    function = inspect.unwrap(hook if inspect.isroutine(hook) else type(hook).__call__)
+    if (code := getattr(function, "__code__", None)) is not None:
+        outer = inspect.getclosurevars(function)
+        methods = (inspect.getattr_static(owner, name, None) for name in code.co_names)
+        named = (*outer.nonlocals.values(), *outer.globals.values(), *methods)
+        yield from (code, *(x.__code__ for x in named if isinstance(x, types.FunctionType)))
+
+
+@functools.lru_cache(maxsize=64)
+def _frees(code: types.CodeType) -> bool:
+    """Whether the code calls `zero_grad`, deletes a `.grad` or sets one to None."""
+    constant: object = ...
+    for instruction in dis.get_instructions(code):
+        name, value = instruction.opname, instruction.argval
+        if value == "grad" and (name == "DELETE_ATTR" or (name, constant) == ("STORE_ATTR", None)):
+            return True
+        if name == "LOAD_CONST" or name.startswith(("CALL", "STORE", "POP")):
+            constant = value if name == "LOAD_CONST" else ...
+    return "zero_grad" in code.co_names

@@ -1,0 +1,66 @@
+"""Memory that a plan leaves free for work beside its step, such as a deferred output head's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+from autoremat.budget import format_bytes
+from autoremat.solve.problem import Problem
+from autoremat.support.undo import undoing
+
+
+@dataclass(frozen=True)
+class Reserve:
+    turn_bytes: int = 0
+    """Needed between the end of the forward pass and the start of the backward pass."""
+    lasting_bytes: int = 0
+    """Needed from then until the backward pass ends. Not part of `turn_bytes`."""
+    unplanned_bytes: int = 0
+    """What the same work would need at the turn without a plan, which the baseline includes."""
+    deferred_bytes: int = 0
+    """The size of the logits that the step returns without computing them."""
+
+    @property
+    def unplanned(self) -> Reserve:
+        """The reserve to add to the step as eager runs it."""
+        return Reserve(self.unplanned_bytes)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        size = format_bytes(self.deferred_bytes)
+        note = f"{size} of logits are deferred: work on them runs in chunks, when it is needed."
+        return (note,) if self.deferred_bytes else ()
+
+    def added_to(self, problem: Problem) -> Problem:
+        """The problem with room for this. Its ops and tensors, and so its schedules, stay."""
+        turn = sum(op.forward for op in problem.ops)
+        if self == NO_RESERVE or not problem.ops:
+            return problem
+        ops, at = list(problem.ops), min(turn, len(problem.ops) - 1)
+        ops[at] = replace(ops[at], workspace_bytes=ops[at].workspace_bytes + self.turn_bytes)
+        reserved_bytes = problem.reserved_bytes + self.lasting_bytes
+        return replace(problem, ops=tuple(ops), reserved_bytes=reserved_bytes)
+
+
+NO_RESERVE = Reserve()
+_current = ContextVar("reserve", default=NO_RESERVE)
+
+
+def current_reserve() -> Reserve:
+    """That of the step which this thread is planning."""
+    return _current.get()
+
+
+@contextlib.contextmanager
+def reserving(reserve: Reserve) -> Iterator[None]:
+    with undoing(_current.set, _current.get()):
+        _current.set(reserve)
+        yield
+
+
+def reserve_instead(reserve: Reserve) -> None:
+    """Replace the reserve of the `reserving` block that is open."""
+    _current.set(reserve)

@@ -1,0 +1,1 @@
+"""IR: a training step as ATen calls on storages, and the rules of each operator."""

@@ -1,0 +1,196 @@
+"""Along which dimensions each operator can be split, written as in `einsum`.
+
+A rule labels the dimensions of a call's tensor arguments, in order, and of its results. The work
+splits along a label, and a result without that label is the sum of the parts. `None` marks a
+dimension that must stay whole. A label splits only where its dimensions have the same size, or
+size one, which broadcasts.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Hashable
+
+import torch
+
+from autoremat.compat._torch import OpOverload, schema
+from autoremat.ir.calls import Call
+from autoremat.ir.operators import argument, is_random
+
+aten = torch.ops.aten
+
+Labels = tuple[Hashable, ...]
+Rule = tuple[list[Labels], list[Labels]]
+Labeller = Callable[[Call], Rule | None]
+
+MEAN, SUM = 1, 2
+"""ATen's codes for the reduction of a loss."""
+
+SIZE_ARGUMENT = {
+    aten.full.default: 0,
+    aten.ones.default: 0,
+    aten.zeros.default: 0,
+    aten.select_backward.default: 1,
+    aten.slice_backward.default: 1,
+}
+"""Where an operator is told the shape of its result."""
+
+
+def rule(call: Call) -> Rule | None:
+    """None for a call that cannot be split. A random one would draw other numbers in parts."""
+    labeller = _labeller(call.func)
+    if labeller is None or is_random(call) or any(old.external for old, _ in call.writes):
+        return None
+    return labeller(call)
+
+
+def is_elementwise(call: Call) -> bool:
+    return _labeller(call.func) is _elementwise
+
+
+def _labeller(func: object) -> Labeller | None:
+    return _aten_labeller(func) if isinstance(func, OpOverload) else None
+
+
+@functools.cache
+def _aten_labeller(func: OpOverload) -> Labeller | None:
+    """An extension's tags are only its author's word, so they count for nothing."""
+    if func.namespace != "aten" or any(argument.is_out for argument in schema(func).arguments):
+        return None
+    if torch.Tag.pointwise in func.tags and torch.Tag.data_dependent_output not in func.tags:
+        return _elementwise
+    return _RULES.get(func.overloadpacket)
+
+
+def _ranks(call: Call) -> tuple[list[int], list[int]]:
+    results = [value for value in call.outputs if value is not None]
+    return [len(x.layout.shape) for x in call.refs], [len(x.layout.shape) for x in results]
+
+
+def _except(rank: int, whole: Collection[int]) -> Labels:
+    whole = {dim % max(rank, 1) for dim in whole}
+    return tuple(None if dim in whole else dim for dim in range(rank))
+
+
+def _elementwise(call: Call, whole: Collection[int] = ()) -> Rule:
+    operands, results = _ranks(call)
+    labels = _except(max(operands + results), whole)
+    return (
+        [labels[len(labels) - rank :] for rank in operands],
+        [labels[len(labels) - rank :] for rank in results],
+    )
+
+
+def _along_dim(call: Call) -> Rule:
+    return _elementwise(call, [argument(call, "dim")])
+
+
+def _indexed(call: Call) -> Rule:
+    """An index does not broadcast: with one row, it touches the first row alone."""
+    sizes = zip(*(ref.layout.shape for ref in call.refs), strict=False)
+    short = [dim for dim, each in enumerate(sizes) if 1 in each and len(set(each)) > 1]
+    return _elementwise(call, [argument(call, "dim"), *short])
+
+
+def _concatenation(call: Call) -> Rule | None:
+    """`cat` ignores an empty vector, whatever the rank of the others."""
+    return _along_dim(call) if len(set(_ranks(call)[0])) == 1 else None
+
+
+def _elementwise_loss(call: Call) -> Rule | None:
+    return None if argument(call, "reduction") == MEAN else _elementwise(call)
+
+
+def _product(call: Call) -> Rule:
+    operands, (rank,) = _ranks(call)
+    batch: Labels = ("batch",) * (rank - 2)
+    inner = "inner" if len(operands) == 2 else None  # or the bias would be added once a part
+    result = (*batch, "row", "column")
+    bias = [result[rank - bias_rank :] for bias_rank in operands[:-2]]
+    return [*bias, (*batch, "row", inner), (*batch, inner, "column")], [result]
+
+
+def _reduction(call: Call) -> Rule:
+    (rank,), results = _ranks(call)
+    dim = argument(call, "dim")
+    reduced = [dim] if isinstance(dim, int) else dim or range(rank)
+    kept = _except(rank, reduced)
+    result = kept if argument(call, "keepdim") else tuple(x for x in kept if x is not None)
+    additive = call.func.overloadpacket is aten.sum
+    return [_except(rank, ()) if additive else kept], [result] * len(results)
+
+
+def _layer_norm(call: Call) -> Rule:
+    operands, results = _ranks(call)
+    normalized = len(argument(call, "normalized_shape"))
+    labels = _except(operands[0], range(-normalized, 0))
+    return (
+        [labels[len(labels) - rank :] for rank in operands],
+        [labels[len(labels) - rank :] for rank in results],
+    )
+
+
+def _batch_first(rank: int, batched: bool) -> Labels:
+    return tuple("batch" if batched and dim == 0 else None for dim in range(rank))
+
+
+def _nll_loss(call: Call) -> Rule | None:
+    forward = call.func.overloadpacket in (aten.nll_loss_forward, aten.nll_loss2d_forward)
+    if (forward and argument(call, "reduction") == MEAN) or len(
+        argument(call, "self").layout.shape
+    ) < 2:
+        return None
+    operands, results = _ranks(call)
+    weight = argument(call, "weight")
+    batched = [ref is not weight for ref in call.refs]
+    return list(map(_batch_first, operands, batched)), [_batch_first(n, True) for n in results]
+
+
+def _convolution(call: Call) -> Rule:
+    operands, results = _ranks(call)
+    weights = argument(call, "weight"), argument(call, "bias")
+    batched = [all(ref is not weight for weight in weights) for ref in call.refs]
+    made = [position == 0 for position, value in enumerate(call.outputs) if value is not None]
+    return list(map(_batch_first, operands, batched)), list(map(_batch_first, results, made))
+
+
+def _embedding(call: Call) -> Rule:
+    tokens = tuple(range(len(argument(call, "indices").layout.shape)))
+    return [(None, None), tokens], [(*tokens, None)]
+
+
+def _embedding_backward(call: Call) -> Rule | None:
+    (table, tokens), (vectors,) = _embedding(call)
+    return None if argument(call, "scale_grad_by_freq") else ([vectors, tokens], [table])
+
+
+def _select_backward(call: Call) -> Rule:
+    labels = _except(len(call.makes[0].layout.shape), [argument(call, "dim")])
+    return [tuple(label for label in labels if label is not None)], [labels]
+
+
+def _table(*rows: tuple[Labeller, str]) -> dict[object, Labeller]:
+    return {getattr(aten, name): labeller for labeller, names in rows for name in names.split()}
+
+
+_RULES = _table(
+    (_elementwise, "_to_copy clone copy_ empty_strided fill_ full masked_fill_ ones zero_ zeros"),
+    (_elementwise, "elu_backward gelu gelu_backward hardsigmoid_backward hardswish"),
+    (_elementwise, "hardswish_backward hardtanh_backward leaky_relu_backward mish_backward"),
+    (_elementwise, "native_dropout_backward softplus_backward"),
+    (_elementwise_loss, "binary_cross_entropy_with_logits huber_loss huber_loss_backward"),
+    (_elementwise_loss, "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward"),
+    (_along_dim, "_softmax _softmax_backward_data _safe_softmax"),
+    (_along_dim, "_log_softmax _log_softmax_backward_data cumsum slice_backward sort topk"),
+    (_concatenation, "cat"),
+    (_indexed, "gather scatter scatter_ scatter_add scatter_add_"),
+    (_select_backward, "select_backward"),
+    (_embedding, "embedding"),
+    (_embedding_backward, "embedding_dense_backward"),
+    (_product, "mm addmm bmm baddbmm"),
+    (_reduction, "all amax amin any argmax argmin linalg_vector_norm logsumexp max mean min"),
+    (_reduction, "std sum var var_mean"),
+    (_layer_norm, "native_layer_norm native_layer_norm_backward"),
+    (_nll_loss, "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward"),
+    (_convolution, "convolution convolution_backward"),
+)

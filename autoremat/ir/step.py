@@ -1,0 +1,173 @@
+"""A whole training step as one list of calls."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from autoremat.errors import Untraceable
+from autoremat.ir.calls import Call, Evaluate, Ref, Size, Value, free_symbols, map_operands
+
+
+@dataclass(frozen=True)
+class Marker:
+    """The `func` of a call that is no operator."""
+
+    name: str
+
+
+INCOMING = Marker("incoming gradient")
+"""Makes the gradient of the output whose index is its first argument.
+
+Any further arguments are the gradients that the step itself sends to that output. The backward pass
+stops here, for autograd to add them up and call the output's hooks."""
+
+EXPECT = Marker("expected branch")
+"""States that its first argument has the truth value of its second, as it had when traced."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Forward calls and then backward calls. Passes take one step and return another."""
+
+    inputs: tuple[Value | sympy.Symbol | None, ...]
+    """One for each placeholder of the graph: a tensor, a size, or a size that became constant."""
+    input_names: tuple[str, ...]
+    """Distinct identifiers, for generated code."""
+    calls: tuple[Call, ...]
+    outputs: tuple[Any, ...] = ()
+    gradients: Mapping[int, Ref] = field(default_factory=dict)
+    """By index into `inputs`."""
+    released: frozenset[int] = frozenset()
+    """The inputs whose gradients a hook frees as soon as it gets them."""
+    unheld: frozenset[int] = frozenset()
+    """The outputs that the caller lets go of before backward, as `model(...).loss` does a cache."""
+    bystanders: tuple[int, ...] = ()
+    """Differentiable outputs from which no gradient is expected, such as logits beside a loss."""
+    constants: Mapping[Value, Tensor] = field(default_factory=dict)
+    parameters: frozenset[Value] = frozenset()
+    saved: frozenset[Value] = frozenset()
+    """What eager's backward pass reads."""
+    notes: tuple[str, ...] = ()
+    assumptions: tuple[sympy.Basic, ...] = ()
+    """Relations between sizes on which a pass relied. The step is right only where they hold."""
+
+    @property
+    def results(self) -> list[Value]:
+        """The storages that outlive the step."""
+        refs = [x for x in (*self.outputs, *self.gradients.values()) if type(x) is Ref]
+        return list(dict.fromkeys(ref.value for ref in refs if not ref.value.external))
+
+    @property
+    def let_go(self) -> list[Value]:
+        """The results that nobody outside the step holds once its forward pass has ended."""
+        held = [x for at, x in enumerate(self.outputs) if at not in self.unheld]
+        lasting = set(replace(self, outputs=tuple(held)).results)
+        return [value for value in self.results if value not in lasting]
+
+    @property
+    def device(self) -> torch.device:
+        """Where the step computes. A few scalars on the host do not count."""
+        devices = {value.layout.device for call in self.calls for value in call.makes}
+        accelerators = {device for device in devices if device.type != "cpu"}
+        if len(accelerators) > 1:
+            raise Untraceable("it computes on several devices")
+        return accelerators.pop() if accelerators else torch.device("cpu")
+
+    @property
+    def size_symbols(self) -> set[sympy.Symbol]:
+        """The symbols on which the layout of some tensor depends."""
+        layouts = {ref.layout for call in self.calls for ref in call.refs}
+        layouts |= {value.layout for call in self.calls for value in call.makes}
+        return free_symbols(list(layouts))
+
+    def with_calls(self, calls: Iterable[Call]) -> Step:
+        return replace(self, calls=tuple(calls))
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """The `func` of a call that runs `body` on one chunk of rows after another.
+
+    The body's inputs are START, ROWS, the call's arguments, and the call's outputs to be filled.
+    """
+
+    body: Step
+    rows: Size
+    chunks: int
+    sums: frozenset[int]
+    """The outputs that add up over the chunks: from zero, or onto a value that the call writes."""
+    name = "chunked loop"
+
+
+class Fused(abc.ABC):
+    """The `func` of a call that runs `body` as one compiled kernel. Equal bodies share one."""
+
+    def __init__(self, name: str, key: str, body: Step) -> None:
+        self.__name__, self.body, self._key = name, body, key
+
+    def __repr__(self) -> str:
+        return f"{self.__name__}_{self._key}"
+
+    @abc.abstractmethod
+    def compiled(self, args: Sequence[Any]) -> Callable[..., Sequence[Tensor]]:
+        """The function for these arguments, of which only the leading sizes matter."""
+
+    def likely_workspace_bytes(self, args: Sequence[Any]) -> int:
+        """What to leave room for, until the kernel has been compiled and measured."""
+        return 0
+
+    def __call__(self, *args: Any) -> Sequence[Tensor]:
+        return self.compiled(args)(*args)
+
+
+START, ROWS = sympy.symbols("start rows", integer=True, nonnegative=True)
+
+
+def evaluator(sizes: Mapping[sympy.Symbol, int]) -> Evaluate:
+    """Evaluates each distinct expression once. Symbols that are not in `sizes` remain."""
+    if not sizes:
+        return int
+    known: dict[Any, Any] = {}
+    numbers = {symbol: sympy.sympify(size) for symbol, size in sizes.items()}
+
+    def evaluate(size: Any) -> Any:
+        if type(size) is int:
+            return size
+        if size not in known:
+            number = size.xreplace(numbers)
+            kind = int if number.is_Integer else bool if number.is_Boolean else float
+            known[size] = number if number.free_symbols else kind(number)
+        return known[size]
+
+    return evaluate
+
+
+def needed_for(calls: Sequence[Call], wanted: Iterable[Value]) -> list[Call]:
+    """The calls, in order, from which the `wanted` values come."""
+    missing = set(wanted)
+    found = []
+    for call in reversed(calls):
+        if not missing.isdisjoint(call.makes):
+            missing.update(call.reads)
+            found.append(call)
+    return found[::-1]
+
+
+def substituted(call: Call, values: Mapping[Value, Value]) -> Call:
+    """The call on other values, laid out like those that they replace."""
+
+    def change(operand: Any) -> Any:
+        replaced = type(operand) is Ref and operand.value in values
+        return Ref(values[operand.value], operand.layout) if replaced else operand
+
+    args, kwargs = map_operands(change, (call.args, call.kwargs))
+    outputs = tuple(value and values.get(value, value) for value in call.outputs)
+    writes = tuple((values.get(old, old), values.get(new, new)) for old, new in call.writes)
+    return replace(call, args=args, kwargs=kwargs, outputs=outputs, writes=writes)

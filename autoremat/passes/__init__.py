@@ -1,0 +1,1 @@
+"""Passes: each turns one `Step` into another that gives the same results in less memory."""

@@ -1,0 +1,121 @@
+"""A plan's verdict and figures, worded once for the terminal, the page and the notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from autoremat.budget import format_bytes
+
+if TYPE_CHECKING:
+    from autoremat.plan.plan import Plan
+
+ADAM_COPIES = 2
+
+
+class Figure(NamedTuple):
+    label: str
+    value: str
+    basis: Literal["given", "predicted", "measured"]
+    remark: str = ""
+
+
+def format_seconds(seconds: float) -> str:
+    """A duration such as `12.5 ms`."""
+    if abs(seconds) >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.{1 if abs(seconds) >= 0.01 else 2}f} ms"
+
+
+def share(part: float, whole: float) -> float:
+    """`part / whole`, where a step that takes no time or memory gives zero."""
+    return part / whole if whole else 0.0
+
+
+def verdict(plan: Plan) -> str:
+    """One sentence: whether the step fits, and at what price."""
+    peaks = plan.baseline_peak_bytes, plan.peak_bytes
+    return fits(plan.model, plan.budget_bytes, *peaks, plan.extra_seconds, plan.baseline_seconds)
+
+
+def fits(
+    name: str,
+    budget_bytes: int,
+    before_bytes: int,
+    after_bytes: int,
+    extra_seconds: float,
+    baseline_seconds: float,
+) -> str:
+    budget, before, after = map(format_bytes, (budget_bytes, before_bytes, after_bytes))
+    if after_bytes > budget_bytes:
+        return f"{name} does not fit in {budget}: this plan peaks at {after} (predicted)."
+    if not extra_seconds:
+        return f"{name} fits in {budget} at no cost in time: it peaks at {after} (predicted)."
+    return (
+        f"{name} fits in {budget}: the peak goes from {before} to {after}, for "
+        f"{share(extra_seconds, baseline_seconds):.1%} more time (predicted)."
+    )
+
+
+def figures(plan: Plan) -> list[Figure]:
+    timing = "kernels timed on" if plan.measured else "kernels estimated for"
+    return [
+        *peak_figures(plan.budget_bytes, plan.baseline_peak_bytes, plan.peak_bytes),
+        Figure(
+            "Step time",
+            format_seconds(plan.baseline_seconds),
+            "predicted",
+            f"without a plan; {timing} {plan.device}",
+        ),
+        added_time_figure(
+            plan.extra_seconds, plan.baseline_seconds, len(plan.schedule) - len(plan.problem.ops)
+        ),
+        solver_figure(plan.solve_seconds, plan.status, plan.bound_seconds),
+        Figure(
+            "Weights",
+            format_bytes(plan.weight_bytes),
+            "measured" if plan.measured else "predicted",
+            "outside the budget",
+        ),
+        Figure(
+            "Optimizer state",
+            format_bytes(ADAM_COPIES * plan.trainable_bytes),
+            "predicted",
+            "for Adam; outside the budget",
+        ),
+    ]
+
+
+def peak_figures(budget_bytes: int, before_bytes: int, after_bytes: int) -> list[Figure]:
+    def peak(label: str, count: int) -> Figure:
+        remark = f"{share(count, budget_bytes):.0%} of the budget"
+        return Figure(label, format_bytes(count), "predicted", remark)
+
+    return [
+        Figure("Budget", format_bytes(budget_bytes), "given", f"{budget_bytes:,} bytes"),
+        peak("Peak before", before_bytes),
+        peak("Peak after", after_bytes),
+    ]
+
+
+def added_time_figure(extra_seconds: float, baseline_seconds: float, reruns: int) -> Figure:
+    remark = f"{share(extra_seconds, baseline_seconds):+.1%}; ops run again: {reruns:,}"
+    return Figure("Added time", format_seconds(extra_seconds), "predicted", remark)
+
+
+def solver_figure(solve_seconds: float, status: str, bound_seconds: float) -> Figure:
+    remark = f"{status}; bound on added time {format_seconds(bound_seconds)} in the space searched"
+    return Figure("Solver", format_seconds(solve_seconds), "measured", remark)
+
+
+def table_lines(rows: Sequence[Figure]) -> list[str]:
+    """The figures in aligned columns of plain text."""
+    label, value = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
+    return [
+        f"  {row.label:<{label}}  {row.value:>{value}}  {row.basis:<9}  {row.remark}".rstrip()
+        for row in rows
+    ]
+
+
+def summary(plan: Plan) -> str:
+    return "\n".join([verdict(plan), *table_lines(figures(plan)), *plan.notes])

@@ -1,0 +1,329 @@
+"""Plans one traced graph: picks the variant, and the schedule, that suit the budget."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from autoremat.capture.graphs.joint import Joint
+from autoremat.cost.costs import Costs
+from autoremat.cost.lower import Lowering, Sizes
+from autoremat.cost.reserve import current_reserve
+from autoremat.errors import Untraceable
+from autoremat.ir.step import Loop, Step, evaluator
+from autoremat.offload.host import link_to_host
+from autoremat.offload.transfers import Transfer, peak_with, plan_transfers
+from autoremat.planning.baseline import Baseline
+from autoremat.planning.options import Options
+from autoremat.planning.planner import Planner
+from autoremat.planning.variants import variants
+from autoremat.solve import Problem, Solution, lower_bound_bytes
+from autoremat.solve.simulate import simulate, unplanned, unplanned_peak_bytes
+from autoremat.solve.timeline import Timeline, highest_bytes
+
+_NEGLIGIBLE = 1.015  # a ratio of times for which no further variant is solved
+_CREDITS = (1, 0.7, 0.5, 0.25, 0)  # shares of what offload could hide, to count on in turn
+_WORTH_SHRINKING = 0.98  # a costlier variant must lower the smallest peak at least to this
+
+
+@dataclass(frozen=True)
+class Chosen:
+    lowering: Lowering
+    problem: Problem
+    solution: Solution
+    slack_bytes: int
+    """What the step may need beyond the solution's peak."""
+    overhead: float
+    """The variant's time without recomputation, as a multiple of the plainest variant's."""
+    transfers: tuple[Transfer, ...] = ()
+    """The solution's peak is that with these."""
+    holdable_bytes: float = math.inf
+    """Less than the outputs take, if the peak is that of a caller who lets go of them."""
+
+    @property
+    def fits(self) -> bool:
+        return self.solution.status != "over budget"
+
+    @property
+    def slowdown(self) -> float:
+        """The time with recomputation, as a multiple of the plainest variant's without."""
+        seconds = sum(op.seconds for op in self.problem.ops)
+        return self.overhead * (1 + self.solution.extra_seconds / (seconds or 1))
+
+
+class Chooser:
+    """The variants of one step, costed at one set of sizes."""
+
+    def __init__(
+        self, joint: Joint, sizes: Sizes, costs: Costs, planner: Planner, options: Options
+    ) -> None:
+        self.sizes, self.costs, self.planner = sizes, costs, planner
+        self._eager, self._reserve = Baseline(joint, sizes, costs), current_reserve()
+        self._steps = variants(joint, evaluator(sizes), options)
+        self._lowerings: list[Lowering] = []
+        self._link = link_to_host(costs.device) if options.offload and costs.measures else None
+        self._baseline_bytes, self._solve_seconds = 0, 0.0
+        self._compiles = options.compile
+        planner.exact = options.exact
+
+    def baseline(self, sizes: Sizes) -> Timeline:
+        return self._eager.timeline(sizes)
+
+    def choose(self, trainable_bytes: int) -> Chosen:
+        """The fastest choice that fits the planner's budget as it is now, or else the smallest."""
+        self._settle(trainable_bytes)
+        self._solve_seconds = 0.0
+        choice = self._best()
+        if not choice.fits:
+            choice = self._without_margins(choice)
+        solution = self.planner.stretched(choice.solution, choice.slack_bytes)
+        self._eager.measure(self.planner.measuring_bytes(solution.peak_bytes))
+        return replace(choice, solution=replace(solution, solve_seconds=self._solve_seconds))
+
+    def unplanned(self, sizes: Sizes, baseline_bytes: int) -> Chosen | None:
+        """The step as it was, if the budget is one that it is sure to meet without a plan."""
+        planner = self.planner
+        if self._eager.has_checkpoints or not planner.admits(0, baseline_bytes):
+            return None
+        plain = next(self._variants())
+        if sizes != self.sizes and (self._compiles or not plain.serves(sizes)):
+            return None  # compiling one more variant would take longer than it could save
+        problem, slack_bytes = plain.at(sizes, current_reserve()), self._eager.slack_bytes(sizes)
+        for solution in planner.fitting(problem, [unplanned(problem)], slack_bytes):
+            return self._choice(plain, problem, replace(solution, status="optimal"), slack_bytes)
+        eager_bytes = baseline_bytes + self._eager.doubt_bytes(sizes)
+        bare = self._bare_choice(sizes) if planner.admits(0, eager_bytes) else None
+        return bare if bare and planner.admits(bare.solution.peak_bytes, eager_bytes) else None
+
+    def refit(self, choice: Chosen, sizes: Sizes, baseline_bytes: int) -> Chosen | None:
+        """A choice of this chooser, given its problem at other sizes, with a schedule that fits."""
+        slack_bytes = self._slack_bytes(sizes, baseline_bytes)
+        if choice.transfers and (moved := self._with_transfers(choice, slack_bytes)):
+            return moved
+        solution = self.planner.refit(choice.problem, slack_bytes)
+        if solution is None:
+            return None
+        return self._choice(choice.lowering, choice.problem, solution, slack_bytes)
+
+    @functools.cached_property
+    def leanest(self) -> tuple[Lowering, int]:
+        """The variant with the lowest bound on its peak, and that bound."""
+        bounds = ((each, lower_bound_bytes(each.problem)) for each in self._variants())
+        return min(bounds, key=lambda pair: pair[1])
+
+    def _settle(self, trainable_bytes: int) -> None:
+        planner, device, sizes = self.planner, self.costs.device, self.sizes
+        planner.check_names(self._eager.problem)
+        foreseen = planner.foresee(highest_bytes(self.baseline(sizes)), device, trainable_bytes)
+        if foreseen is not None:
+            whole = planner.budget.kind == "share" and planner.budget.amount >= 1
+            self._eager.measure(math.inf if whole else planner.measuring_bytes(foreseen))
+        self._baseline_bytes = highest_bytes(self.baseline(sizes))
+        rounding, doubt_bytes = self.costs.rounding, self._eager.doubt_bytes(sizes)
+        planner.settle(self._baseline_bytes, device, trainable_bytes, (), rounding, doubt_bytes)
+
+    def _slack_bytes(self, sizes: Sizes, baseline_bytes: int) -> int:
+        """Taking over a model's own checkpoints must not make its step larger than it was."""
+        slack_bytes, room_bytes = self._eager.slack_bytes(sizes), self.planner.room_bytes()
+        if room_bytes is None or not self._eager.has_checkpoints:
+            return slack_bytes
+        return max(slack_bytes, room_bytes - baseline_bytes - self._eager.rounding_bytes(sizes))
+
+    @functools.cached_property
+    def _bare(self) -> Lowering:
+        """The plainest variant, without the copies that recomputation would need."""
+        step = next(self._variants()).step
+        bare = Lowering(step, self.sizes, self.costs, self._reserve, recomputes=False)
+        bare.compile()
+        self._measure(bare)
+        return bare
+
+    def _bare_choice(self, sizes: Sizes) -> Chosen | None:
+        """No recomputation, whether or not that fits."""
+        if self.planner.manual.recompute or not self._bare.layouts_hold(self.sizes):
+            return None
+        problem = self._bare.at(sizes, current_reserve())
+        schedule, peak_bytes = unplanned(problem), unplanned_peak_bytes(problem)
+        solution = Solution(schedule, peak_bytes, 0.0, "optimal", 0.0, 0.0)
+        return Chosen(self._bare, problem, solution, 0, 1.0)
+
+    def _without_margins(self, smallest: Chosen) -> Chosen:
+        """Neither a margin nor the model's own checkpoints are a reason to refuse a budget."""
+        planner, problem, solution = self.planner, smallest.problem, smallest.solution
+        slack_bytes = self._eager.slack_bytes(self.sizes)
+        feasible = replace(solution, status="feasible")
+        if any(planner.fitting(problem, [solution.schedule], slack_bytes)):
+            return self._choice(smallest.lowering, problem, feasible, slack_bytes)
+        as_eager = self._as_eager(replace(smallest, solution=feasible, slack_bytes=0))
+        return as_eager or self._choice(smallest.lowering, problem, solution, slack_bytes)
+
+    def _as_eager(self, smallest: Chosen) -> Chosen | None:
+        """A choice with no margin, if the budget is one that eager meets with a frugal caller."""
+        planner, eager_bytes = self.planner, self._baseline_bytes
+        if planner.budget.kind != "share":  # which is of the baseline as it is reported
+            eager_bytes -= self._eager.callers_bytes(self.sizes)
+        if not planner.admits(0, eager_bytes):
+            return None
+        choices = list(filter(None, (self._bare_choice(self.sizes), smallest)))
+        fitting = (x for x in choices if planner.admits(x.solution.peak_bytes, eager_bytes))
+        return next(fitting, None) or next(filter(None, map(self._letting_go, choices)), None)
+
+    def _letting_go(self, choice: Chosen) -> Chosen | None:
+        """The choice, if it fits once the caller has let go of what backward does not read."""
+        problem, budget_bytes = choice.problem, self.planner.budget_bytes or 0
+        turn, run = (
+            sum(op.forward for op in problem.ops),
+            simulate(problem, choice.solution.schedule),
+        )
+        read = {t for index in choice.solution.schedule[turn:] for t in problem.ops[index].inputs}
+        unread_bytes = sum(problem.tensor_bytes[tensor] for tensor in problem.outputs - read)
+        backward_bytes = max(run.profile_bytes[turn:], default=0) - unread_bytes
+        peak_bytes = max([backward_bytes, *run.profile_bytes[:turn]])
+        if peak_bytes > budget_bytes or choice.transfers:
+            return None
+        read_bytes = sum(problem.tensor_bytes[tensor] for tensor in problem.outputs & read)
+        solution = replace(choice.solution, peak_bytes=peak_bytes)
+        holdable_bytes = read_bytes + budget_bytes - backward_bytes
+        return replace(choice, solution=solution, holdable_bytes=holdable_bytes)
+
+    def _best(self) -> Chosen:
+        """Fused kernels are slow to compile, so they compete on estimates until they are chosen."""
+        while True:
+            fixed = self.planner.budget_bytes is not None
+            choice = (
+                self._saved()
+                or (fixed and (self._measured_unplanned() or self._fastest()))
+                or self._smallest()
+            )
+            if not choice.lowering.compile():
+                return choice
+            if self._measure(choice.lowering, math.inf):
+                choice = self._solve(choice.lowering)
+                if choice.fits:
+                    return choice
+
+    def _measured_unplanned(self) -> Chosen | None:
+        if self.planner.admits(0, self._baseline_bytes) and self._measure(next(self._variants())):
+            return self.unplanned(self.sizes, self._baseline_bytes)
+        return None
+
+    def _variants(self) -> Iterator[Lowering]:
+        yield from self._lowerings
+        for step in self._steps:
+            if any(map(self.planner.manual.keeps, _chunked_modules(step))):
+                continue  # loops run their ops a second time in backward
+            self._lowerings.append(Lowering(step, self.sizes, self.costs, self._reserve))
+            yield self._lowerings[-1]
+
+    def _saved(self) -> Chosen | None:
+        for lowering in self._variants() if self.planner.saved else ():
+            if self.planner.recall(lowering.problem) and self._measure(lowering):
+                choice = self._solve(lowering)
+                return choice if choice.fits else None
+        return None
+
+    def _fastest(self) -> Chosen | None:
+        room_bytes = self.planner.room_bytes(self._slack_bytes(self.sizes, self._baseline_bytes))
+        assert room_bytes is not None
+        best: Chosen | None = None
+        for lowering in self._promising(room_bytes):
+            if best and self._overhead(lowering) >= best.slowdown:
+                break
+            bound_bytes = lower_bound_bytes(lowering.problem) - self._capacity_bytes(lowering)
+            if bound_bytes > room_bytes or not self._measure(lowering):
+                continue
+            choice = self._solve(lowering)
+            if choice.fits and (best is None or choice.slowdown < best.slowdown):
+                best = choice
+                if choice.slowdown <= choice.overhead * _NEGLIGIBLE:
+                    break
+        return best
+
+    def _promising(self, room_bytes: int) -> Iterator[Lowering]:
+        """A variant that must recompute is skipped if the next, which needs less, is as fast."""
+        lowerings, limit = self._variants(), _NEGLIGIBLE
+        current: Lowering | None = next(lowerings)
+        while current:
+            fits = unplanned_peak_bytes(current.problem) <= room_bytes
+            if fits:
+                yield current
+            following = next(lowerings, None)
+            if not following or self._overhead(following) > limit:
+                if not fits:
+                    yield current
+                limit = self._overhead(following or current) * _NEGLIGIBLE
+            current = following
+
+    def _overhead(self, lowering: Lowering) -> float:
+        """By estimates, since variants are timed one after another and the load may change."""
+        plain_seconds = self._lowerings[0].estimated_seconds
+        return lowering.estimated_seconds / plain_seconds if plain_seconds else 1.0
+
+    def _smallest(self) -> Chosen:
+        best: Chosen | None = None
+        bounds = {each: lower_bound_bytes(each.problem) for each in self._variants()}
+        for lowering in sorted(bounds, key=bounds.__getitem__):
+            target_bytes = best.solution.peak_bytes * _WORTH_SHRINKING if best else math.inf
+            if bounds[lowering] < target_bytes and self._measure(lowering, math.inf):
+                choice = self._solve(lowering)
+                if (
+                    best is None
+                    or (choice.fits and not best.fits)
+                    or choice.solution.peak_bytes < target_bytes
+                ):
+                    best = choice
+        if best is None:
+            raise Untraceable("a kernel lays out its result otherwise than PyTorch predicts")
+        return best
+
+    def _measure(self, lowering: Lowering, limit_bytes: float | None = None) -> bool:
+        """Whether the variant's kernels then prove to lay out their results as traced."""
+        lowering.measure(limit_bytes or self.planner.measuring_bytes())
+        return lowering.layouts_hold(self.sizes)
+
+    def _solve(self, lowering: Lowering) -> Chosen:
+        """With offload, ask for a looser plan first, and see whether transfers make it fit."""
+        slack_bytes = self._slack_bytes(self.sizes, self._baseline_bytes)
+        credit_bytes = self._capacity_bytes(lowering)
+        for share in _CREDITS if credit_bytes else ():
+            loose = self._recomputing(lowering, slack_bytes - int(share * credit_bytes))
+            if choice := self._with_transfers(loose, slack_bytes):
+                return choice
+        return self._recomputing(lowering, slack_bytes)
+
+    def _recomputing(self, lowering: Lowering, slack_bytes: int) -> Chosen:
+        solution = self.planner.solve(lowering.problem, slack_bytes)
+        self._solve_seconds += solution.solve_seconds
+        return self._choice(lowering, lowering.problem, solution, slack_bytes)
+
+    def _choice(
+        self, lowering: Lowering, problem: Problem, solution: Solution, slack_bytes: int
+    ) -> Chosen:
+        slack_bytes += self.planner.rounding_bytes(problem, solution.schedule)
+        return Chosen(lowering, problem, solution, slack_bytes, self._overhead(lowering))
+
+    def _capacity_bytes(self, lowering: Lowering) -> int:
+        return self._link.capacity_bytes(lowering.problem) if self._link else 0
+
+    def _with_transfers(self, choice: Chosen, slack_bytes: int) -> Chosen | None:
+        assert self._link is not None
+        largest, schedule = (
+            self.planner.rounding.at_largest(choice.problem),
+            choice.solution.schedule,
+        )
+        room_bytes = self.planner.room_bytes(slack_bytes)
+        transfers = plan_transfers(largest, schedule, self._link, room_bytes)
+        most_bytes = peak_with(largest, schedule, transfers)
+        if room_bytes is not None and most_bytes > room_bytes:
+            return None
+        peak_bytes = peak_with(choice.problem, schedule, transfers)
+        solution = replace(choice.solution, peak_bytes=peak_bytes, status="feasible")
+        slack_bytes += most_bytes - peak_bytes
+        return replace(choice, solution=solution, slack_bytes=slack_bytes, transfers=transfers)
+
+
+def _chunked_modules(step: Step) -> set[str]:
+    loops = (call.func for call in step.calls if isinstance(call.func, Loop))
+    return {call.module for loop in loops for call in loop.body.calls}

@@ -1,0 +1,253 @@
+"""Holds problems against one model's budget, and remembers the schedules that it finds."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from autoremat import solve
+from autoremat.budget import Budget, format_bytes
+from autoremat.cost.reserve import current_reserve
+from autoremat.cost.rounding import NO_ROUNDING, Rounding, rounding_on
+from autoremat.errors import BudgetError
+from autoremat.plan.plan import Plan
+from autoremat.planning import refusal
+from autoremat.planning.auto import auto_limits
+from autoremat.planning.refusal import Cause
+from autoremat.solve.limits import require_plannable
+from autoremat.solve.manual import Manual, allows, constrain
+from autoremat.solve.problem import Problem, Schedule, Solution
+from autoremat.solve.simulate import simulate, unplanned_peak_bytes
+from autoremat.support.cache import Cache, digest, source_digest
+
+_MARGIN_SHARE = 0.002
+_MARGIN_BYTES = 16 << 10  # scalars, and generator states on their way in and out
+_LADDER_STEP = 0.7
+
+_solutions = Cache("schedules", Solution)
+
+
+class Planner:
+    """Slack, in the methods below, is memory that the step may need beyond its predicted peak.
+
+    The schedules that it finds also fit with the allocator's blocks at their largest. Slack that is
+    given with a schedule, and not to find one, should include its `rounding_bytes`.
+    """
+
+    def __init__(
+        self, budget: Budget, saved: Plan | None = None, manual: Manual | None = None
+    ) -> None:
+        self.budget, self.saved, self.manual = budget, saved, manual or Manual()
+        self._names_checked = self.manual.rooted
+        self.budget_bytes = int(budget.amount) if budget.kind == "bytes" else None
+        """None for "min", and until `settle` has been called. It may be changed between steps."""
+        self.rounding = NO_ROUNDING
+        self.exact = False
+        """Whether the user's `exact=True` has kept a step from being chunked."""
+        self._settled_on_bytes: int | None = None
+        self._settled_earlier = False
+        self._utmost_bytes = 0
+        self._known: dict[int, dict[Schedule, None]] = {}
+        self._solver: tuple[Problem, solve.Solver] | None = None
+
+    def settle(
+        self,
+        baseline_peak_bytes: int,
+        device: torch.device,
+        trainable_bytes: int,
+        weights: Iterable[Tensor] = (),
+        rounding: Rounding | None = None,
+        doubt_bytes: int = 0,
+    ) -> None:
+        """Turn a share, or "auto", into bytes. Only the first call counts.
+
+        The step computes on `device`, and on any other that holds some of `weights`. Without a plan
+        it may take `doubt_bytes` more than its baseline, which a share of the whole has to cover.
+        """
+        self.rounding = rounding or rounding_on(device)
+        self._settled_earlier = self._settled_on_bytes is not None
+        if not self._is_unsettled:
+            return
+        if self.budget.kind == "auto":
+            self.budget_bytes, self._utmost_bytes = auto_limits(device, trainable_bytes, weights)
+        else:
+            covered_bytes = baseline_peak_bytes + (doubt_bytes if self.budget.amount >= 1 else 0)
+            self.budget_bytes = int(self.budget.amount * covered_bytes)
+        self._settled_on_bytes = baseline_peak_bytes
+
+    def foresee(
+        self, baseline_peak_bytes: int, device: torch.device, trainable_bytes: int
+    ) -> int | None:
+        """What `settle` would make of the budget."""
+        if not self._is_unsettled:
+            return self.budget_bytes
+        if self.budget.kind == "share":
+            return int(self.budget.amount * baseline_peak_bytes)
+        return auto_limits(device, trainable_bytes).usual_bytes
+
+    def stretched(self, solution: Solution, slack_bytes: int) -> Solution:
+        """Rather than refuse a smallest plan, "auto" gives up its precautions and grows to it."""
+        needed_bytes = self.needed_bytes(solution.peak_bytes, slack_bytes)
+        if solution.status != "over budget" or needed_bytes > self._utmost_bytes:
+            return solution
+        self.budget_bytes = max(self.budget_bytes or 0, needed_bytes)
+        return replace(solution, status="feasible")
+
+    @property
+    def _is_unsettled(self) -> bool:
+        relative = self.budget.kind in ("share", "auto")
+        return relative and self.budget_bytes is None and self._settled_on_bytes is None
+
+    def needed_bytes(self, peak_bytes: int, slack_bytes: int = 0) -> int:
+        """The smallest budget that admits this predicted peak."""
+        return math.ceil((peak_bytes + slack_bytes) / (1 - _MARGIN_SHARE)) + _MARGIN_BYTES + 1
+
+    def room_bytes(self, slack_bytes: int = 0) -> int | None:
+        """The largest predicted peak that the budget admits, or None for "min"."""
+        if self.budget_bytes is None:
+            return None
+        return int((self.budget_bytes - _MARGIN_BYTES) * (1 - _MARGIN_SHARE)) - slack_bytes
+
+    def measuring_bytes(self, unsettled_bytes: float = math.inf) -> float:
+        """What measuring a kernel may take. A backward pass plans while its step holds memory."""
+        limit_bytes = unsettled_bytes if self.budget_bytes is None else self.budget_bytes
+        return limit_bytes - current_reserve().lasting_bytes
+
+    def rounding_bytes(self, problem: Problem, schedule: Schedule) -> int:
+        """The most that the allocator's oversized blocks can add to a schedule's peak."""
+        largest = self.rounding.at_largest(problem)
+        if largest is problem:
+            return 0
+        return simulate(largest, schedule).peak_bytes - simulate(problem, schedule).peak_bytes
+
+    def admits(self, peak_bytes: int, eager_bytes: int) -> bool:
+        """Whether a step may do without margins, since the budget would hold without any plan."""
+        if self.budget_bytes is None:
+            return False
+        return max(peak_bytes, eager_bytes) <= self.budget_bytes
+
+    def check_names(self, problem: Problem) -> None:
+        """A function's modules are known only from its ops, so its first problem must match."""
+        if not self._names_checked:
+            self.manual.check(dict.fromkeys(op.module for op in problem.ops))
+            self._names_checked = True
+
+    def solve(self, problem: Problem, slack_bytes: int = 0) -> Solution:
+        """The fastest schedule in the budget, or else the smallest, marked "over budget"."""
+        require_plannable(len(problem.ops))
+        self.check_names(problem)
+        solution = self.recall(problem, slack_bytes)
+        if solution is None:
+            solution = self._solve(problem, self.room_bytes(slack_bytes))
+            if self.rounding.leftover_bytes:
+                peak_bytes = simulate(problem, solution.schedule).peak_bytes
+                solution = replace(solution, peak_bytes=peak_bytes)
+        return solution
+
+    def recall(self, problem: Problem, slack_bytes: int = 0) -> Solution | None:
+        """The saved plan's schedule, if it is one of this problem and still fits."""
+        if self.saved is None or structure(self.saved.problem) != structure(problem):
+            return None
+        self.learn(problem, self.saved.schedule)
+        return next(self.fitting(problem, [self.saved.schedule], slack_bytes), None)
+
+    def ladder(self, problem: Problem) -> list[Schedule]:
+        """Learn schedules from no recomputation down to the lowest peak, for `refit`."""
+        if self.budget_bytes is None:
+            return [self._solve(problem, None).schedule]
+        rungs = [self._solve(problem, unplanned_peak_bytes(self.rounding.at_largest(problem)))]
+        while rungs[-1].status != "over budget" and rungs[-1].peak_bytes > 0:
+            rungs.append(self._solve(problem, int(rungs[-1].peak_bytes * _LADDER_STEP)))
+        return list(dict.fromkeys(rung.schedule for rung in rungs))
+
+    def learn(self, problem: Problem, schedule: Schedule) -> None:
+        """Let `refit` offer this schedule for problems with the same ops."""
+        self._known.setdefault(structure(problem), {})[schedule] = None
+
+    def refit(self, problem: Problem, slack_bytes: int = 0) -> Solution | None:
+        """The shortest known schedule that fits at other sizes, or for "min" the smallest."""
+        known = sorted(self._known.get(structure(problem), ()), key=len)
+        fitting = self.fitting(problem, known, slack_bytes)
+        if self.budget_bytes is None:
+            return min(fitting, key=lambda solution: solution.peak_bytes, default=None)
+        return next(fitting, None)
+
+    def fitting(
+        self, problem: Problem, schedules: Iterable[Schedule], slack_bytes: int = 0
+    ) -> Iterator[Solution]:
+        """Those of the schedules that keep the budget, and do as `keep=` and `recompute=` ask."""
+        largest, room_bytes = self.rounding.at_largest(problem), self.room_bytes(slack_bytes)
+        for schedule in schedules:
+            run = simulate(largest, schedule)
+            if room_bytes is not None and run.peak_bytes > room_bytes:
+                continue
+            if allows(problem, self.manual, schedule):
+                run = run if largest is problem else simulate(problem, schedule)
+                yield Solution(schedule, run.peak_bytes, run.extra_seconds, "feasible", 0.0, 0.0)
+
+    def refuse(self, problem: Problem, smallest: Solution, slack_bytes: int = 0) -> BudgetError:
+        """The error for a problem whose `smallest` schedule is over the budget."""
+        assert self.budget_bytes is not None
+        minimum_bytes = self.needed_bytes(smallest.peak_bytes, slack_bytes)
+        causes = [*refusal.causes(problem, smallest.schedule, minimum_bytes), *self._own_causes()]
+        auto = self.budget.kind == "auto"
+        budget_bytes = max(self.budget_bytes, self._utmost_bytes)
+        remedies = [] if auto else ["raise the budget", 'use "min"']
+        remedies += [cause.remedy for cause in causes if cause.remedy]
+        if refusal.gradient_bytes(problem) < budget_bytes:
+            remedies.append("shrink the batch")
+        sentences = (
+            refusal.shortfall(problem, smallest.schedule, budget_bytes, minimum_bytes),
+            *(cause.fact for cause in causes),
+            refusal.advice(remedies),
+        )
+        return BudgetError(" ".join(sentences), minimum_bytes)
+
+    def _own_causes(self) -> Iterator[Cause]:
+        """Those that lie in what the user asked for."""
+        if self.budget.kind == "share" and self._settled_earlier and self._settled_on_bytes:
+            yield Cause(
+                f"The budget was fixed at the first call, as {self.budget.amount:.0%} of that "
+                f"input's {format_bytes(self._settled_on_bytes)}; a larger input needs more.",
+                "start with the largest batch",
+            )
+        if self.budget.kind == "auto":
+            yield Cause(
+                '"auto" is at most nine tenths of the memory that was free at the first call, less '
+                "two copies of the trainable weights for Adam's state.",
+                "give the budget as a size if your optimizer needs less",
+            )
+        if self.manual:
+            yield Cause("That is with `keep=` and `recompute=` as given.", "leave those out")
+        if self.exact:
+            yield Cause("`exact=True` rules out chunking.", "allow chunking")
+
+    def _solve(self, problem: Problem, room_bytes: int | None) -> Solution:
+        """The solution's peak is that with the allocator's blocks at their largest."""
+        constrained = constrain(self.rounding.at_largest(problem), self.manual)
+        key = digest(_solver_digest(), constrained, room_bytes)
+        if solution := _solutions.get(key):
+            solution = replace(solution, solve_seconds=0.0)
+        else:
+            if self._solver is None or self._solver[0] is not problem:
+                self._solver = problem, solve.Solver(constrained)
+            solution = self._solver[1].solve(room_bytes)
+            _solutions.put(key, solution)
+        self.learn(problem, solution.schedule)
+        return solution
+
+
+@functools.cache
+def _solver_digest() -> str:
+    return source_digest(Path(solve.__file__).parent)
+
+
+def structure(problem: Problem) -> int:
+    """A name for a problem's ops and edges, whatever their sizes."""
+    return hash(tuple((op.name, op.inputs, op.outputs, op.recomputable) for op in problem.ops))

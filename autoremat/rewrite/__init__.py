@@ -1,1 +1,0 @@
-"""Rewrite: passes from one `Step` to another, and from a schedule to `GraphModule` regions."""

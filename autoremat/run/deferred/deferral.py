@@ -1,0 +1,71 @@
+"""What the calls of one model share about their deferred outputs."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from torch import Tensor
+
+from autoremat.cost.reserve import Reserve
+from autoremat.run.deferred.heads import Head
+from autoremat.run.deferred.room import Room
+from autoremat.run.deferred.steps import HeadSteps
+from autoremat.run.session import Session, Weights
+
+_SPARE_LOGITS = 2
+_UNREAD_SHARE = 8  # of the budget, at most
+
+
+class Deferral:
+    _unread: ClassVar[weakref.WeakSet[Room]] = weakref.WeakSet()
+    """That of the latest call without gradients, of any model, while its logits are alive."""
+
+    def __init__(self, session: Session, steps: HeadSteps, strict: bool = True) -> None:
+        self.session, self.steps = session, steps
+        self.strict = strict
+        """Whether work that cannot fit is refused, or else runs at its lowest peak."""
+        self.turn_bytes = 0
+        """The most that work on an output has needed, where the reserve was too small for it."""
+        self.lasting_bytes = 0
+        """What the latest call's outputs and their gradients held through its backward pass."""
+        self.waiting: list[weakref.ref[Tensor]] = []
+        """Narrow results that have not been computed yet."""
+        self.read_whole: set[tuple[int, int]] = set()
+        """The width and classes of products that the model's own code turned out to need whole."""
+
+    @property
+    def spare_logits(self) -> int:
+        """How many copies of them must fit beside the unplanned step for logits to be plain."""
+        return 0 if self._is_whole_share else _SPARE_LOGITS
+
+    def limit_bytes(self, heads: Sequence[Head]) -> float:
+        """The budget, or what it will be. That is 0 if it will be below the unplanned peak."""
+        planner = self.session.planner
+        if planner.budget_bytes is None and planner.budget.kind == "auto" and heads:
+            trainable_bytes = Weights.of(self.session.model).trainable_bytes
+            return planner.foresee(0, heads[0].device, trainable_bytes) or 0
+        return planner.budget_bytes or (math.inf if self._is_whole_share else 0)
+
+    def reserve(self, heads: Sequence[Head], least: Reserve) -> Reserve:
+        """With room for what earlier calls needed, and for a teacher's deferred logits."""
+        unread_bytes = sum(room.own_bytes for room in self._unread if room.deferral is not self)
+        if budget_bytes := self.session.planner.budget_bytes:
+            unread_bytes = min(unread_bytes, budget_bytes // _UNREAD_SHARE)
+        return replace(
+            least,
+            turn_bytes=max(least.turn_bytes, self.turn_bytes),
+            lasting_bytes=max(least.lasting_bytes, self.lasting_bytes) + unread_bytes,
+            deferred_bytes=sum(head.logits_bytes for head in heads),
+        )
+
+    def unread(self, room: Room) -> None:
+        Deferral._unread = weakref.WeakSet([room])
+
+    @property
+    def _is_whole_share(self) -> bool:
+        budget = self.session.planner.budget
+        return budget.kind == "share" and budget.amount >= 1

@@ -1,0 +1,94 @@
+"""Tensors without memory, each of which stands for a term until it is filled."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+
+from autoremat.compat import _torch
+from autoremat.run.deferred import _subclass
+from autoremat.run.deferred.terms import Term, atoms
+
+_only_describing = ContextVar("only_describing", default=False)
+
+
+class NotDeferrable(Exception):
+    """A call inside `describing` needs real values."""
+
+
+class Memory:
+    """The storage that a deferred tensor and its views will share."""
+
+    def __init__(self, term: Term) -> None:
+        self.term: Term | None = term
+        """None once it has been filled."""
+        self.tensors: list[weakref.ref[Hollow]] = []
+        """The first is the one that the others view."""
+
+    def living(self) -> list[Hollow]:
+        return [tensor for ref in self.tensors if (tensor := ref()) is not None]
+
+
+class Hollow(Tensor):
+    """What a deferred tensor knows of itself. `Deferred` adds how it behaves."""
+
+    _term: Term
+    """Until it is filled."""
+    _origin: weakref.ref[Term]
+    """The same term, for as long as other deferred work comes from it."""
+    _memory: Memory
+
+
+def is_hollow(value: object) -> bool:
+    return isinstance(value, Hollow) and value._memory.term is not None
+
+
+def hollow_among(arguments: Any) -> list[Hollow]:
+    return [x for x in atoms(arguments) if is_hollow(x)]
+
+
+def term_of(tensor: Any) -> Term:
+    return tensor._term
+
+
+def joined(tensor: Any, term: Term, memory: Memory) -> Hollow:
+    tensor._memory = memory
+    memory.tensors.append(weakref.ref(tensor))
+    stand_for(tensor, term)
+    return tensor
+
+
+def stand_for(tensor: Hollow, term: Term) -> None:
+    tensor._term, tensor._origin = term, weakref.ref(term)
+    term.tensor, term.version = weakref.ref(tensor), _torch.version(tensor)
+
+
+def is_wide(term: Term) -> bool:
+    """Whether it has more than a few numbers for each row of its heads."""
+    widest = max((head.rows * head.width for room in term.rooms for head in room.heads), default=0)
+    return term.layout.numel > widest
+
+
+@contextlib.contextmanager
+def describing() -> Iterator[None]:
+    """Calls on deferred tensors only build their terms, for results that are computed elsewhere."""
+    token = _only_describing.set(True)
+    try:
+        yield
+    finally:
+        _only_describing.reset(token)
+
+
+def is_describing() -> bool:
+    return _only_describing.get()
+
+
+@contextlib.contextmanager
+def natively() -> Iterator[None]:
+    with _subclass.no_subclass_functions(), _torch.no_dispatch_modes():
+        yield

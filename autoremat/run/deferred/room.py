@@ -1,0 +1,220 @@
+"""What one call of a model leaves of its budget, for the work on its deferred outputs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from autoremat.budget import format_bytes
+from autoremat.capture.tape.origin import Origins
+from autoremat.compat import _torch
+from autoremat.cost.reserve import NO_RESERVE, Reserve
+from autoremat.errors import BudgetError
+from autoremat.plan.plan import Plan
+from autoremat.run.deferred.heads import Head, reserve_for
+from autoremat.run.recorded.running import running_pass
+
+if TYPE_CHECKING:
+    from autoremat.run.deferred.deferral import Deferral
+    from autoremat.run.deferred.terms import Leaf
+
+Result = TypeVar("Result")
+
+_LEARNT_SHARE = 0.85  # of what was free, so that a plan with that reserve surely exists
+
+
+class Room:
+    """The budget binds until the backward pass ends, or under `no_grad` until the call returns.
+
+    After that, and with "min", it is only an aim: work that cannot fit runs at its lowest peak.
+    """
+
+    def __init__(self, deferral: Deferral, heads: Iterable[Head] = ()) -> None:
+        self.deferral, self.session = deferral, deferral.session
+        self.heads = list(heads)
+        self.training = torch.is_grad_enabled()
+        self.hooks = _torch.innermost_hooks()
+        """Those around the model's call."""
+        self.peak_bytes = self.unplanned_bytes = 0
+        """Of the work so far, with all that the step held meanwhile, and as eager would run it."""
+        self.has_loss = False
+        """Whether a differentiable scalar has been computed from its heads."""
+        self.early_gradients: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """Those that were computed along with such a scalar."""
+        self.line = ""
+        """The caller's line that last needed a value."""
+        self._plan: Plan | None = None
+        self._reserve = NO_RESERVE
+        self._standing_bytes = 0
+        self._closed_in: int | None = None
+        self._inside = running_pass()
+        self._body: Callable[[], Any] = lambda: None
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._weights: weakref.WeakSet[Leaf] = weakref.WeakSet()
+        self._lasting: dict[Hashable, int] = {}
+
+    def begin(self, plan: Plan, reserve: Reserve, body: Any, outputs: Iterable[Any]) -> None:
+        """The model's forward pass has ended. `body` keeps what its backward pass needs."""
+        self._plan, self._reserve, self._inside = plan, reserve, None
+        self._standing_bytes = plan.problem.reserved_bytes - reserve.lasting_bytes
+        self._body = weakref.ref(body)
+        self.deferral.lasting_bytes = self.lasting_bytes
+        self.hold(outputs)
+        self._require(self.peak_bytes, "The model's work on its logits")
+        if not self.training:
+            self.close()
+
+    @property
+    def open(self) -> bool:
+        return self._closed_in is None or self._closed_in == _torch.graph_task_id() >= 0
+
+    def close(self) -> None:
+        """The step is over, or will be when the running backward pass ends."""
+        self._closed_in, self._inside = _torch.graph_task_id(), None
+        if not self.training:
+            self.deferral.unread(self)
+
+    def hold(self, tensors: Iterable[Any]) -> None:
+        """Count these tensors for as long as they live."""
+        plain = (x for x in tensors if type(x) is Tensor and x.layout is torch.strided)
+        self._storages.update(x.untyped_storage() for x in plain)
+
+    def hold_weight(self, leaf: Leaf) -> None:
+        """Count a weight's snapshot, for as long as it lives and is a copy."""
+        self._weights.add(leaf)
+
+    @property
+    def is_forward_running(self) -> bool:
+        return self.open and self._plan is None
+
+    @property
+    def own_bytes(self) -> int:
+        copied_bytes = sum(leaf.copied_bytes for leaf in self._weights)
+        return copied_bytes + sum(storage.nbytes() for storage in self._storages)
+
+    @property
+    def lasting_bytes(self) -> int:
+        return sum(self._lasting.values())
+
+    @property
+    def binds(self) -> bool:
+        return self.open and self._is_counted and self._limit_bytes is not None
+
+    @property
+    def _is_counted(self) -> bool:
+        """Whether anything knows what the step holds."""
+        return self._plan is not None or self._inside is not None
+
+    @property
+    def _limit_bytes(self) -> int | None:
+        return self.session.planner.budget_bytes if self.deferral.strict else None
+
+    def held_bytes(self) -> int:
+        own_bytes = self.own_bytes
+        if self._inside is not None:
+            return own_bytes + self._inside.forward_bytes()
+        if self._plan is None:
+            return own_bytes
+        if self.training and not self.open:
+            return own_bytes + self._plan.trainable_bytes
+        body = self._body()
+        return own_bytes + self._standing_bytes + (body.held_bytes() if body else 0)
+
+    def free_bytes(self) -> int:
+        """Where the budget or the step's memory is not known, what a plan would reserve."""
+        budget_bytes = self.session.planner.budget_bytes or (self._plan and self._plan.budget_bytes)
+        if budget_bytes and self._is_counted:
+            return budget_bytes - self.held_bytes()
+        reserve = reserve_for(self.heads, budget_bytes or None)
+        return reserve.turn_bytes + reserve.lasting_bytes
+
+    def shed(self) -> None:
+        """Make the model's step drop what it can compute again."""
+        if self.open and (body := self._inside or self._body()):
+            body.shed()
+
+    def used(self, work_bytes: int) -> None:
+        """Note the peak of work that is about to run."""
+        if self.open and self._is_counted:
+            self.peak_bytes = max(self.peak_bytes, self.held_bytes() + work_bytes)
+            self._require(self.peak_bytes, "The work on the model's logits")
+
+    def keep(self, what: Hashable, nbytes: int) -> None:
+        """Make room for something that stays through the model's backward pass."""
+        if not (self.open and self.training) or self._lasting.get(what, 0) >= nbytes:
+            return
+        before, lasting = self.lasting_bytes, self._lasting | {what: nbytes}
+        more_bytes = sum(lasting.values()) - max(before, self._reserve.lasting_bytes)
+        if more_bytes > 0 and self._plan is not None:
+            self._make_lasting_room(more_bytes, nbytes)
+        self._lasting = lasting
+        self.deferral.lasting_bytes = self.lasting_bytes
+
+    def _make_lasting_room(self, more_bytes: int, nbytes: int) -> None:
+        if (body := self._body()) is None:
+            return
+        try:
+            body.reserve_more(more_bytes)
+        except BudgetError as error:
+            what = f"Keeping {format_bytes(nbytes)} of logits or their gradients"
+            raise self.refusal(what, error.minimum_bytes) from None
+        self._plan = self.session.latest
+
+    def _require(self, needed_bytes: int, what: str) -> None:
+        """With "min", the plan's budget grows to cover what the step really needs."""
+        plan, budget_bytes = self._plan, self._limit_bytes
+        if budget_bytes is not None and needed_bytes > budget_bytes:
+            raise self.refusal(what, needed_bytes)
+        if plan is not None and needed_bytes > plan.budget_bytes:
+            self._plan = self.session.latest = replace(plan, budget_bytes=needed_bytes)
+
+    def refusal(self, what: str, needed_bytes: int) -> BudgetError:
+        budget_bytes, line = self.session.planner.budget_bytes or 0, self.line or callers_line()
+        return BudgetError(
+            f"{what}, at {line}, needs {format_bytes(needed_bytes)} ({needed_bytes:,} bytes), and "
+            f"the budget is {format_bytes(budget_bytes)} ({budget_bytes:,} bytes). Logits stay "
+            "within a small budget while they are only reduced token by token, as by a loss, "
+            "`log_softmax` and `gather`, or `argmax`. Read them whole after `backward()`, raise "
+            "the budget, or shrink the batch.",
+            needed_bytes,
+        )
+
+
+def callers_line() -> str:
+    return Origins(None).here()[1]
+
+
+def within(rooms: tuple[Room, ...], what: str, attempt: Callable[[int | None], Result]) -> Result:
+    """`attempt(free_bytes)`, which raises `BudgetError` if that is too little, in every room."""
+    try:
+        return attempt(_free_bytes(rooms))
+    except BudgetError as error:
+        needed_bytes = error.minimum_bytes
+    for room in rooms:
+        room.shed()
+        if room.open:
+            learnt_bytes = min(needed_bytes, int(_LEARNT_SHARE * room.free_bytes()))
+            learnt_bytes = learnt_bytes if room.binds else needed_bytes
+            room.deferral.turn_bytes = max(room.deferral.turn_bytes, learnt_bytes)
+    binding = tuple(room for room in rooms if room.binds)
+    try:
+        return attempt(_free_bytes(rooms, binding))
+    except BudgetError as error:
+        room = min(binding, key=Room.free_bytes)
+        total_bytes = error.minimum_bytes + room.held_bytes() + _others_bytes(room, rooms)
+        raise room.refusal(what, total_bytes) from None
+
+
+def _free_bytes(rooms: tuple[Room, ...], counted: tuple[Room, ...] | None = None) -> int | None:
+    """A step that is still open decides, as a student's does beside its teacher's."""
+    counted = (tuple(room for room in rooms if room.open) or rooms) if counted is None else counted
+    return min((room.free_bytes() - _others_bytes(room, rooms) for room in counted), default=None)
+
+
+def _others_bytes(room: Room, rooms: tuple[Room, ...]) -> int:
+    return sum(other.own_bytes for other in rooms if other is not room)

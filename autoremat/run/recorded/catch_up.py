@@ -1,0 +1,68 @@
+"""Makes the values that the plan keeps and the forward pass dropped, before it knew the plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Set
+
+from autoremat.capture.tape.entries import TapeSlot
+from autoremat.capture.tape.tape import Tape
+from autoremat.run.recorded.ending import Turn
+from autoremat.run.recorded.program import Order, route
+from autoremat.run.recorded.steps import Outline
+from autoremat.solve.problem import Problem, Schedule
+from autoremat.solve.simulate import simulate
+
+
+def catch_up_bytes(
+    step: Outline, problem: Problem, schedule: Schedule, tape: Tape, turn: Turn
+) -> int:
+    """The peak of catching up with this schedule."""
+    if step.ending.units:
+        return simulate(problem, belated(step, schedule, tape, turn)).peak_bytes
+
+    def size(slots: Iterable[int]) -> int:
+        return sum(step.costs.allocated_bytes(tape.slots[index].nbytes) for index in slots)
+
+    have, orders = _shortfall(step, schedule, tape, turn)
+    held, ops = problem.reserved_bytes + size(have), list(step.entry_of)
+    peak = held
+    for order in orders:
+        entry = tape.entries[order.entry]
+        made = size(slot.index for slot in entry.makes if not slot.external)
+        reused = size(i for i in order.drops if tape.slots[i].successor in entry.makes)
+        peak = max(peak, held + made - reused + problem.ops[ops[order.entry]].workspace_bytes)
+        held += size(order.keeps) - size(order.drops)
+    return peak
+
+
+def belated(step: Outline, schedule: Schedule, tape: Tape, turn: Turn) -> Schedule:
+    """The schedule for catching up during the backward pass, when FSDP has the weights again."""
+    ops, end = list(step.entry_of), sum(op.forward for op in step.problem.ops)
+    missed = [ops[order.entry] for order in _shortfall(step, schedule, tape, turn)[1]]
+    return step.feasible((*schedule[:end], *missed, *schedule[end:])) if missed else schedule
+
+
+def worth_keeping(step: Outline, wanted: Set[int], tape: Tape) -> list[TapeSlot]:
+    """The kept slots up to the first missing one. Later ones would add to the peak of making it."""
+    kept = [slot for slot in tape.kept if slot.index in wanted]
+    missing = missing_slots(step, wanted, tape)
+    if not missing or step.ending.units:
+        return kept
+    first = min(slot.maker for slot in missing)
+    return [slot for slot in kept if slot.maker < first]
+
+
+def missing_slots(step: Outline, wanted: Set[int], tape: Tape) -> list[TapeSlot]:
+    slots = (tape.slots[index] for index in wanted - step.ending.results)
+    return [slot for slot in slots if slot not in tape.kept and slot not in tape.fixed]
+
+
+def _shortfall(
+    step: Outline, schedule: Schedule, tape: Tape, turn: Turn
+) -> tuple[set[int], list[Order]]:
+    """The slots at hand when the forward pass ends, and the orders that make the rest."""
+    wanted = step.program(schedule).keep | set(step.sources.pins)
+    have = {slot.index for slot in worth_keeping(step, wanted, tape)}
+    have |= turn.at_hand | {slot.index for slot in tape.fixed if not slot.external}
+    targets = [tape.slots[index] for index in wanted]
+    return have, route(tape.entries, targets, lambda slot: slot.index in have)

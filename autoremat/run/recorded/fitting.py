@@ -1,0 +1,335 @@
+"""Finds the plan for a forward pass that has just ended."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from autoremat.capture.tape.inputs import Inputs
+from autoremat.capture.tape.opaque import Kind, Usages
+from autoremat.capture.tape.roots import Expectation
+from autoremat.capture.tape.sharding import add_reductions
+from autoremat.capture.tape.tape import Tape
+from autoremat.compat._torch import view_base
+from autoremat.cost.rescale import rescaling_slack_bytes
+from autoremat.cost.reserve import current_reserve
+from autoremat.run.recorded import notes as noting
+from autoremat.run.recorded.catch_up import catch_up_bytes, missing_slots
+from autoremat.run.recorded.ending import Ending, Turn
+from autoremat.run.recorded.known import Known
+from autoremat.run.recorded.lower import TapeLowering
+from autoremat.run.recorded.passes import RecordedPass
+from autoremat.run.recorded.sources import Sources
+from autoremat.run.recorded.steps import Fit, Outline, Unmeasured, sizes_of
+from autoremat.run.recorded.survey import Survey
+from autoremat.run.session import Session, Weights
+from autoremat.solve.limits import require_plannable
+from autoremat.solve.problem import Problem, Schedule, Solution
+from autoremat.solve.simulate import simulate, unplanned, unplanned_peak_bytes
+
+_MOST_SOLVES = 4
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What is needed to plan a pass, and can be kept until its backward pass without a cycle."""
+
+    session: Session
+    usages: Usages
+    expectation: Expectation
+    tape: Tape
+    inputs: Inputs
+
+
+class Fitting:
+    """One search: among known fits, then known schedules, and only then with the solver."""
+
+    def __init__(self, recording: Recording, run: RecordedPass, turn: Turn, ending: Ending) -> None:
+        self._session, self._planner = recording.session, recording.session.planner
+        self._usages, self._tape, self._inputs = recording.usages, recording.tape, recording.inputs
+        self._run, self._turn, self._ending = run, turn, ending
+        self._measuring_bytes = 0
+        self._sizes = sizes_of(self._tape.slots)
+        self._kinds: dict[int, Kind] = {}
+        """Those of the opaque ops, where the sizes are not the surveyed ones."""
+
+    def find(self, known: Known, notes: Sequence[str], untaped_bytes: int) -> Fit:
+        """`untaped_bytes` were held before the tape started. Raises `BudgetError`."""
+        tokens = [entry.token for entry in self._tape.entries]
+        steps = [] if untaped_bytes else known.steps(self._inputs.kind, tokens, self._ending)
+        for step in steps:
+            if (fit := known.fit(step, self._sizes, self._inputs)) and self._reaches(fit):
+                return fit
+        for step in steps:
+            if step.covers(self._sizes, self._planner.budget_bytes is None):
+                if fit := self._refit(step):
+                    return fit
+                break
+        with self._session.planning():
+            sources = Sources.of(self._tape, self._run.handles(), self._ending)
+            read = list(dict.fromkeys(map(view_base, self._tape.externals.values())))
+            step = self._survey(sources, Weights.of(self._session.model, read), notes)
+            return self._solve(step, step.problem, step.eager, untaped_bytes)
+
+    def revise(self, fit: Fit) -> Fit:
+        """Plan a finished forward pass again, for the present roots and reserve."""
+        step = fit.step
+        with self._session.planning():
+            if self._turn.roots:
+                step = self._survey(step.sources, step.weights, step.notes)
+                problem, eager = step.problem, step.eager
+            else:
+                problem, eager, self._kinds = fit.bare, fit.bare, fit.kinds
+            return self._solve(step, problem, eager, 0, may_recompute=not fit.plain)
+
+    def _reaches(self, fit: Fit) -> bool:
+        """Whether this pass can catch up with a known fit inside the budget."""
+        step, plan, tape = fit.step, fit.plan, self._tape
+        budget_bytes = self._planner.budget_bytes
+        if fit.reserve != current_reserve() or budget_bytes not in (None, plan.budget_bytes):
+            return False
+        if not missing_slots(step, fit.program.keep, tape):
+            return True
+        peak_bytes = catch_up_bytes(step, plan.problem, plan.schedule, tape, self._turn)
+        return self._planner.needed_bytes(peak_bytes) <= plan.budget_bytes
+
+    @contextlib.contextmanager
+    def _surveying(self) -> Iterator[Survey]:
+        run, setting = self._run, (self._inputs.kind, self._inputs.sizes)
+        try:
+            run.surveyor = Survey(
+                self._tape,
+                run.handles(),
+                self._turn.nodes,
+                self._usages,
+                setting,
+                self._ending.lean,
+            )
+            yield run.surveyor
+        finally:
+            run.surveyor = None
+
+    def _survey(self, sources: Sources, weights: Weights, notes: Sequence[str]) -> Outline:
+        tape, ending, self._kinds = self._tape, self._ending, {}
+        require_plannable(len(tape.entries))
+        with self._surveying() as survey:
+            survey.run(self._turn.roots)
+        add_reductions(ending.units, survey.works, survey.results, survey.leaves)
+        costs = self._session.costs(_main_device(tape))
+        costs.lend(tape.externals.values())
+        lowering = TapeLowering(tape, ending, survey, sources, costs)
+        estimate = current_reserve().unplanned.added_to(lowering.problem(eager=True))
+        estimate_bytes = unplanned_peak_bytes(estimate)
+        limit_bytes = self._planner.foresee(estimate_bytes, costs.device, weights.trainable_bytes)
+        if limit_bytes is None or limit_bytes >= estimate_bytes:  # or the baseline would be short
+            self._measuring_bytes = tape.live_bytes + lowering.measure(math.inf)
+        else:
+            lowering.measure(self._planner.measuring_bytes(limit_bytes))
+        return Outline(
+            lowering, self._inputs, weights, list(dict.fromkeys((*notes, *noting.about(lowering))))
+        )
+
+    def _solve(
+        self,
+        step: Outline,
+        bare: Problem,
+        eager: Problem,
+        untaped_bytes: int,
+        may_recompute: bool = True,
+    ) -> Fit:
+        planner = self._planner
+        if untaped_bytes:
+            bare = replace(bare, reserved_bytes=bare.reserved_bytes + untaped_bytes)
+        problem, baseline_bytes = current_reserve().added_to(bare), step.unplanned_peak_bytes(eager)
+        read = self._tape.externals.values()
+        trainable_bytes, costs = step.weights.trainable_bytes, step.costs
+        planner.settle(baseline_bytes, costs.device, trainable_bytes, read, costs.rounding)
+        if may_recompute:
+            solution, slack_bytes = self._search(step, problem, baseline_bytes)
+        else:
+            solution, slack_bytes = _unsolved(problem, unplanned(problem), "over budget"), 0
+        if solution.status == "over budget" and not (untaped_bytes or planner.manual.recompute):
+            plain = not step.ending.checkpoints
+            own = eager if plain else bare
+            if found := self._as_written(step, current_reserve().added_to(own)):
+                return replace(self._conclude(step, own, found, 0, baseline_bytes), plain=plain)
+        return self._conclude(step, bare, solution, slack_bytes, baseline_bytes)
+
+    def _search(self, step: Outline, problem: Problem, baseline_bytes: int) -> tuple[Solution, int]:
+        """The fastest schedule that this pass can catch up with, and the slack that it needs."""
+        planner, slack_bytes = self._planner, step.incoming_bytes(problem)
+        for attempt in range(_MOST_SOLVES):
+            found = self._fastest(step, problem, slack_bytes, baseline_bytes)
+            solution = _as_run(step, problem, found)
+            peak_bytes = max(solution.peak_bytes, self._catch_up_bytes(step, problem, solution))
+            if found.status == "over budget" or planner.budget_bytes is None:
+                return solution, max(slack_bytes, peak_bytes - solution.peak_bytes)
+            excess_bytes = self._excess_bytes(step, problem, solution, peak_bytes)
+            if excess_bytes <= 0:
+                return solution, slack_bytes
+            slack_bytes = max(slack_bytes, planner.room_bytes() - found.peak_bytes)  # type: ignore[operator]
+            slack_bytes += excess_bytes << attempt
+        return replace(solution, status="over budget"), slack_bytes
+
+    def _as_written(self, step: Outline, problem: Problem) -> Solution | None:
+        """The model's own schedule with no margin, if the budget holds without a plan."""
+        solution = _unsolved(problem, step.feasible(step.own_schedule), "feasible")
+        peak_bytes = self._catch_up_bytes(step, problem, solution)
+        return solution if self._planner.admits(peak_bytes, solution.peak_bytes) else None
+
+    def _refit(self, step: Outline) -> Fit | None:
+        planner = self._planner
+        if not step.laddered:
+            with self._session.planning():
+                planner.ladder(step.problem)
+            if step.ending.checkpoints:
+                planner.learn(step.problem, step.own_schedule)
+            step.laddered = True
+        bare = step.problem if self._is_surveyed(step) else self._resized(step)
+        problem = current_reserve().added_to(bare)
+        slack_bytes = step.incoming_bytes(problem) + rescaling_slack_bytes(problem)
+        own_bytes = step.unplanned_peak_bytes(bare)
+        if (found := planner.refit(problem, self._ceiling(step, own_bytes, slack_bytes))) is None:
+            return None
+        solution = _as_run(step, problem, found)
+        peak_bytes = max(solution.peak_bytes, self._catch_up_bytes(step, problem, solution))
+        if planner.budget_bytes is None:
+            slack_bytes = max(slack_bytes, peak_bytes - solution.peak_bytes)
+        elif self._excess_bytes(step, problem, solution, peak_bytes) > 0:
+            return None
+        baseline_bytes = own_bytes - bare.reserved_bytes + step.standing_bytes
+        return self._conclude(step, bare, solution, slack_bytes, baseline_bytes)
+
+    def _is_surveyed(self, step: Outline) -> bool:
+        return (step.sizes, step.inputs.sizes) == (self._sizes, self._inputs.sizes)
+
+    def _resized(self, step: Outline) -> Problem:
+        """The step's problem at this pass's sizes, with their own workspace."""
+        problem, known = step.at(self._sizes), {}
+        with self._surveying() as survey:
+            for op, work in step.opaque.items():
+                self._kinds[op] = survey.kind_of(self._turn.own_nodes[work.node])
+                if usage := self._usages.get(self._kinds[op]):
+                    known[op] = step.measured_work(problem, op, usage)
+            limit_bytes = self._planner.measuring_bytes()
+            return step.resampler.measured(
+                problem, self._tape, lambda: self._turn.own_nodes, survey, known, limit_bytes
+            )
+
+    def _excess_bytes(
+        self, step: Outline, problem: Problem, solution: Solution, peak_bytes: int
+    ) -> int:
+        room_bytes = self._planner.room_bytes()
+        assert room_bytes is not None
+        room_bytes -= self._planner.rounding_bytes(problem, solution.schedule)
+        return max(peak_bytes, solution.peak_bytes + step.incoming_bytes(problem)) - room_bytes
+
+    def _catch_up_bytes(self, step: Outline, problem: Problem, solution: Solution) -> int:
+        """With "min", also the peak that this pass has had, for the budget to cover."""
+        peak_bytes = catch_up_bytes(step, problem, solution.schedule, self._tape, self._turn)
+        if self._planner.budget_bytes is not None:
+            return peak_bytes
+        return max(
+            peak_bytes, max(self._tape.peak_bytes, self._measuring_bytes) + step.standing_bytes
+        )
+
+    def _ceiling(self, step: Outline, baseline_bytes: int, slack_bytes: int) -> int:
+        """The slack that also keeps the plan below what the model's own checkpoints would need."""
+        planner = self._planner
+        if planner.budget_bytes is None or not step.ending.checkpoints:
+            return slack_bytes
+        return max(slack_bytes, planner.budget_bytes - planner.needed_bytes(baseline_bytes))
+
+    def _fastest(
+        self, step: Outline, problem: Problem, slack_bytes: int, baseline_bytes: int
+    ) -> Solution:
+        ceiling = self._ceiling(step, baseline_bytes, slack_bytes)
+        found, room_bytes = (
+            self._planner.solve(problem, ceiling),
+            self._planner.room_bytes(slack_bytes),
+        )
+        if found.status == "over budget" and room_bytes and found.peak_bytes <= room_bytes:
+            return replace(found, status="feasible")
+        return found
+
+    def _conclude(
+        self,
+        step: Outline,
+        bare: Problem,
+        solution: Solution,
+        slack_bytes: int,
+        baseline_bytes: int,
+    ) -> Fit:
+        reserve, program = current_reserve(), step.program(solution.schedule)
+        problem = reserve.added_to(bare)
+        plan = self._session.conclude(
+            problem,
+            solution,
+            costs=step.costs,
+            capture="recorded",
+            baseline_peak_bytes=baseline_bytes,
+            baseline_seconds=sum(op.seconds for op in problem.ops),
+            weights=step.weights,
+            slack_bytes=slack_bytes + self._planner.rounding_bytes(problem, solution.schedule),
+            notes=step.notes,
+            code=step.listing(solution.schedule),
+        )
+        kinds = self._kinds or {op: work.kind for op, work in step.opaque.items() if work.kind}
+        fit = Fit(
+            step, self._inputs, self._sizes, bare, plan, program, self._run.numels, reserve, kinds
+        )
+        fit.unmeasured = self._unmeasured(fit)
+        return fit
+
+    def _unmeasured(self, fit: Fit) -> dict[int, Unmeasured]:
+        step, problem, schedule = fit.step, fit.plan.problem, fit.plan.schedule
+        if not step.opaque:
+            return {}
+        held = _held_around(problem, schedule)
+        unplanned_held = _held_around(step.eager, step.own_schedule)
+        return {
+            work.node: Unmeasured(
+                work.name,
+                work.module,
+                fit.kinds[op],
+                held[op] + step.copied_bytes(problem, op),
+                unplanned_held[op],
+            )
+            for op, work in step.opaque.items()
+            if self._usages.get(fit.kinds[op]) is None
+        }
+
+
+def _held_around(problem: Problem, schedule: Schedule) -> dict[int, int]:
+    """For each op, the bytes held while it last runs, without its results and its workspace."""
+    ops, sizes = problem.ops, problem.tensor_bytes
+    profile = zip(schedule, simulate(problem, schedule).profile_bytes, strict=True)
+    return {
+        op: held - ops[op].workspace_bytes - sum(sizes[tensor] for tensor in ops[op].outputs)
+        for op, held in profile
+    }
+
+
+def _unsolved(problem: Problem, schedule: Schedule, status: Any) -> Solution:
+    run = simulate(problem, schedule)
+    return Solution(schedule, run.peak_bytes, run.extra_seconds, status, 0.0, 0.0)
+
+
+def _as_run(step: Outline, problem: Problem, solution: Solution) -> Solution:
+    schedule = step.feasible(solution.schedule)
+    if schedule == solution.schedule:
+        return solution
+    return replace(solution, schedule=schedule, peak_bytes=simulate(problem, schedule).peak_bytes)
+
+
+def _main_device(tape: Tape) -> torch.device:
+    """The device with the most bytes. Those on any other count against the budget too."""
+    totals: dict[torch.device, int] = {}
+    for slot in tape.slots:
+        totals[slot.layout.device] = totals.get(slot.layout.device, 0) + slot.nbytes
+    return max(totals, key=totals.__getitem__, default=torch.device("cpu"))

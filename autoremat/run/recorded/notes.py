@@ -1,0 +1,33 @@
+"""Sentences for the user about what limits a recorded step's plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from autoremat.budget import format_bytes
+from autoremat.capture.tape.entries import UNSEEN
+from autoremat.run.recorded.lower import TapeLowering
+
+_MOST_NAMES = 3
+
+
+def about(lowering: TapeLowering) -> Iterator[str]:
+    yield from _unseen(lowering)
+    if guessed := lowering.survey.guessed:
+        yield f"The memory of {_listed(guessed)} is estimated until it has run once."
+
+
+def _unseen(lowering: TapeLowering) -> Iterator[str]:
+    tape = lowering.tape
+    if modules := [call.module for call in tape.calls if call.func is UNSEEN]:
+        nbytes = sum(tape.slots[index].nbytes for index in lowering.sources.pins)
+        yield (
+            f"In {_listed(modules)}, code that PyTorch cannot see (an extension, Triton or NumPy) "
+            f"reaches into tensors, so {format_bytes(nbytes)} around it is never recomputed."
+        )
+
+
+def _listed(names: Iterable[str]) -> str:
+    quoted = [f"`{name}`" if name else "the top module" for name in dict.fromkeys(names)]
+    others = len(quoted) - _MOST_NAMES
+    return ", ".join(quoted[:_MOST_NAMES]) + (f" and {others} more" if others > 0 else "")

@@ -1,0 +1,329 @@
+"""One forward pass, from its first saved tensor to the last one that autograd lets go."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from autoremat.capture.tape import checkpoints, compiled, packing, sharding, storages
+from autoremat.capture.tape.entries import Mark, Span, TapeSlot
+from autoremat.capture.tape.handles import Handle
+from autoremat.capture.tape.opaque import unwatched
+from autoremat.capture.tape.packing import Hooked, Packed, Wrapped
+from autoremat.capture.tape.tape import Tape
+from autoremat.compat import _torch
+from autoremat.compat._higher_order import is_faking, uncompiled
+from autoremat.compat._torch import next_sequence_number, no_dispatch_modes, view_base
+from autoremat.ir.calls import Layout, Ref
+from autoremat.run.recorded.playback import Playback
+from autoremat.run.recorded.program import Orders
+from autoremat.run.recorded.replay import Replayer
+from autoremat.run.recorded.running import as_running, running_pass
+from autoremat.run.session import CLEARED, Stats
+from autoremat.support.undo import locked, undoing
+
+if TYPE_CHECKING:
+    from autoremat.run.recorded.review import Review
+
+_COMPILED_TASK = -2  # compiled autograd runs outside the engine's numbered passes
+
+
+class RecordedPass:
+    """Owned by the autograd graph alone, and in no cycle, so that it dies with the graph.
+
+    Given `untaped`, it only watches, and the tape starts if that refuses a saved tensor's index and
+    number of elements.
+    """
+
+    def __init__(
+        self, tape: Tape, stats: Stats, untaped: Callable[[int, int], bool] | None = None
+    ) -> None:
+        self.tape: Tape | None = tape
+        """Dropped when the forward pass has been planned."""
+        self.numels: list[int] = []
+        self.unpacked: set[int] = set()
+        """The slots that a backward pass inside the forward pass has opened."""
+        self.first_node = next_sequence_number()
+        self.started_at: int | None = None
+        """How many tensors had been saved when the tape started."""
+        self.playback: Playback | None = None
+        self.review: Review | None = None
+        self.surveyor: Any = None
+        """Answers for the handles while the backward pass is surveyed."""
+        self.checkpoints: list[Span] = []
+        self.units: list[sharding.Unit] = []
+        self.hooked: weakref.WeakSet[Hooked] = weakref.WeakSet()
+        self.clears_casts = False
+        self._stats, self._untaped = stats, untaped
+        self._handles: list[weakref.ref[Handle]] = []
+        self._depth = 0
+        """How many dispatch modes are outside the tape."""
+        self._lock = threading.RLock()
+        self._cleared = False
+        self._callers_hooks = packing.callers_hooks()
+        self._key = compiled.key_for(self)
+        self._compiled = False
+        """Whether compiled autograd has opened a handle."""
+
+    @contextlib.contextmanager
+    def running(self, model: object) -> Iterator[None]:
+        """Surrounds the user's forward."""
+        tape = self.tape
+        assert tape is not None
+
+        def mark() -> Mark:
+            return Mark(len(tape.entries), len(self._handles))
+
+        def is_in_charge() -> bool:
+            innermost = running_pass() is self and _torch.innermost_hooks() == self._hooks
+            return innermost and self._callers_hooks is None
+
+        with (
+            as_running(self),
+            _on_this_thread(),
+            uncompiled(lambda: tape in _torch.dispatch_modes()),
+            _torch.saved_tensor_hooks(self._hooks),
+            checkpoints.taken_over(self.checkpoints, mark, is_in_charge),
+            sharding.followed(model, tape, self.units, mark),
+            undoing(_torch.set_dispatch_modes, _torch.dispatch_modes()),
+        ):
+            self._depth = len(_torch.dispatch_modes())
+            if self._untaped is None:
+                self._start()
+            yield
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Within `running`, lets code run as it would outside."""
+        assert self.tape is not None
+        with (
+            as_running(None),
+            _torch.without_hooks(self._hooks),
+            _torch.without_mode(self.tape),
+            self.tape.trusting(),
+        ):
+            yield
+
+    def shed(self) -> int:
+        """Drop what can be made again, which costs time. Returns the bytes freed."""
+        if self.tape is None:
+            return 0 if self.playback is None else locked(self._lock, self.playback.shed)
+        before = self.tape.live_bytes
+        self.tape.kept.clear()
+        return before - self.tape.live_bytes
+
+    def reserve_more(self, lasting_bytes: int) -> None:
+        """Leave this much more room until the backward pass ends, or raise `BudgetError`."""
+        if self.review is not None:
+            self.review.reserve_more(lasting_bytes)
+
+    def hand_back(self, replayer: Replayer) -> None:
+        """Give each handle its tensor for good, so that nothing is ever recomputed."""
+        for handle in filter(None, self.handles()):
+            if handle.tensor is None:
+                handle.tensor = storages.window(replayer.get(slot_of(handle)), handle.layout)
+
+    def follow(self, program: Orders) -> None:
+        """Change to a revised plan's program."""
+        if self.playback is not None:
+            locked(self._lock, self.playback.follow, program)
+
+    def verify_sources(self) -> None:
+        """Make sure that no recomputation reads a weight or an input that has been edited."""
+        if self.playback is not None:
+            locked(self._lock, self.playback.replayer.verify)
+
+    def forward_bytes(self) -> int:
+        """What the running forward pass holds, with what FSDP holds for it."""
+        assert self.tape is not None
+        untaped = sum(x.nbytes() for x in _storages(self._saved_activations(self.started_at)))
+        return self.tape.live_bytes + untaped + sharding.reserved_bytes(self.units)
+
+    def saved_bytes(self) -> int:
+        """What plain autograd would hold for the handles that are alive."""
+        slots = {slot_of(h) for h in filter(None, self.handles()) if h.tensor is None}
+        untaped = _storages(self._saved_activations(self.started_at))
+        return sum(slot.nbytes for slot in slots) + sum(x.nbytes() for x in untaped)
+
+    def handles(self) -> list[Handle | None]:
+        """In the order of saving, with None for those that autograd has let go."""
+        return [handle() for handle in self._handles]
+
+    def held_bytes(self) -> int:
+        held: list[UntypedStorage] = []
+        if self.playback is not None:
+            held += self.playback.replayer.held.values()
+        for handle in filter(None, self.handles()):
+            held += handle.pins[0] if handle.pins else ()
+        if self.playback is None:
+            held += _storages(self._saved_activations())
+        return sum({id(storage): storage.nbytes() for storage in held}.values())
+
+    def untaped_bytes(self, inputs: list[Tensor]) -> int:
+        """What this pass made before the tape started, and still holds."""
+        assert self.tape is not None
+        read = [x for x in self.tape.externals.values() if not _is_weight(x)]
+        held = _storages([*self._saved_activations(), *read]) - _storages(inputs)
+        return sum(storage.nbytes() for storage in held)
+
+    def _saved_activations(self, count: int | None = None) -> list[Tensor]:
+        """Those that the first `count` handles hold themselves."""
+        handles = (h for h in filter(None, self.handles()[:count]) if self.numels[h.index])
+        return [handle.tensor for handle in handles if handle.tensor is not None]
+
+    def clear(self) -> None:
+        locked(self._lock, self._clear)
+
+    def _clear(self) -> None:
+        self._cleared, self.playback, self.review = True, None, None
+        for handle in filter(None, self.handles()):
+            handle.clear()
+
+    @property
+    def _hooks(self) -> _torch.Hooks:
+        return self._pack, self._unpack
+
+    def _start(self) -> None:
+        self.started_at = len(self._handles)
+        modes = _torch.dispatch_modes()
+        _torch.set_dispatch_modes([*modes[: self._depth], self.tape, *modes[self._depth :]])
+
+    def _pack(self, tensor: Tensor) -> Packed | Tensor:
+        assert self.tape is not None
+        if not self.tape.fake and is_faking():  # as when `scan` traces its function
+            return tensor.detach()
+        if self._callers_hooks is None:
+            return self._take(tensor)
+        pack, unpack = self._callers_hooks
+        with self.tape.packing(tensor):
+            packed = pack(tensor)
+        hooked = Hooked.of(tensor, packed, unpack, self._take)
+        for handle in packing.handles_in(hooked):
+            handle.witness.ignore_changes()  # as autograd does under anyone's hooks
+        self.hooked.add(hooked)
+        return hooked
+
+    def _take(self, tensor: Tensor) -> Handle | Wrapped:
+        weight = _is_weight(tensor)
+        if type(tensor) is Tensor and tensor.is_nested:
+            return Wrapped.of(_torch.StridedNested(tensor), self._take)
+        if type(tensor) is Tensor or not _torch.is_wrapper(tensor):
+            return self._handle(tensor, weight)
+        take = functools.partial(self._handle, weight=True) if weight else self._take
+        return Wrapped.of(tensor, take, storages.Witness(tensor))
+
+    def _handle(self, tensor: Tensor, weight: bool) -> Handle:
+        index, tape = len(self._handles), self.tape
+        assert tape is not None
+        numel = 0 if weight else tensor.numel()
+        self.numels.append(numel)
+        if self.started_at is None and self._untaped and not self._untaped(index, numel):
+            self._start()
+        if self.started_at is None or not _can_be_rebuilt(tensor, tape):
+            handle = Handle(index, len(tape.entries), tensor, None)
+        else:
+            with no_dispatch_modes() if not tape.fake else contextlib.nullcontext():
+                ref = tape.save(tensor, weight)
+                handle = Handle(index, len(tape.entries), tensor, ref)
+        self._handles.append(weakref.ref(handle))
+        return handle
+
+    def _unpack(self, packed: Packed | Tensor) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        if self.surveyor is not None:
+            return self.surveyor.unpack(packed)
+        return packing.rebuilt(packed, self._open_locked)
+
+    def _open_locked(self, handle: Handle) -> Tensor:
+        if torch.compiler.is_compiling():
+            return compiled.traced_open(self._key, handle)
+        return locked(self._lock, self._open, handle, _torch.graph_task_id())
+
+    def open_compiled(self, index: int) -> Tensor:
+        """A compiler may overwrite what an operator returns, so it gets memory of its own."""
+        if not self._compiled:
+            self._compiled = True
+            self.verify_sources()
+            if self.review is not None:
+                self.review.allow_for_copies()
+        tensor = locked(self._lock, self._open, self._handles[index](), _COMPILED_TASK)
+        storage, layout = tensor.untyped_storage(), Layout.of(tensor)
+        held = () if self.playback is None else self.playback.replayer.storages()
+        if layout.offset == 0 and _torch.tensor_count(storage) == 1 and storage not in held:
+            return tensor
+        start = layout.offset * tensor.itemsize
+        own = storages.as_bytes(storage)[start : start + layout.span_bytes].clone()
+        return storages.window(own.untyped_storage(), layout._replace(offset=0))
+
+    def _open(self, handle: Handle, task: int) -> Tensor:
+        if self._cleared:
+            raise RuntimeError(CLEARED)
+        handle.require_unchanged()
+        if handle.tensor is not None:
+            return handle.tensor
+        assert handle.ref is not None
+        if self.playback is None:
+            return self._unpack_early(handle.ref)
+        if self.clears_casts:  # the plan counts on autocast having ended
+            self.clears_casts = False
+            torch.clear_autocast_cache()
+        with unwatched():
+            storage = self.playback.open(handle.index, slot_of(handle), task, self._alive)
+            return storages.window(storage, handle.ref.layout)
+
+    def _unpack_early(self, ref: Ref) -> Tensor:
+        """For a backward pass that runs inside the forward pass."""
+        tape, slot = self.tape, ref.value.latest  # type: ignore[attr-defined]
+        assert tape is not None
+        self.unpacked.add(slot.index)
+        with no_dispatch_modes():
+            storage = replayer_for(tape, self._stats).get(slot)
+            tape.readmit(slot, storage)
+            return storages.window(storage, ref.layout)
+
+    def _alive(self) -> Iterator[tuple[int, TapeSlot]]:
+        for handle in filter(None, self.handles()):
+            if handle.tensor is None:
+                yield handle.index, slot_of(handle)
+
+
+def slot_of(handle: Handle) -> TapeSlot:
+    """A write that autograd does not count, as through `.data`, shows in eager's backward too."""
+    return handle.ref.value.latest  # type: ignore[union-attr]
+
+
+def replayer_for(tape: Tape, stats: Stats) -> Replayer:
+    """A replayer that borrows all that is in memory now."""
+    replayer = Replayer(tape.entries, tape.slots, stats)
+    for slot, storage in (*tape.live(), *tape.kept.items(), *tape.fixed.items()):
+        (replayer.externals if slot.external else replayer.borrowed)[slot.index] = storage
+    return replayer
+
+
+@contextlib.contextmanager
+def _on_this_thread() -> Iterator[None]:
+    """A backward pass inside the forward pass would number its nodes by its device's thread."""
+    switch = torch.autograd.set_multithreading_enabled
+    with undoing(switch, torch.autograd.is_multithreading_enabled()):
+        switch(False)
+        yield
+
+
+def _can_be_rebuilt(tensor: Tensor, tape: Tape) -> bool:
+    return storages.is_dense(tensor, tape.fake) and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _storages(tensors: list[Tensor]) -> set[UntypedStorage]:
+    return {x.untyped_storage() for x in tensors if storages.is_dense(x, fake=False)}
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(view_base(tensor), torch.nn.Parameter)

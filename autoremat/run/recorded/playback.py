@@ -1,0 +1,109 @@
+"""Walks a program in step with autograd, whatever order autograd takes."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+
+from torch import UntypedStorage
+
+from autoremat.capture.tape import storages
+from autoremat.capture.tape.entries import TapeSlot
+from autoremat.run.recorded.program import Orders, ancestry
+from autoremat.run.recorded.replay import Replayer
+
+_NO_BACKWARD = -1
+
+
+class Playback:
+    """A backward pass that skips nodes, or starts again, jumps to the state planned for there.
+
+    Whatever else is missing is made on the spot, so only memory and time depend on the program.
+    """
+
+    def __init__(self, program: Orders, replayer: Replayer, surprised: Callable[[], None]) -> None:
+        self.replayer = replayer
+        self._program, self._surprised = program, surprised
+        self._position = -1
+        self._task = _NO_BACKWARD
+        self._unopened: set[int] = set()
+        self._astray = False
+        """Whether what is held may differ from the plan for the present stage."""
+        self._useful: set[int] | None = None
+        """After a jump, the entries that can still lead to a live handle."""
+
+    def shed(self) -> int:
+        """Drop every held value, and return the bytes freed. The next handle rebuilds them."""
+        held = {weakref.ref(storage): storage.nbytes() for storage in self.replayer.held.values()}
+        self._astray = True
+        self.replayer.held.clear()
+        return sum(nbytes for storage, nbytes in held.items() if storage() is None)
+
+    def follow(self, program: Orders) -> None:
+        """Change to another program of the same tape, before the backward pass starts."""
+        held = self.replayer.held
+        for index in held.keys() - program.keep if program.keep <= held.keys() else list(held):
+            del held[index]
+        self._program, self._position, self._astray = program, -1, True
+
+    def open(
+        self,
+        handle: int,
+        slot: TapeSlot,
+        task: int,
+        alive: Callable[[], Iterable[tuple[int, TapeSlot]]],
+    ) -> UntypedStorage:
+        """The storage for a handle, in a backward `task`. `alive` lists those yet to be opened."""
+        position = self._program.stage_of.get(handle)
+        if task == _NO_BACKWARD:
+            return self.replayer.get(slot)
+        if position is None:
+            self._surprised()
+            return self.replayer.get(slot)
+        again = task != self._task and handle not in self._unopened
+        if position > self._position or again or self._astray:
+            self._go(position, alive)
+        self._task = task
+        storage = self.replayer.get(slot)
+        stage = self._program.stages[position]
+        if position == self._position and handle in self._unopened:
+            self._unopened.remove(handle)
+            if not self._unopened:
+                self._release()
+        if not stage.trusted and slot.read and slot.index not in stage.drops:
+            return storages.copy(storage)
+        return storage
+
+    def _go(self, position: int, alive: Callable[[], Iterable[tuple[int, TapeSlot]]]) -> None:
+        self._release()
+        jumps, self._astray = self._astray or position != self._position + 1, True
+        if jumps:
+            self._jump(position, alive())
+        stage = self._program.stages[position]
+        self._position, self._unopened = position, set(stage.handles)
+        orders = stage.orders
+        if self._useful is not None:
+            orders = tuple(order for order in orders if order.entry in self._useful)
+        self.replayer.carry_out(orders)
+        self._astray = False
+
+    def _release(self) -> None:
+        if self._position >= 0:
+            for index in self._program.stages[self._position].drops:
+                self.replayer.held.pop(index, None)
+
+    def _jump(self, position: int, alive: Iterable[tuple[int, TapeSlot]]) -> None:
+        replayer, stage_of = self.replayer, self._program.stage_of
+        ahead = [slot for handle, slot in alive if stage_of.get(handle, -1) >= position]
+        self._useful = ancestry(replayer.entries, ahead, lambda s: s.index in replayer.borrowed)
+        planned = [replayer.slots[index] for index in self._program.held_before(position)]
+        wanted = [slot for slot in planned if slot.maker in self._useful]
+        makers = ancestry(replayer.entries, wanted, replayer.has)
+        sources = [slot for index in makers for slot in replayer.entries[index].reads]
+        self._drop_all_but(wanted + sources)
+        replayer.hold(replayer.within_reach(wanted))
+        self._drop_all_but(wanted)
+
+    def _drop_all_but(self, slots: list[TapeSlot]) -> None:
+        for index in self.replayer.held.keys() - {slot.index for slot in slots}:
+            del self.replayer.held[index]

@@ -1,0 +1,86 @@
+"""Orders for a replay: which entries to run, and which slots to keep and drop around them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autoremat.capture.tape.entries import Entry, TapeSlot
+
+
+class Order(NamedTuple):
+    entry: int
+    keeps: tuple[int, ...]
+    """The results that are used later."""
+    drops: tuple[int, ...]
+    """The operands that are not."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What happens around one autograd node that saved something."""
+
+    orders: tuple[Order, ...]
+    handles: frozenset[int]
+    drops: tuple[int, ...]
+    """The slots that nothing needs after this node."""
+    trusted: bool
+    """Whether the node is known not to write to what it saved."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    """A schedule, as a pass carries it out."""
+
+    keep: frozenset[int]
+    """The slots to hold when the forward pass returns."""
+    stages: tuple[Stage, ...]
+    stage_of: dict[int, int]
+    """For each handle that the backward pass is expected to open."""
+
+    def held_before(self, position: int) -> set[int]:
+        """The slots that are held when the stage at `position` begins."""
+        held = set(self.keep)
+        for stage in self.stages[:position]:
+            for order in stage.orders:
+                held.difference_update(order.drops)
+                held.update(order.keeps)
+            held.difference_update(stage.drops)
+        return held
+
+
+def work_back(entry: int, reads: Iterable[int], makes: Iterable[int], needed: set[int]) -> Order:
+    """The order for an entry after which `needed` is used. That becomes what is used before it."""
+    keeps = tuple(slot for slot in makes if slot in needed)
+    needed.difference_update(keeps)
+    drops = tuple(slot for slot in reads if slot not in needed)
+    needed.update(drops)
+    return Order(entry, keeps, drops)
+
+
+def ancestry(
+    entries: Sequence[Entry], targets: Iterable[TapeSlot], have: Callable[[TapeSlot], bool]
+) -> set[int]:
+    """The entries that must run to make `targets` from the slots that one can `have`."""
+    makers: set[int] = set()
+    pending = list(targets)
+    while pending:
+        slot = pending.pop()
+        if not slot.external and slot.maker not in makers and not have(slot):
+            makers.add(slot.maker)
+            pending += entries[slot.maker].reads
+    return makers
+
+
+def route(
+    entries: Sequence[Entry], targets: Collection[TapeSlot], have: Callable[[TapeSlot], bool]
+) -> list[Order]:
+    """Orders that make `targets`, and leave nothing else behind."""
+    needed = {slot.index for slot in targets if not have(slot)}
+    orders = []
+    for index in sorted(ancestry(entries, targets, have), reverse=True):
+        entry = entries[index]
+        reads = [slot.index for slot in entry.reads if not (slot.external or have(slot))]
+        orders.append(work_back(index, reads, [slot.index for slot in entry.makes], needed))
+    return orders[::-1]

@@ -1,0 +1,62 @@
+"""Lets a pass run without a tape, where an earlier one shows that it should need no plan."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from autoremat.capture.tape.inputs import Inputs
+from autoremat.cost.reserve import current_reserve
+from autoremat.plan.plan import Plan
+from autoremat.run.recorded.known import Known
+from autoremat.run.recorded.steps import Fit
+from autoremat.solve.simulate import simulate
+
+_AMPLE = 2  # a step that varies runs without a tape only if this many of it would fit
+
+
+class Rehearsal:
+    """Watches the sizes of what one pass saves, in elements, with zero for a weight."""
+
+    def __init__(self, fit: Fit, growth: float, room_bytes: int) -> None:
+        self._fit, self._growth = fit, growth
+        self._allowance = room_bytes / (_AMPLE * max(1, fit.plan.peak_bytes))
+        self._rehearsed, self._saved = max(1, sum(fit.numels)), 0
+
+    @classmethod
+    def find(cls, known: Known, inputs: Inputs, room_bytes: int | None) -> Rehearsal | None:
+        fit, steady = known.habit(inputs)
+        fit = fit or next(iter(known.guides(inputs)), None)
+        if fit is None or room_bytes is None or len(fit.plan.schedule) > len(fit.plan.problem.ops):
+            return None
+        if not fit.needs_no_review(room_bytes):
+            return None
+        rehearsal = cls(fit, inputs.growth(fit.inputs), room_bytes)
+        ample = max(1.0, rehearsal._growth) ** 2 <= rehearsal._allowance  # as for attention
+        return rehearsal if steady or ample else None
+
+    def allows(self, index: int, numel: int) -> bool:
+        """Whether the pass, which now saves this, can go on without a tape."""
+        self._saved += numel
+        if self._allowance >= 1:
+            return self._saved <= self._allowance * self._rehearsed
+        return index < len(self._fit.numels) and numel <= self._fit.numels[index]
+
+    def plan(self, numels: list[int]) -> Plan:
+        """The rehearsed plan, scaled to a whole pass that saved these."""
+        fit = self._fit
+        if numels == fit.numels or len(numels) != len(fit.numels):
+            return fit.plan
+        growth = {old: new / old for old, new in zip(fit.numels, numels, strict=True) if old}
+        sizes = [
+            nbytes
+            if itemsize is None
+            else round(nbytes * growth.get(nbytes // itemsize, self._growth))
+            for nbytes, itemsize in zip(fit.sizes, fit.step.itemsizes, strict=True)
+        ]
+        problem = fit.step.at(sizes)
+        baseline_bytes = fit.step.unplanned_peak_bytes(problem)
+        problem = current_reserve().added_to(problem)
+        peak_bytes = simulate(problem, fit.plan.schedule).peak_bytes
+        return replace(
+            fit.plan, problem=problem, peak_bytes=peak_bytes, baseline_peak_bytes=baseline_bytes
+        )

@@ -1,0 +1,99 @@
+"""Measures workspace at new sizes, without surveying the whole backward pass again.
+
+Most kernels need no workspace at any size. The others are found on the tape, or by calling one
+autograd node of each kind on fake tensors, and are then run once.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+
+from autoremat.capture.tape.roots import Node
+from autoremat.capture.tape.tape import Tape
+from autoremat.capture.tape.work import Work
+from autoremat.cost.costs import Costs
+from autoremat.cost.kernel import Kernel
+from autoremat.ir.calls import Layout
+from autoremat.run.recorded.lower import TapeLowering, kernels_of, workspace_bytes
+from autoremat.run.recorded.survey import Survey
+from autoremat.solve.problem import Problem
+
+LITTLE_BYTES = 2048  # a workspace of Python numbers wrapped in tensors
+
+# These choose among algorithms by size, so that no workspace at one size says nothing of another.
+_CHOOSERS = ("attention", "convolution", "mm", "rnn", "linalg", "fft", "sort", "topk")
+
+
+@dataclass(frozen=True)
+class _Sample:
+    node: int
+    """Counted from the pass's first node."""
+    gradients: tuple[Layout | None, ...]
+    kind: int
+    """Equal for nodes that ran the same kernels."""
+
+
+class Resampler:
+    """Knows the ops of one step whose workspace cannot be scaled."""
+
+    def __init__(self, lowering: TapeLowering) -> None:
+        costs = self._costs = lowering.costs
+        scales = functools.cache(functools.partial(_scales, costs))
+        calls = {op: lowering.tape.entries[at].call for op, at in lowering.entry_of.items()}
+        self.entries = {
+            op: lowering.entry_of[op]
+            for op, call in calls.items()
+            if call in lowering.kernels and not scales(lowering.kernels[call])
+        }
+        self._samples: dict[int, _Sample] = {}
+        for op, work in lowering.work_of.items():
+            kernels = [lowering.kernels[call] for call, _ in work.calls if call in lowering.kernels]
+            if work.gradients is not None and not all(map(scales, kernels)):
+                node = work.node - lowering.survey.nodes.start
+                self._samples[op] = _Sample(node, work.gradients, hash(tuple(kernels)))
+
+    def measured(
+        self,
+        problem: Problem,
+        tape: Tape,
+        nodes: Callable[[], Mapping[int, Node]],
+        survey: Survey,
+        known: Mapping[int, Work],
+        limit_bytes: float,
+    ) -> Problem:
+        """The problem with the workspace of this tape's sizes, and of the `known` ops."""
+        works = {**known, **self._works(nodes() if self._samples else {}, survey)}
+        calls = {op: tape.entries[index].call for op, index in self.entries.items()}
+        forward = {op: Kernel.of(call) for op, call in calls.items()}
+        kernels = kernels_of(call for work in set(works.values()) for call, _ in work.calls)
+        wanted = [*forward.values(), *(k for k in kernels.values() if not k.is_simple)]
+        self._costs.measure(wanted, limit_bytes, timed=False, required=True)
+
+        found = {op: self._costs[kernel].workspace_bytes for op, kernel in forward.items()}
+        found |= {op: workspace_bytes(work, kernels, self._costs) for op, work in works.items()}
+        ops = list(problem.ops)
+        for op, nbytes in found.items():
+            ops[op] = replace(ops[op], workspace_bytes=nbytes)
+        return replace(problem, ops=tuple(ops))
+
+    def _works(self, nodes: Mapping[int, Node], survey: Survey) -> dict[int, Work]:
+        alike: dict[Hashable, Work | None] = {}
+        works = {}
+        with survey.faking():
+            for op, sample in self._samples.items():
+                node = nodes[sample.node]
+                if (key := (sample.kind, survey.kind_of(node))) not in alike:
+                    alike[key] = survey.sample(node, sample.gradients)
+                if (work := alike[key]) is not None:
+                    works[op] = work
+        return works
+
+
+def _scales(costs: Costs, kernel: Kernel) -> bool:
+    """Also true of the reductions and copies that needed none, which are too many to sample."""
+    cost, func = costs[kernel], kernel.func
+    modest = costs.knows(kernel) and cost.workspace_bytes <= LITTLE_BYTES and not cost.surplus_bytes
+    chooses = func.namespace != "aten" or any(word in func.__name__ for word in _CHOOSERS)
+    return costs.scales(kernel) or (modest and not chooses)

@@ -1,0 +1,196 @@
+"""Runs each call of a model that does not trace."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from autoremat.capture.tape import storages
+from autoremat.capture.tape.inputs import Inputs, tensors_in
+from autoremat.capture.tape.opaque import Usages
+from autoremat.capture.tape.rollback import rollback
+from autoremat.capture.tape.roots import Expectation, Reach
+from autoremat.capture.tape.tape import Tape
+from autoremat.capture.weightless import dry_run
+from autoremat.compat import _torch
+from autoremat.errors import BudgetError
+from autoremat.plan.plan import Plan
+from autoremat.run.recorded.catch_up import belated, worth_keeping
+from autoremat.run.recorded.ending import Ending, Remains
+from autoremat.run.recorded.fitting import Fitting, Recording
+from autoremat.run.recorded.guide import Guide
+from autoremat.run.recorded.known import Known
+from autoremat.run.recorded.passes import RecordedPass, replayer_for
+from autoremat.run.recorded.playback import Playback
+from autoremat.run.recorded.rehearsal import Rehearsal
+from autoremat.run.recorded.review import Review
+from autoremat.run.recorded.running import running_pass
+from autoremat.run.recorded.sources import watch_results
+from autoremat.run.recorded.steps import Fit
+from autoremat.run.session import Session
+from autoremat.support.undo import locked, undoing
+
+log = logging.getLogger("autoremat")
+
+_TRANSFORMED = (
+    "This call runs inside a torch.func transform, which allows no recomputation, so autoremat's "
+    "budget does not hold for it."
+)
+
+
+class Recorded:
+    """The user's `forward` runs for real, once for each call, and under ordinary autograd."""
+
+    def __init__(
+        self, session: Session, forward: Callable[..., Any], reach: Reach = Reach.LOSSES
+    ) -> None:
+        self._session, self._forward = session, forward
+        self._known, self._usages, self._expectation = Known(), Usages(), Expectation(reach)
+
+    def __call__(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str] = ()
+    ) -> Any:
+        """Run one forward pass. Raises `BudgetError` at its end if no plan fits."""
+        if running_pass() is not None:  # an enclosing model plans for this one too
+            return self._forward(*args, **kwargs)
+        if _torch.inside_func_transform():
+            warnings.warn(_TRANSFORMED, stacklevel=1)
+            return self._forward(*args, **kwargs)
+        return _leaving_no_state(self._run, args, kwargs, notes)
+
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str]) -> Any:
+        session, inputs = self._session, Inputs.of(args, kwargs)
+        room_bytes = session.planner.room_bytes()
+        rehearsal = Rehearsal.find(self._known, inputs, room_bytes)
+        guides = () if rehearsal else self._known.guides(inputs)
+        guide = Guide(session.model, inputs, guides, room_bytes)
+        run = RecordedPass(Tape(guide), session.stats, rehearsal.allows if rehearsal else None)
+        with run.running(session.model):
+            output = self._forward(*args, **kwargs)
+        if rehearsal is not None and run.started_at is None:
+            session.latest, run.tape = rehearsal.plan(run.numels), None
+        else:
+            untaped_bytes = (
+                0 if rehearsal is None else run.untaped_bytes(tensors_in((args, kwargs)))
+            )
+            recording, remains = self._end(run, guide, inputs, output)
+            fit = self._fit(run, recording, remains, notes, untaped_bytes)
+            _report_overshoot(run, fit, untaped_bytes)
+            self._prepare(run, fit, remains)
+            run.review = Review(run, recording, fit, remains)
+            recording.tape.release()
+        session.in_flight.add(run)
+        return output
+
+    def plan(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str] = ()
+    ) -> Plan:
+        """Plan from a trial forward pass that keeps almost nothing, and undo that pass."""
+        return _leaving_no_state(self._plan, args, kwargs, notes)
+
+    def _plan(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str]) -> Plan:
+        fake, (args, kwargs) = dry_run(self._session.model, (args, kwargs))
+        session, inputs = self._session, Inputs.of(args, kwargs)
+        guide = Guide(session.model, inputs, (), None)
+        run = RecordedPass(Tape(guide, trial=True, fake=fake is not None), session.stats)
+        with contextlib.ExitStack() as undo:
+            with contextlib.ExitStack() as modes:
+                journal = rollback(undo, session.model, self._forward, args, kwargs)
+                modes.enter_context(fake or journal)  # a fake mode writes to no real tensor
+                with torch.enable_grad(), run.running(session.model):
+                    output = self._forward(*args, **kwargs)
+            return self._fit(run, *self._end(run, guide, inputs, output), notes, 0).plan
+
+    def _end(
+        self, run: RecordedPass, guide: Guide, inputs: Inputs, output: Any
+    ) -> tuple[Recording, Remains]:
+        session, tape = self._session, run.tape
+        assert tape is not None
+        nodes = range(run.first_node, _torch.next_sequence_number())
+        tape.end()
+        for slot, position in guide.freed_at.items():
+            tape.freed_at[slot] = min(position, tape.freed_at.get(slot, position))
+        recording = Recording(session, self._usages, self._expectation, tape, inputs)
+        return recording, Remains(tape, output, self._expectation, nodes)
+
+    def _fit(
+        self,
+        run: RecordedPass,
+        recording: Recording,
+        remains: Remains,
+        notes: Sequence[str],
+        untaped_bytes: int,
+    ) -> Fit:
+        """Before refusing the budget, try without what is only allowed for out of caution."""
+        session, expectation = self._session, self._expectation
+        ending = remains.ending(recording.tape, run)
+
+        def find(ending: Ending) -> Fit:
+            fitting = Fitting(recording, run, remains.turn, ending)
+            fit = fitting.find(self._known, notes, untaped_bytes)
+            fit.unexpected_bytes = remains.unexpected_bytes
+            self._known.remember(fit, recording.inputs)
+            session.latest, expectation.lean = fit.plan, ending.lean
+            return fit
+
+        if expectation.lean:
+            return locked(session.lock, find, ending.made_lean(remains.droppable))
+        try:
+            return locked(session.lock, find, ending)
+        except BudgetError as refusal:
+            lean = ending.made_lean(remains.droppable)
+            with contextlib.suppress(BudgetError):
+                if lean.dropped or remains.turn.has_functions:
+                    return locked(session.lock, find, lean)
+            raise refusal
+
+    def _prepare(self, run: RecordedPass, fit: Fit, remains: Remains) -> None:
+        """Bring the pass to the state that its program starts from."""
+        tape, run.tape = run.tape, None
+        assert tape is not None
+        sources, ending = fit.step.sources, fit.step.ending
+        program = fit.program
+        if ending.units:
+            program = fit.step.program(belated(fit.step, fit.plan.schedule, tape, remains.turn))
+        wanted = program.keep | set(sources.pins)
+        if fit.plain:
+            wanted = frozenset(index for index in ending.saved if index is not None)
+        tape.kept = {slot: tape.kept[slot] for slot in worth_keeping(fit.step, wanted, tape)}
+        with _torch.no_function_modes():
+            replayer = replayer_for(tape, self._session.stats)
+            replayer.hold([tape.slots[index] for index in wanted])
+            if fit.plain:
+                run.hand_back(replayer)
+                return
+            replayer.borrowed.clear()
+            for index in ending.loose & wanted:
+                replayer.held[index] = storages.copy(replayer.held[index])
+            watch_results(remains, replayer)
+            sources.secure(tape, run.handles(), replayer, bool(ending.units))
+        run.playback = Playback(program, replayer, self._expectation.widen)
+        run.clears_casts = bool(ending.casts)
+
+
+def _leaving_no_state(action: Callable[..., Any], *args: Any) -> Any:
+    """`action(*args)`, after which this thread is as it was, wherever an interrupt has landed."""
+    restore = _torch.thread_state()
+    try:
+        with undoing(), undoing(_torch.set_dispatch_modes, _torch.dispatch_modes()):
+            return action(*args)
+    except BaseException:
+        restore()
+        raise
+
+
+def _report_overshoot(run: RecordedPass, fit: Fit, untaped_bytes: int) -> None:
+    """It has happened, and the rest of the step fits, so an error would help no one."""
+    assert run.tape is not None
+    held_bytes, budget_bytes = run.tape.peak_bytes + untaped_bytes, fit.plan.budget_bytes
+    if held_bytes > budget_bytes:
+        message = "A forward pass unlike earlier ones held up to %d bytes, over the budget of %d."
+        log.warning(message, held_bytes, budget_bytes)

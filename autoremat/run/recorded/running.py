@@ -1,0 +1,55 @@
+"""What code that is called from inside a recorded forward pass can ask of that pass."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from autoremat.support.undo import undoing
+
+if TYPE_CHECKING:
+    from autoremat.run.recorded.passes import RecordedPass
+
+
+class _Running(threading.local):
+    run: RecordedPass | None = None
+
+
+_running = _Running()
+
+
+def running_pass() -> RecordedPass | None:
+    """The pass whose forward this thread is in, unless that has stepped `aside`."""
+    return _running.run
+
+
+@contextlib.contextmanager
+def as_running(run: RecordedPass | None) -> Iterator[None]:
+    with undoing(setattr, _running, "run", _running.run):
+        _running.run = run
+        yield
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Turn off the running pass's tape, saved-tensor hooks and takeover of checkpoints.
+
+    The tape takes what is made meanwhile for an input of the step.
+    """
+    run = running_pass()
+    with contextlib.nullcontext() if run is None else run.suspended():
+        yield
+
+
+def running_bytes() -> tuple[int, int] | None:
+    """What the running pass holds now, and what plain autograd would have saved so far."""
+    run = running_pass()
+    return None if run is None else (run.forward_bytes(), run.saved_bytes())
+
+
+def shed_running() -> None:
+    """Make the running pass drop all that it can compute again."""
+    if (run := running_pass()) is not None:
+        run.shed()

@@ -1,0 +1,292 @@
+"""A step's structure, which serves for any sizes, and its plan for one set of sizes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from autoremat.capture.tape.checkpoints import own_recomputations
+from autoremat.capture.tape.entries import TapeSlot
+from autoremat.capture.tape.inputs import Inputs
+from autoremat.capture.tape.opaque import Allocations, Kind
+from autoremat.capture.tape.sharding import groups_around
+from autoremat.capture.tape.work import Work
+from autoremat.cost.rescale import rescale
+from autoremat.cost.reserve import Reserve, current_reserve
+from autoremat.plan.plan import Plan
+from autoremat.run.recorded.listing import listing
+from autoremat.run.recorded.lower import TapeLowering
+from autoremat.run.recorded.program import Order, Orders, Stage, work_back
+from autoremat.run.recorded.resample import LITTLE_BYTES, Resampler
+from autoremat.run.session import Weights
+from autoremat.solve.problem import Problem, Schedule
+from autoremat.solve.simulate import simulate
+
+_MOST_GROWTH = 4  # beyond this, kernels and their workspace are likely to be others
+MOST_GROWTH_AT_THE_FLOOR = 1.08  # where gradients filled the lowest peak, activations may now
+
+
+class Outline:
+    """What was learnt from one surveyed pass. It holds no tensor and no part of the tape."""
+
+    def __init__(
+        self, lowering: TapeLowering, inputs: Inputs, weights: Weights, notes: Sequence[str]
+    ) -> None:
+        tape = lowering.tape
+        self.kind, self.tokens = inputs.kind, [entry.token for entry in tape.entries]
+        self.ending, self.sources, self.costs = lowering.ending, lowering.sources, lowering.costs
+        self.weights, self.notes = weights, tuple(notes)
+        self.labels = [(call.module, call.source) for call in tape.calls]
+        self.freed_at = {s.index: at for s, at in tape.freed_at.items() if isinstance(s, TapeSlot)}
+        self.sizes, self.inputs = sizes_of(tape.slots), inputs
+        self.itemsizes = [None if s.parameter else s.layout.dtype.itemsize for s in tape.slots]
+        """None for a weight."""
+        self.eager, self.problem = lowering.problem(eager=True), lowering.problem()
+        self.entry_of = lowering.entry_of
+        self.laddered = False
+        self.opaque = {
+            op: replace(work, node=work.node - lowering.survey.nodes.start, calls=[])
+            for op, work in lowering.work_of.items()
+            if work.kind
+        }
+        """The ops of the nodes that a survey cannot call. Nodes count from the pass's first."""
+        self.has_guesses = bool(lowering.survey.guessed)
+        self.outdated = False
+        """Set when a guess has been measured."""
+        self.resampler = Resampler(lowering)
+        self.unscalable = frozenset(
+            entry
+            for op, entry in self.resampler.entries.items()
+            if self.problem.ops[op].workspace_bytes > LITTLE_BYTES
+        )
+        """The entries whose workspace may be much larger at other sizes."""
+        self._reserved_slots = lowering.reserved_slots
+        self._slots = [value.index for value in lowering.values if isinstance(value, TapeSlot)]
+        self._openings = {
+            index: (frozenset(work.handles), work.trusted)
+            for index, work in lowering.work_of.items()
+            if work.handles
+        }
+        self._likes = _likes(lowering)
+        self.standing_bytes = lowering.standing_bytes
+        self._needs, self._offers = self._windows()
+        self._programs: dict[Schedule, Orders] = {}
+        self._listings: dict[Schedule, str] = {}
+
+    def unplanned_peak_bytes(self, problem: Problem) -> int:
+        """The peak of the model's own schedule, with the work beside it as eager would run it."""
+        return simulate(current_reserve().unplanned.added_to(problem), self.own_schedule).peak_bytes
+
+    @cached_property
+    def own_schedule(self) -> Schedule:
+        """What the model does without a plan, which includes its own checkpoints."""
+        ops = {e: op for op, e in self.entry_of.items() if e not in self.sources.barred}
+        openings = {index: handles for index, (handles, _) in self._openings.items()}
+        again = own_recomputations(self.ending.checkpoints, openings, ops)
+        indices = range(len(self.problem.ops))
+        return tuple(op for index in indices for op in (*again.get(index, ()), index))
+
+    def covers(self, sizes: Sequence[int], at_the_floor: bool) -> bool:
+        """Whether costs can be scaled from the surveyed sizes to these."""
+        was_empty = any(new and not old for new, old in zip(sizes, self.sizes, strict=True))
+        totals = [sum(each[index] for index in self._slots) for each in (sizes, self.sizes)]
+        growth = MOST_GROWTH_AT_THE_FLOOR if at_the_floor else _MOST_GROWTH
+        return not was_empty and totals[0] <= growth * totals[1]
+
+    def at(self, sizes: Sequence[int]) -> Problem:
+        """The problem for other sizes of the slots.
+
+        A gradient grows like the slots that had as many elements, and where several had, like the
+        one that grew most.
+        """
+        growth = [new / old if old else 0.0 for new, old in zip(sizes, self.sizes, strict=True)]
+        factors = {like: max([growth[i] for i in like], default=1.0) for like in set(self._likes)}
+        gradients = zip(self.problem.tensor_bytes[len(self._slots) :], self._likes, strict=True)
+        tensor_bytes = [sizes[index] for index in self._slots]
+        tensor_bytes += [round(nbytes * factors[like]) for nbytes, like in gradients]
+        allocated = self.costs.allocated_bytes
+        return replace(
+            rescale(self.problem, list(map(allocated, tensor_bytes))),
+            reserved_bytes=self.standing_bytes
+            + self.sources.summed_bytes
+            + sum(allocated(sizes[index]) for index in self._reserved_slots),
+        )
+
+    def copied_bytes(self, problem: Problem, op: int) -> int:
+        """The copies that an opaque op gets of what it saved."""
+        saved = (tensor for tensor in problem.ops[op].inputs if tensor < len(self._slots))
+        return 0 if self.opaque[op].trusted else sum(problem.tensor_bytes[t] for t in saved)
+
+    def measured_work(self, problem: Problem, op: int, usage: Allocations) -> Work:
+        """An opaque op's work at the problem's sizes, without the gradients that it makes."""
+        made_bytes = sum(problem.tensor_bytes[tensor] for tensor in problem.ops[op].outputs)
+        return replace(
+            self.opaque[op],
+            makes=[],
+            calls=[(call, level - made_bytes) for call, level in usage.levels],
+            guessed_bytes=max(0, usage.unmet_bytes - made_bytes),
+            copied_bytes=self.copied_bytes(problem, op),
+        )
+
+    def incoming_bytes(self, problem: Problem) -> int:
+        """The gradients that the caller hands in, and may hold until the backward pass ends."""
+        seeds = (op for op in problem.ops if op.name == "incoming gradient")
+        return sum(problem.tensor_bytes[tensor] for op in seeds for tensor in op.outputs)
+
+    def feasible(self, schedule: Schedule) -> Schedule:
+        """The schedule with each recomputation put off until autograd next opens a handle.
+
+        Under FSDP that must also be a moment at which the weights that it may read are whole.
+        """
+        turn = sum(op.forward for op in self.problem.ops)
+        moved, waiting = list(schedule[:turn]), []
+        for index in schedule[turn:]:
+            if index < turn:
+                waiting.append(index)
+                continue
+            if index in self._openings:
+                whole = self._offers[index]
+                moved += [op for op in waiting if self._needs[op] <= whole]
+                waiting = [op for op in waiting if not self._needs[op] <= whole]
+            moved.append(index)
+        return tuple(moved)
+
+    def program(self, schedule: Schedule) -> Orders:
+        if schedule not in self._programs:
+            self._programs[schedule] = self._compile(schedule)
+        return self._programs[schedule]
+
+    def listing(self, schedule: Schedule) -> str:
+        if schedule not in self._listings:
+            modules = [module for module, _ in self.labels]
+            self._listings[schedule] = listing(self.program(schedule), self.tokens, modules)
+        return self._listings[schedule]
+
+    def _windows(self) -> tuple[dict[int, frozenset[int]], dict[int, frozenset[int]]]:
+        """The sharded groups that are whole at each forward op, and at each opening of handles."""
+        entries = groups_around(self.ending.units, "entries", len(self.tokens))
+        handles = groups_around(self.ending.units, "handles", len(self.ending.saved))
+        return (
+            {op: entries[entry] for op, entry in self.entry_of.items()},
+            {op: handles[min(opened)] for op, (opened, _) in self._openings.items()},
+        )
+
+    def _compile(self, schedule: Schedule) -> Orders:
+        ops = self.problem.ops
+        needed: set[int] = set()
+        stages: list[tuple[list[Order], int, Order]] = []
+        for index in reversed(schedule[sum(op.forward for op in ops) :]):
+            reads = self._holdable(ops[index].inputs)
+            if ops[index].forward:
+                makes = set(self._holdable(ops[index].outputs)) - self.ending.results
+                stages[-1][0].insert(0, work_back(self.entry_of[index], reads, makes, needed))
+            elif index in self._openings:
+                stages.append(([], index, work_back(index, reads, (), needed)))
+        ordered = tuple(
+            Stage(tuple(orders), self._openings[index][0], node.drops, self._openings[index][1])
+            for orders, index, node in reversed(stages)
+        )
+        stage_of = {handle: i for i, stage in enumerate(ordered) for handle in stage.handles}
+        return Orders(frozenset(needed), ordered, stage_of)
+
+    def _holdable(self, tensors: Sequence[int]) -> list[int]:
+        """The slots among a problem's tensors, except those that autograd's packed objects hold."""
+        slots = (self._slots[tensor] for tensor in tensors if tensor < len(self._slots))
+        return [
+            slot
+            for slot in slots
+            if slot not in self.sources.pins and slot not in self.ending.withheld
+        ]
+
+
+@dataclass(frozen=True)
+class Unmeasured:
+    """A node whose memory is a guess, or is scaled from other sizes."""
+
+    name: str
+    module: str
+    kind: Kind
+    others_bytes: int
+    """What the plan holds while the node runs, apart from what that allocates."""
+    unplanned_bytes: int
+    """The same without a plan."""
+
+
+@dataclass(eq=False)
+class Fit:
+    """A step's plan for one set of sizes."""
+
+    step: Outline
+    inputs: Inputs
+    sizes: tuple[int, ...]
+    bare: Problem
+    """The plan's problem without the reserve."""
+    plan: Plan
+    program: Orders
+    numels: list[int]
+    """Those of the tensors that autograd saved, with zero for a weight."""
+    reserve: Reserve
+    kinds: dict[int, Kind]
+    """Those of the opaque ops, at these sizes."""
+    unmeasured: dict[int, Unmeasured] = field(default_factory=dict)
+    """By node, counted from the pass's first."""
+    plain: bool = False
+    """Whether autograd gets its tensors back, since there is no room for the tape's copies."""
+    unexpected_bytes: int = 0
+    """Of the outputs that the plan expects no gradient for."""
+    outdated: bool = False
+
+    def needs_no_review(self, room_bytes: int) -> bool:
+        """Whether a pass keeps to the budget even if the plan's assumptions are wrong."""
+        dropped_bytes = sum(self.sizes[index] for index in self.step.ending.dropped)
+        spare_bytes = max(0, room_bytes - self.plan.peak_bytes)
+        return not self.unmeasured and 2 * self.unexpected_bytes + dropped_bytes <= spare_bytes
+
+    @cached_property
+    def keep(self) -> frozenset[int]:
+        """The slots to hold from the moment they are made."""
+        return self.program.keep | self.step.ending.until_return | set(self.step.sources.pins)
+
+    @cached_property
+    def made_bytes(self) -> list[int]:
+        """What each entry allocates for its results."""
+        problem = self.plan.problem
+        ops = (problem.ops[index] for index in self.step.entry_of)
+        return [
+            sum(problem.tensor_bytes[t] for t in op.outputs[len(op.overwrites) :]) for op in ops
+        ]
+
+    @cached_property
+    def needs_bytes(self) -> list[int]:
+        """The same with the workspace."""
+        ops = (self.plan.problem.ops[index] for index in self.step.entry_of)
+        pairs = zip(ops, self.made_bytes, strict=True)
+        return [self.step.standing_bytes + op.workspace_bytes + made for op, made in pairs]
+
+
+def sizes_of(slots: Sequence[TapeSlot]) -> tuple[int, ...]:
+    return tuple([slot.nbytes for slot in slots])
+
+
+def _likes(lowering: TapeLowering) -> list[frozenset[int]]:
+    """For each tensor of the backward pass, the slots whose growth it follows."""
+    by_numel: dict[int, set[int]] = defaultdict(set)
+    for entry in lowering.tape.entries:
+        for ref in entry.call.refs:
+            by_numel[ref.layout.numel].add(ref.value.index)  # type: ignore[attr-defined]
+    for slot in lowering.tape.slots:
+        by_numel[slot.nbytes // slot.layout.dtype.itemsize].add(slot.index)
+    everything = frozenset(range(len(lowering.tape.slots)))
+    parameters = {slot.index for slot in lowering.tape.slots if slot.trains}
+    groups = {numel: frozenset(slots) for numel, slots in by_numel.items()}
+    trained = {numel: frozenset(slots & parameters) for numel, slots in by_numel.items()}
+    results = set(lowering.survey.results)
+    likes = []
+    for value in lowering.values:
+        if not isinstance(value, TapeSlot):
+            numel = value.nbytes // value.layout.dtype.itemsize
+            like = trained.get(numel) if value in results else None
+            likes.append(like or groups.get(numel, everything))
+    return likes

@@ -1,0 +1,1 @@
+"""Support: files, the disk cache, progress and undoing. Nothing here imports torch."""
