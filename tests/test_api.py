@@ -250,3 +250,13 @@ def test_concurrent_writers_leave_a_whole_entry(monkeypatch, tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(len(set(entry)) == 1 for entry in pool.map(write_and_read, range(40)))
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0), (1, 2, 0)])
+def test_batch_norm_on_a_transposed_input_traces(order):
+    class Transposing(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).permute(order)).tanh().square().mean()
+
+    model = Transposing(nn.Linear(16, 16), nn.BatchNorm1d(16))
+    assert autoremat.analyze(model, "min", torch.randn(16, 16, 16)).capture == "traced"

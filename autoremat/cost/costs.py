@@ -24,7 +24,9 @@ from autoremat.cost.measure import Measurement, is_autotuned, measure
 from autoremat.cost.operands import Operands, accepts_made_up, may_borrow
 from autoremat.cost.rounding import NO_ROUNDING, Rounding, rounding_on
 from autoremat.cost.settings import backend_settings
-from autoremat.ir.calls import Layout
+from autoremat.ir.calls import Call, Layout
+from autoremat.ir.draws import COMPARED_BYTES
+from autoremat.ir.operators import is_random
 from autoremat.support.cache import Cache, digest, source_digest
 
 _measurements = Cache("kernels", Measurement)
@@ -100,7 +102,8 @@ class Costs:
             return True
         cost = self[kernel]
         simple = (kernel.is_simple or kernel.packet is None) and bool(self.measurements.get(kernel))
-        return simple and cost.workspace_bytes <= _SCALAR_BYTES and not cost.surplus_bytes
+        fixed_bytes = max(_SCALAR_BYTES, self._drawing_bytes(kernel))
+        return simple and cost.workspace_bytes <= fixed_bytes and not cost.surplus_bytes
 
     def measure(
         self,
@@ -170,14 +173,19 @@ class Costs:
 
     def _note(self, operands: Operands, found: Measurement | None) -> None:
         kernel, workspace_bytes = operands.kernel, found.workspace_bytes if found else None
+        taken_bytes = _guess(operands) if workspace_bytes is None else workspace_bytes
         self.revision += 1
         self._costs[kernel] = Cost(
             seconds=found.seconds if found and found.seconds is not None else self.estimate(kernel),
-            workspace_bytes=_guess(operands) if workspace_bytes is None else workspace_bytes,
+            workspace_bytes=max(taken_bytes, self._drawing_bytes(kernel)),
             flops=kernel.flops,
             surplus_bytes=found.surplus_bytes if found and any(found.surplus_bytes) else (),
             guessed=workspace_bytes is None,
         )
+
+    def _drawing_bytes(self, kernel: Kernel) -> int:
+        call = Call(kernel.func, kernel.args, dict(kernel.kwargs), ())
+        return COMPARED_BYTES if self.device.type == "cpu" and is_random(call) else 0
 
     def _forget_the_oldest(self) -> None:
         while len(self._untimed) > _MOST_UNTIMED:

@@ -33,6 +33,9 @@ _CAPTURED_APART = (
     "Capture the forward and backward passes in one graph, or name its module in `keep=`."
 )
 
+COMPARED_BYTES = 2 * torch.get_rng_state().nbytes
+"""What `draw` holds on a CPU for a moment, to compare two states of its generator."""
+
 _borrowing = threading.RLock()
 _quiet: set[OpOverload] = set()
 """The operators that have been seen to leave the generator alone, as most extensions do."""

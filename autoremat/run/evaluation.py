@@ -6,14 +6,17 @@ import functools
 import logging
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from autoremat.budget import Budget
-from autoremat.capture.tape.inputs import Inputs, contents
+from autoremat.budget import Budget, format_bytes
+from autoremat.capture.tape.inputs import Inputs, contents, tensors_in
+from autoremat.capture.tape.opaque import Watch
+from autoremat.capture.tape.sharding import is_sharded
 from autoremat.errors import BudgetError, Untraceable
 from autoremat.plan.plan import Plan
 from autoremat.planning.options import Options
@@ -26,6 +29,7 @@ log = logging.getLogger(__name__)
 _DATA = Tensor, type(None), bool, int, float, str
 _FEWEST_TOKENS = 512  # in a call with a cache. With fewer, it is one step of decoding
 _MOST_PEAKS = 32
+_UNTRAINED = "This call is made without gradients, as in evaluation."
 
 
 class Evaluation:
@@ -47,6 +51,8 @@ class Evaluation:
         self._watched = Watched(self.deferral, forward, options.exact)
         self._peaks: deque[tuple[Inputs, int]] = deque(maxlen=_MOST_PEAKS)
         """Of calls that the original code has run, or would."""
+        self._watched_peaks: deque[tuple[Inputs, int]] = deque(maxlen=_MOST_PEAKS)
+        """Of calls that have run with only their heads deferred."""
         self._noted: Plan | None = None
 
     def trained(self, args: Any, kwargs: Any) -> None:
@@ -68,7 +74,7 @@ class Evaluation:
             return self._forward(*args, **kwargs) if decodes else self._as_written(args, kwargs)
         if self._fits(inputs := Inputs.of(args, kwargs), planner.budget_bytes):
             return self._forward(*args, **kwargs)
-        if traceable and budget_bytes:
+        if traceable and (planner.room_bytes() or 0) > 0:  # tracing itself takes a few KiB
             try:
                 return self._planned(args, kwargs)
             except FitsAnyway as fits:
@@ -79,36 +85,66 @@ class Evaluation:
                 reason = str(refusal)
             if reason is None:
                 return self._forward(*args, **kwargs)
-            output = self._as_written(args, kwargs)
+            output = self._untraced(inputs, args, kwargs)
             self._traced.give_up(reason)
             return output
-        return self._as_written(args, kwargs)
+        return self._untraced(inputs, args, kwargs)
 
     def _fits(self, inputs: Inputs, budget_bytes: int | None) -> bool:
         if budget_bytes is None:
             return self._budget.kind == "share" and self._budget.amount >= 1
-        for known, peak_bytes in self._peaks:
-            if list(map(len, known.sizes)) == list(map(len, inputs.sizes)):
-                growth = _growth(inputs, known)
-                if peak_bytes * max(growth, growth**2) <= budget_bytes:  # as for attention
-                    return True
-        return False
+        return _is_below(self._peaks, inputs, budget_bytes)
 
     def _planned(self, args: Any, kwargs: Any) -> Any:
         try:
             return self._traced(args, kwargs)
         except BudgetError as error:
             if self.deferral.strict:
-                message = f"This call is made without gradients, as in evaluation. {error}"
-                raise BudgetError(message, error.minimum_bytes) from None
+                raise BudgetError(f"{_UNTRAINED} {error}", error.minimum_bytes) from None
         self._session.planner.budget_bytes = None
         return self._traced(args, kwargs)
+
+    def _untraced(self, inputs: Inputs, args: Any, kwargs: Any) -> Any:
+        """Such a call cannot be made smaller, so it is measured until it is known to fit.
+
+        FSDP frees its storages by resizing them, which no measure of one rank's calls would see.
+        """
+        budget_bytes, model = self._session.planner.budget_bytes, self._session.model
+        if not (budget_bytes and self.deferral.strict) or is_sharded(model):
+            return self._as_written(args, kwargs)
+        if _is_below(self._watched_peaks, inputs, budget_bytes):
+            return self._as_written(args, kwargs)
+        weights = model.parameters() if isinstance(model, nn.Module) else ()
+        devices = (x.device for x in (*tensors_in((args, kwargs)), *weights) if not x.is_cpu)
+        costs = self._session.costs(next(devices, torch.device("cpu")))
+        with Watch(costs, budget_bytes, lambda _: None) as watch:
+            output = self._as_written(args, kwargs)
+        if watch.reached_bytes > budget_bytes:
+            needed_bytes = self._session.planner.needed_bytes(watch.reached_bytes)
+            raise BudgetError(
+                f"{_UNTRAINED} It takes {format_bytes(needed_bytes)} ({needed_bytes:,} bytes), the "
+                f"budget is {format_bytes(budget_bytes)} ({budget_bytes:,} bytes), and it cannot "
+                "be split into chunks. Shrink its batch, or raise the budget.",
+                needed_bytes,
+            )
+        self._watched_peaks.append((inputs, watch.reached_bytes))
+        return output
 
     def _as_written(self, args: Any, kwargs: Any) -> Any:
         output, room = self._watched(args, kwargs)
         if room is not None:
             room.close()
         return output
+
+
+def _is_below(peaks: Iterable[tuple[Inputs, int]], inputs: Inputs, budget_bytes: int) -> bool:
+    """Whether the peak of an earlier call, scaled to these inputs, is within the budget."""
+    for known, peak_bytes in peaks:
+        if list(map(len, known.sizes)) == list(map(len, inputs.sizes)):
+            growth = _growth(inputs, known)
+            if peak_bytes * max(growth, growth**2) <= budget_bytes:  # as for attention
+                return True
+    return False
 
 
 def _growth(inputs: Inputs, known: Inputs) -> float:

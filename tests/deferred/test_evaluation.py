@@ -61,6 +61,26 @@ def test_a_size_that_no_plan_meets_is_refused():
         planned(tokens(batch=128))
 
 
+class Branching(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x if x.sum().item() > 0 else -x).sum()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_call_that_does_not_trace_is_refused_with_a_budget_that_it_meets(mode):
+    model = Branching(nn.Conv2d(3, 32, 3), nn.GELU(), nn.Conv2d(32, 32, 3))
+    x = torch.randn(8, 3, 32, 32)
+    with mode():
+        wanted, eager_bytes = model(x), measure_peak_bytes(lambda: model(x))
+        autoremat.optimize(model, eager_bytes // 2)
+        model(x[:1])
+        with pytest.raises(autoremat.BudgetError, match="cannot be split") as refusal:
+            model(x)
+        assert eager_bytes <= refusal.value.minimum_bytes <= 1.1 * eager_bytes
+        autoremat.optimize(model, refusal.value.minimum_bytes)
+        assert torch.equal(model(x), wanted)
+
+
 def test_a_share_never_ends_an_evaluation():
     planned, plain = trained("10%")
     with torch.no_grad():

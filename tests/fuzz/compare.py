@@ -96,7 +96,7 @@ class _Trial:
 
     def _evaluating(self):
         """Such a call has no plan to show, so its budget is the lowest that a refusal names."""
-        budget_bytes = 4096
+        budget_bytes = 4096 if self.case.seed % 4 == 0 else 17 << 10  # too small to trace, or not
         for step in self.steps:
             self.where = f"evaluation, step {step} of sizes {self.case.sizes}"
             try:

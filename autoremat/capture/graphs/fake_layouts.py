@@ -21,6 +21,9 @@ _ALWAYS_CONTIGUOUS = {aten.native_layer_norm_backward.default}
 # Their first result is contiguous too, unless the input at this position is channels-last on a CPU.
 _GROUP_NORMS = {aten.native_group_norm.default: 0, aten.native_group_norm_backward.default: 1}
 
+# The same goes for these on a CPU. A GPU's follow their input, as the fake ones do.
+_BATCH_NORMS = {aten.native_batch_norm.default: 0, aten.native_batch_norm_backward.default: 1}
+
 # These have no fake kernel for symbolic sizes. Their third argument is the shape of their result,
 # which for some is channels-last if the gradient is.
 _UPSAMPLING_BACKWARDS = {
@@ -46,5 +49,8 @@ def fake_result(func: Any, args: Any, kwargs: Any) -> Any:
     if func in _GROUP_NORMS and result[0] is not None:
         x = args[_GROUP_NORMS[func]]
         layout = _torch.suggest_memory_format(x) if x.is_cpu else torch.contiguous_format
+        return torch.empty_like(result[0], memory_format=layout), *result[1:]
+    if func in _BATCH_NORMS and result[0] is not None and (x := args[_BATCH_NORMS[func]]).is_cpu:
+        layout = torch.contiguous_format if x.is_contiguous() else _torch.suggest_memory_format(x)
         return torch.empty_like(result[0], memory_format=layout), *result[1:]
     return result
