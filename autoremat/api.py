@@ -23,9 +23,12 @@ from autoremat.errors import BudgetError
 from autoremat.plan.plan import Plan
 from autoremat.planning.options import Options
 from autoremat.run.attachment import Attachment, Site
+from autoremat.run.checkpoints import Checkpoints
 from autoremat.run.estimate import planning_for
 from autoremat.run.forward import Forward, site_of
-from autoremat.run.session import Checkpoints, Session, Stats, Weights, require_same_model
+from autoremat.run.session import Session
+from autoremat.run.stats import Stats
+from autoremat.run.weights import Weights, require_same_model
 from autoremat.solve.manual import Manual, Patterns
 
 Model = TypeVar("Model")

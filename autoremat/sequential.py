@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import nn
 
 from autoremat import api
-from autoremat.run.session import Stats
+from autoremat.run.stats import Stats
 
 
 class CheckpointedSequential(nn.Module):

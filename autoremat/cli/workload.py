@@ -25,7 +25,7 @@ from autoremat.compat._torch import tree_map_only
 from autoremat.compat.reachable import weights_of
 from autoremat.cost.devices import roofline_named
 from autoremat.plan.plan import Plan
-from autoremat.run.session import Weights
+from autoremat.run.weights import Weights
 
 # Small weights are made even where they are not needed, so that a model may branch on its data.
 _SMALL_BYTES = 256 << 20

@@ -29,7 +29,7 @@ from autoremat.planning.choose import Chooser, Chosen
 from autoremat.planning.options import Options
 from autoremat.planning.planner import Planner
 from autoremat.run.forward import as_written
-from autoremat.run.session import Weights, require_same_model
+from autoremat.run.weights import Weights, require_same_model
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from autoremat.compat.reachable import weights_of
 from autoremat.cost.devices import roofline_named
 from autoremat.planning.auto import auto_bytes
 from autoremat.run.attachment import Attachment
-from autoremat.run.session import Weights
+from autoremat.run.weights import Weights
 
 Result = TypeVar("Result")
 

@@ -29,7 +29,8 @@ from autoremat.run.by_products import ByProducts
 from autoremat.run.passes import TracedPass
 from autoremat.run.programs import Prepared, Programs, Usage
 from autoremat.run.recorded import Reach, Recorded
-from autoremat.run.session import Session, Weights
+from autoremat.run.session import Session
+from autoremat.run.weights import Weights
 
 _WORTH_REPLANNING = 0.05  # added time, as a share of the step's
 _NEGLIGIBLE_BYTES = 4 << 10  # a few scalars, for which every plan's margin has room

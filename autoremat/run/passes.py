@@ -16,11 +16,11 @@ from autoremat.codegen.regions import DRAWS
 from autoremat.compat import _autograd, _torch, gradient_hooks
 from autoremat.run.autograd import join
 from autoremat.run.backward import Backward, Receipt
+from autoremat.run.checkpoints import CLEARED
 from autoremat.run.draws import Draws
 from autoremat.run.executors import run_region
 from autoremat.run.inputs import SavedInputs, modified
 from autoremat.run.programs import Prepared
-from autoremat.run.session import CLEARED
 
 if TYPE_CHECKING:
     from autoremat.run.graph import Terms

@@ -22,7 +22,8 @@ from autoremat.plan.plan import Plan
 from autoremat.planning.adapt import Adapter
 from autoremat.planning.choose import Chosen
 from autoremat.planning.options import Options
-from autoremat.run.session import Session, Weights
+from autoremat.run.session import Session
+from autoremat.run.weights import Weights
 from autoremat.solve import Schedule
 from autoremat.solve.timeline import Timeline, highest_bytes
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import threading
 import time
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from autoremat.budget import Budget, format_bytes
 from autoremat.cost.costs import Costs
@@ -22,40 +20,17 @@ from autoremat.cost.reserve import current_reserve
 from autoremat.cost.settings import backend_settings
 from autoremat.plan.plan import Plan
 from autoremat.planning.planner import Planner
+from autoremat.run.checkpoints import Checkpoints
+from autoremat.run.stats import Stats
+from autoremat.run.weights import Weights, require_same_model
 from autoremat.solve.manual import Manual
 from autoremat.solve.problem import Problem, Solution
 from autoremat.solve.timeline import Timeline
-from autoremat.support.cache import digest
+from autoremat.support.collector import collector_paused
 from autoremat.support.progress import QUIET_SECONDS, spinner
 from autoremat.support.undo import holding, undoing
 
 log = logging.getLogger("autoremat")
-
-CLEARED = (
-    "This backward pass needs checkpoints that clear_checkpoints() dropped. "
-    "Run the forward pass again."
-)
-
-
-@dataclass
-class Stats:
-    """What an optimized model has done so far."""
-
-    steps: int = 0
-    plans: int = 0
-    held_bytes: int = 0
-    """Kept now for backward passes that have not finished."""
-    regions_recomputed: int = 0
-    ops_recomputed: int = 0
-
-
-class Checkpoints(Protocol):
-    """What one forward pass keeps for its backward pass."""
-
-    def held_bytes(self) -> int: ...
-
-    def clear(self) -> None:
-        """Drop it all. A backward pass then raises `RuntimeError(CLEARED)`."""
 
 
 class Session:
@@ -103,7 +78,7 @@ class Session:
                 return
             with undoing(setattr, self, "_planning", False):
                 self._planning = True
-                with spinner(f"autoremat is planning {self.name}"), _collector_paused():
+                with spinner(f"autoremat is planning {self.name}"), collector_paused():
                     yield
         seconds, plan = time.perf_counter() - start, self.latest
         if seconds > QUIET_SECONDS and plan is not None and plan is not before:
@@ -158,56 +133,3 @@ class Session:
             baseline_timeline=baseline_timeline,
         )
         return self.latest
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes millions of small objects, and searching them for cycles adds a quarter."""
-    with undoing(_resume_collector, gc.isenabled()):
-        gc.disable()
-        yield
-
-
-def _resume_collector(enabled: bool) -> None:
-    gc.collect(0)  # Dynamo's garbage holds the calling frames, and so would hold their outputs
-    if not gc.get_freeze_count():  # count them as old, or each generation would search them
-        gc.freeze()
-        gc.unfreeze()
-    if enabled:
-        gc.enable()
-
-
-@dataclass(frozen=True)
-class Weights:
-    """The parameters and buffers behind a step."""
-
-    total_bytes: int
-    trainable_bytes: int
-    fingerprint: str
-
-    @classmethod
-    def of(cls, model: object, read: Sequence[Tensor] = ()) -> Weights:
-        """A module's own weights, or for a function the parameters among those it `read`."""
-        if isinstance(model, nn.Module):
-            named = dict(model.named_parameters()) | dict(model.named_buffers())
-            named = {name: x for name, x in named.items() if not nn.parameter.is_lazy(x)}
-            tensors = list(named.values())
-            classes = [type(module).__name__ for module in model.modules()]
-            identity: object = classes, [(name, tuple(x.shape)) for name, x in named.items()]
-        else:
-            tensors = [x for x in read if isinstance(x, nn.Parameter)]
-            identity = sorted(tuple(x.shape) for x in tensors)
-        tensors = [x.to_local() if hasattr(x, "to_local") else x for x in tensors]  # shards
-        return cls(
-            sum(x.numel() * x.element_size() for x in tensors),
-            sum(x.numel() * x.element_size() for x in tensors if x.requires_grad),
-            digest(identity),
-        )
-
-
-def require_same_model(saved: Plan | None, weights: Weights) -> None:
-    if saved is not None and saved.fingerprint != weights.fingerprint:
-        raise ValueError(
-            f"This plan was made for another model ({saved.model}), with other layers or weight "
-            "shapes. Pass a budget instead, to plan anew."
-        )

@@ -14,7 +14,8 @@ from autoremat.cost.reserve import Reserve
 from autoremat.run.deferred.heads import Head
 from autoremat.run.deferred.room import Room
 from autoremat.run.deferred.steps import HeadSteps
-from autoremat.run.session import Session, Weights
+from autoremat.run.session import Session
+from autoremat.run.weights import Weights
 
 _SPARE_LOGITS = 2
 _UNREAD_SHARE = 8  # of the budget, at most

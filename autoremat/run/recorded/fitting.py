@@ -27,7 +27,8 @@ from autoremat.run.recorded.passes import RecordedPass
 from autoremat.run.recorded.sources import Sources
 from autoremat.run.recorded.steps import Fit, Outline, Unmeasured, sizes_of
 from autoremat.run.recorded.survey import Survey
-from autoremat.run.session import Session, Weights
+from autoremat.run.session import Session
+from autoremat.run.weights import Weights
 from autoremat.solve.limits import require_plannable
 from autoremat.solve.problem import Problem, Schedule, Solution
 from autoremat.solve.simulate import simulate, unplanned, unplanned_peak_bytes

@@ -22,11 +22,12 @@ from autoremat.compat import _torch
 from autoremat.compat._higher_order import is_faking, uncompiled
 from autoremat.compat._torch import next_sequence_number, no_dispatch_modes, view_base
 from autoremat.ir.calls import Layout, Ref
+from autoremat.run.checkpoints import CLEARED
 from autoremat.run.recorded.playback import Playback
 from autoremat.run.recorded.program import Orders
 from autoremat.run.recorded.replay import Replayer
 from autoremat.run.recorded.running import as_running, running_pass
-from autoremat.run.session import CLEARED, Stats
+from autoremat.run.stats import Stats
 from autoremat.support.undo import locked, undoing
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from autoremat.compat._torch import no_autocast, no_function_modes, no_vmap
 from autoremat.ir.calls import Call, Layout, Ref, leaves, map_operands
 from autoremat.ir.draws import redraw
 from autoremat.run.recorded.program import Order, ancestry, route
-from autoremat.run.session import Stats
+from autoremat.run.stats import Stats
 
 
 class Replayer:

@@ -20,7 +20,7 @@ from autoremat.run.recorded.listing import listing
 from autoremat.run.recorded.lower import TapeLowering
 from autoremat.run.recorded.program import Order, Orders, Stage, work_back
 from autoremat.run.recorded.resample import LITTLE_BYTES, Resampler
-from autoremat.run.session import Weights
+from autoremat.run.weights import Weights
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
 

@@ -1,0 +1,19 @@
+"""What a forward pass of any kind keeps for its backward pass."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+CLEARED = (
+    "This backward pass needs checkpoints that clear_checkpoints() dropped. "
+    "Run the forward pass again."
+)
+
+
+class Checkpoints(Protocol):
+    """What one forward pass keeps for its backward pass."""
+
+    def held_bytes(self) -> int: ...
+
+    def clear(self) -> None:
+        """Drop it all. A backward pass then raises `RuntimeError(CLEARED)`."""
