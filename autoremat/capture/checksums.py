@@ -10,7 +10,8 @@ one kernel and no copy.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor, UntypedStorage
 from autoremat.compat import _torch
 from autoremat.compat.accelerator import is_capturing
 from autoremat.ir.calls import Layout
+from autoremat.ir.externals import SMALL_BYTES
 
 _RUNS = 8
 _PERIOD = 11  # a prime, which the length of few rows is a multiple of
@@ -31,26 +33,47 @@ def checksum(storage: UntypedStorage) -> Tensor:
     return torch.cat([each.sum(1, dtype=each.dtype) for each in runs])
 
 
-class Checksums:
-    """Of some tensors as they are now, by number."""
+class _Part(NamedTuple):
+    """One row of sums: over the runs of one tensor, or over several small tensors together."""
 
-    def __init__(self, tensors: Mapping[int, Tensor]) -> None:
-        groups: dict[object, list[tuple[int, Tensor]]] = defaultdict(list)
+    numbers: tuple[int, ...]
+    tensors: tuple[Tensor, ...]
+
+    def runs(self) -> Tensor:
+        return self.tensors[0] if len(self.tensors) == 1 else _runs(torch.stack(self.tensors))[0]
+
+
+class Checksums:
+    """Of some tensors as they are now, by number.
+
+    Small tensors of one shape are stacked, up to `room_bytes` at a time, which spares a kernel for
+    each. If one of them changes, they all count as changed.
+    """
+
+    def __init__(self, tensors: Mapping[int, Tensor], room_bytes: int = 0) -> None:
+        groups: dict[object, list[_Part]] = defaultdict(list)
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
-            for number, tensor in tensors.items():
-                for runs in _runs(tensor):
-                    groups[runs.device, runs.dtype].append((number, runs))
-            self._groups = [(group, _held(_add_up(group))) for group in groups.values()]
+            for numbers in _batches(tensors, room_bytes):
+                first = tensors[numbers[0]]
+                if len(numbers) > 1:
+                    stacked = tuple(tensors[number] for number in numbers)
+                    groups[first.device, torch.int64].append(_Part(numbers, stacked))
+                    continue
+                for runs in _runs(first):
+                    groups[runs.device, runs.dtype].append(_Part(numbers, (runs,)))
+            self._groups = [(x, _held(_add_up(x, _empty_sums(x)))) for x in groups.values()]
 
     def changed(self) -> set[int]:
         """This waits for the device."""
         found = set[int]()
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
             for group, sums in self._groups:
-                if is_capturing(group[0][1].device):
+                if is_capturing(group[0].tensors[0].device):
                     continue
-                rows = zip(group, _add_up(group, sums).tolist(), sums.tolist(), strict=True)
-                found.update(number for (number, _), now, before in rows if now != before)
+                # Into a copy, so that a device which only simulates finds no change.
+                again = _add_up(group, torch.asarray(sums, copy=True))
+                for part, now, before in zip(group, again.tolist(), sums.tolist(), strict=True):
+                    found.update(part.numbers if now != before else ())
         return found
 
 
@@ -67,13 +90,29 @@ def _held(sums: Tensor) -> Tensor | np.ndarray:
     return sums.numpy().copy() if sums.is_cpu else sums
 
 
-def _add_up(group: list[tuple[int, Tensor]], earlier: Tensor | np.ndarray | None = None) -> Tensor:
-    """Into a copy of the `earlier` sums, so that a device which only simulates finds no change."""
-    shape = len(group), _RUNS
-    sums = group[0][1].new_empty(shape) if earlier is None else torch.asarray(earlier, copy=True)
-    for (_, runs), row in zip(group, sums.unbind(), strict=True):
-        if earlier is None or runs.untyped_storage().nbytes():  # FSDP may have freed it since
-            torch.sum(runs, 1, out=row)
+def _batches(tensors: Mapping[int, Tensor], room_bytes: int) -> Iterator[tuple[int, ...]]:
+    """The numbers of the tensors that are added up together."""
+    alike: dict[object, list[int]] = defaultdict(list)
+    for number, x in tensors.items():
+        small = 0 < x.nbytes <= min(room_bytes, SMALL_BYTES) and x.nbytes % 8 == 0
+        if small and x.untyped_storage().resizable():
+            alike[x.shape, x.dtype, x.device].append(number)
+        else:
+            yield (number,)
+    for numbers in alike.values():
+        count = room_bytes // tensors[numbers[0]].nbytes
+        yield from (tuple(numbers[at : at + count]) for at in range(0, len(numbers), count))
+
+
+def _empty_sums(group: list[_Part]) -> Tensor:
+    first, *others = group[0].tensors
+    return first.new_empty((len(group), _RUNS), dtype=torch.int64 if others else first.dtype)
+
+
+def _add_up(group: list[_Part], sums: Tensor) -> Tensor:
+    for part, row in zip(group, sums.unbind(), strict=True):
+        if all(x.untyped_storage().nbytes() for x in part.tensors):  # FSDP may have freed it since
+            torch.sum(part.runs(), 1, out=row)
     return sums
 
 

@@ -10,9 +10,11 @@ from torch import fx
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, tracing
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 
 from autoremat.compat._torch import FakeTensorMode, no_autocast
+from autoremat.compat.intercept import intercepted
 
 _OPTIONS = {
     "pattern_matcher": False,  # its patterns are about products, which stay outside
@@ -23,7 +25,7 @@ _OPTIONS = {
 
 
 def compile_for(
-    module: fx.GraphModule, examples: Callable[..., list[Any]], sizes: Sequence[int]
+    module: fx.GraphModule, examples: Callable[..., list[Any]], sizes: Sequence[int], writes: bool
 ) -> tuple[Callable[[Sequence[int]], bool], Callable[..., Any]]:
     """Compile `module` for symbolic `sizes`. Returns a test of other sizes, and the function."""
     shapes = ShapeEnv()
@@ -32,11 +34,32 @@ def compile_for(
     with mode:
         inputs = examples(*symbols)
     with torch.no_grad(), no_autocast(), tracing(TracingContext(mode)):
-        function: Any = compile_fx(module, inputs, config_patches=_OPTIONS)
+        function = (_wrapped if writes else _bare)(module, inputs)
     guards = shapes.produce_guards_expression(symbols, ignore_static=False)
     code = compile(guards or "True", "<guards>", "eval")
     scope, names = dict(SYMPY_INTERP), [f"t{n}" for n in range(len(sizes))]
     return lambda sizes: eval(code, scope, {"L": dict(zip(names, sizes, strict=True))}), function
+
+
+def _wrapped(module: fx.GraphModule, inputs: list[Any]) -> Any:
+    return compile_fx(module, inputs, config_patches=_OPTIONS)
+
+
+def _bare(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """Inductor's own function, for a module that writes no input and returns new tensors.
+
+    The wrappers around it would have nothing to do, and would take a third of each call.
+    """
+    graphs = []
+
+    def noting(post_compile: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
+        graphs.append(graph)  # whether it was compiled or came from the cache
+        post_compile(graph, *args, **kwargs)
+
+    with intercepted(CompiledFxGraph, "post_compile", noting):
+        _wrapped(module, inputs)
+    function = graphs[-1].current_callable
+    return lambda *args: function(list(args))
 
 
 def _symbolic(size: int, name: str, shapes: ShapeEnv) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,11 @@ def schema(func: OpOverload) -> torch.FunctionSchema:
 def copy_all(targets: Any, sources: Any) -> None:
     """Copy between two sequences of tensors, in one launch on a GPU."""
     torch._foreach_copy_(targets, sources)
+
+
+def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Copies of dense floating-point tensors, made by one kernel on a GPU."""
+    return torch._foreach_mul(tensors, 1) if tensors else ()
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -5,20 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autoremat.capture.checksums import Checksums, edited
 from autoremat.compat import _torch
 from autoremat.ir.calls import Layout
-from autoremat.run.programs import Runnable
+from autoremat.run.programs import Prepared
+
+_COMMON = torch.float64, torch.float32, torch.float16, torch.bfloat16
+_STACKING_SHARE = 0.001  # of the budget, which is half of the planner's margin
 
 
 class SavedInputs:
     """Made when the forward pass ends. Inputs are named by index."""
 
-    def __init__(self, live: Sequence[Any], runnable: Runnable, may_rerun: bool) -> None:
+    def __init__(self, live: Sequence[Any], prepared: Prepared, may_rerun: bool) -> None:
         """If the whole forward pass `may_rerun`, every input is guarded against unseen edits."""
-        self.live, self._runnable = list(live), runnable
+        self._runnable = runnable = prepared.runnable
+        self.live = list(live)
         self.values = values = [x.detach() if isinstance(x, Tensor) else x for x in live]
         """What the forward pass saw. Assigning to an input's `.data` does not change these."""
         self._versions = {
@@ -26,19 +31,21 @@ class SavedInputs:
             for index, x in enumerate(values)
             if isinstance(x, Tensor) and not x.is_inference()
         }
-        for index in runnable.copied:
-            values[index] = _copy(values[index])
+        _replace_by_copies(values, runnable.copied)
         self._checksums: list[Checksums] = []
         self._unguarded = runnable.exposed
-        self.guard(runnable.exposed if may_rerun else runnable.program.rereads)
+        room_bytes = min(prepared.spare_bytes, int(prepared.plan.budget_bytes * _STACKING_SHARE))
+        self.guard(runnable.program.rereads, room_bytes)
+        if may_rerun:
+            self.guard(runnable.exposed)
 
-    def guard(self, indices: Iterable[int]) -> None:
+    def guard(self, indices: Iterable[int], room_bytes: int = 0) -> None:
         """Notice any edit of these inputs from now on."""
         if new := self._unguarded.intersection(indices):
             self._unguarded -= new
             values = ((index, self.values[index]) for index in new)
             resident = {i: x for i, x in values if x.untyped_storage().nbytes()}  # FSDP frees some
-            self._checksums.append(Checksums(resident))
+            self._checksums.append(Checksums(resident, room_bytes))
 
     def changed(self, index: int) -> bool:
         """Whether an input has been written to in place, by its version counter."""
@@ -53,7 +60,9 @@ class SavedInputs:
     def require_same_contents(self, indices: Iterable[int]) -> None:
         """Raises after an edit that no version counter shows."""
         found = set[int]().union(*(checksums.changed() for checksums in self._checksums))
-        for index in found.intersection(indices):
+        found.intersection_update(indices)
+        self.require_unchanged(found)
+        for index in found:
             if not self.changed(index):
                 raise edited(self.values[index].shape)
 
@@ -76,8 +85,7 @@ class SavedInputs:
         """Inputs with which a forward pass that reads these repeats, and changes nothing."""
         self.require_unchanged(indices)
         values = list(self.values)
-        for index in self._runnable.written:
-            values[index] = _copy(values[index])
+        _replace_by_copies(values, self._runnable.written)
         return values
 
 
@@ -91,6 +99,13 @@ def modified(what: str) -> RuntimeError:
 
 def _alike(first: Tensor, second: Tensor) -> bool:
     return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+
+
+def _replace_by_copies(values: list[Any], indices: Sequence[int]) -> None:
+    dense = [i for i in indices if values[i].dtype in _COMMON and values[i].is_contiguous()]
+    copies = dict(zip(dense, _torch.clone_all([values[i] for i in dense]), strict=True))
+    for index in indices:
+        values[index] = copies[index] if index in copies else _copy(values[index])
 
 
 def _copy(tensor: Tensor) -> Tensor:

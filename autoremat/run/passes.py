@@ -61,7 +61,7 @@ class TracedPass:
         outputs = [x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in outputs]
         if not graph.outputs.order:
             return outputs
-        self._inputs = SavedInputs(inputs, runnable, graph.has_rerun or not graph.passes)
+        self._inputs = SavedInputs(inputs, self.prepared, graph.has_rerun or not graph.passes)
         self.kept = kept
         read = program.kept_outputs
         self._read_outputs = [(i, outputs[i], _torch.version(outputs[i])) for i in read]

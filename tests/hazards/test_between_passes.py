@@ -145,3 +145,14 @@ def test_another_thread_draws_from_the_global_generator():
         thread.join()
     assert len(set(drawn)) == len(drawn) > 0
     assert autoremat.get_plan(model).capture == "traced"
+
+
+@pytest.mark.parametrize("edited", range(7))
+def test_small_tensors_are_checked_together_within_their_room(edited):
+    tensors = {number: torch.randn(256) for number in range(7)}
+    room_bytes = 3 * tensors[0].nbytes
+    assert measure_peak_bytes(lambda: Checksums(tensors, room_bytes)) < room_bytes + 512
+    checksums = Checksums(tensors, room_bytes)
+    assert checksums.changed() == set()
+    tensors[edited].data[100] += 1
+    assert checksums.changed() == {number for number in tensors if number // 3 == edited // 3}

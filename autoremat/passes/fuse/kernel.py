@@ -103,8 +103,10 @@ class _Inductor(Fused):
                 return function
         from autoremat.compat import _inductor  # slow to load
 
+        writes = any(call.writes for call in self.body.calls)
         with _compiling:
-            self._versions.append(_inductor.compile_for(self._module(), self._examples(), sizes))
+            version = _inductor.compile_for(self._module(), self._examples(), sizes, writes)
+            self._versions.append(version)
         return self._versions[-1][1]
 
     def likely_workspace_bytes(self, args: Sequence[Any]) -> int:
