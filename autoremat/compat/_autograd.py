@@ -25,6 +25,14 @@ def will_run(node: Any) -> bool:
     return torch._C._will_engine_execute_node(node)
 
 
+def needs_gradient(tensor: Tensor) -> bool:
+    """Whether the running backward pass has a use for this tensor's gradient."""
+    try:
+        return will_run(torch.autograd.graph.get_gradient_edge(tensor).node)
+    except RuntimeError:  # the engine's answer for a leaf that `torch.autograd.grad` names
+        return True
+
+
 @functools.cache
 def allow_missing_gradients() -> None:
     """Lets compiled autograd add a gradient of None to another, as the engine does.

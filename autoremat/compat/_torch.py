@@ -400,6 +400,11 @@ def has_global_module_hooks() -> bool:
     return bool(torch.nn.modules.module._has_any_global_hook())
 
 
+def has_tensor_hooks(tensor: torch.Tensor) -> bool:
+    """Whether `register_hook` or `retain_grad` watches the tensor's gradient."""
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
 def accumulation_hooks(leaf: torch.Tensor) -> list[Any]:
     """What runs when a leaf's `.grad` is complete. PyTorch's optimizers in backward count too."""
     hooks = list((leaf._post_accumulate_grad_hooks or {}).values())

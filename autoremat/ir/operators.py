@@ -116,6 +116,14 @@ def replayed(call: Call) -> Call | None:
     )
 
 
+def without_running_statistics(func: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
+    """A training batch norm's backward is handed the running statistics, and does not read them."""
+    is_training = func is aten.native_batch_norm_backward.default and args[7]
+    if is_training or func is aten.cudnn_batch_norm_backward.default:
+        return (*args[:3], None, None, *args[5:])
+    return args
+
+
 def generator(call: Call) -> torch.Generator:
     """The generator from which a random call draws."""
     if (private := argument(call, "generator")) is not None:

@@ -13,6 +13,7 @@ tokens that the delivery nodes got. Later it starts from those nodes, for the we
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ from autoremat.capture.graphs.outputs import Seeds
 from autoremat.compat import _autograd, _torch
 from autoremat.errors import Untraceable
 from autoremat.run.executors import AutogradExecutor, Executor, PlannedExecutor
+from autoremat.run.higher_order import DerivedExecutor
 
 if TYPE_CHECKING:
     from autoremat.run.passes import TracedPass
@@ -103,7 +105,11 @@ class Backward:
     def _start(self, stops: set[int]) -> Executor:
         state, given = self._state, self._given
         seeds = Seeds(frozenset(given.keys() - self._handed), frozenset(stops | self._handed))
-        if torch.is_grad_enabled() or any(map(_torch.is_batched, given.values())):
+        is_batched = any(map(_torch.is_batched, given.values()))
+        if torch.is_grad_enabled() and not is_batched:
+            with contextlib.suppress(Untraceable):
+                return DerivedExecutor(state, seeds, given)
+        if torch.is_grad_enabled() or is_batched:
             return AutogradExecutor(state, seeds, given, recorded=False)
         try:
             return PlannedExecutor(state, seeds, given)

@@ -27,6 +27,12 @@ class Draws:
         result, self.made[number] = draw(func, device, *args, **kwargs)
         return result
 
+    def copy(self) -> Draws:
+        """For a step that begins with the same random operators, and may go on to others."""
+        twin = Draws()
+        twin.made = dict(self.made)
+        return twin
+
     def repeated(self) -> ThreadMode:
         """A context in which the original forward pass draws the same numbers again."""
         return _Repeating(self)

@@ -12,6 +12,12 @@ from torch import Tensor, fx
 
 from autoremat.budget import Budget
 from autoremat.capture.graphs.ambient import Ambient
+from autoremat.capture.graphs.derivatives import (
+    Derivative,
+    differentiated_inputs,
+    require_self_contained,
+    with_gradients,
+)
 from autoremat.capture.graphs.exactness import require_eagers_gradients
 from autoremat.capture.graphs.joint import Choose, Joint, trace_joint
 from autoremat.capture.graphs.own_errors import contained
@@ -26,6 +32,7 @@ from autoremat.passes.tidy import has_effect
 from autoremat.plan.plan import Plan
 from autoremat.planning.options import Options
 from autoremat.run.by_products import ByProducts
+from autoremat.run.draws import Draws
 from autoremat.run.passes import TracedPass
 from autoremat.run.programs import Prepared, Programs, Usage
 from autoremat.run.recorded import Reach, Recorded
@@ -75,6 +82,8 @@ class TracedGraph:
         self._programs: dict[tuple[Usage, bool], Programs] = {}
         self.leaves = [index for index in self.outputs.trainers if inputs[index].is_leaf]
         self.by_products = ByProducts(self.step, self.outputs)
+        self._differentiated = differentiated_inputs(module)
+        self._derived: dict[Derivative, TracedGraph] = {}
         self._is_tight = False
         self.passes = 0
         self.has_rerun = False
@@ -83,12 +92,14 @@ class TracedGraph:
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return self.start(inputs)[0]
 
-    def start(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], TracedPass]:
+    def start(
+        self, inputs: Sequence[Any], draws: Draws | None = None
+    ) -> tuple[Sequence[Any], TracedPass]:
         """Runs the forward pass. Returns its outputs, and what it keeps for the backward pass."""
         sizes = self._sizes(inputs)
         usage, prepared = self._planned(inputs, sizes)
         terms = Terms(self, sizes, usage, current_reserve(), self.session.planner.budget_bytes)
-        state = TracedPass(terms, prepared)
+        state = TracedPass(terms, prepared, draws or Draws())
         outputs = state.forward(inputs)
         self.passes += 1
         return outputs, state
@@ -100,6 +111,27 @@ class TracedGraph:
         """The peak of the unplanned step. Nothing is measured or solved."""
         programs = self.programs(self._usage(inputs), inputs)
         return programs.baseline_peak_bytes(self._sizes(inputs))
+
+    def derived(self, derivative: Derivative, inputs: Sequence[Any]) -> TracedGraph:
+        """The graph of a backward pass with `create_graph=True`. Raises `Untraceable`."""
+        if derivative not in self._derived:
+            with self.session.planning(), self.ambient.restored(), contained(runs_model=True):
+                module, every = (
+                    with_gradients(self.module, derivative),
+                    range(len(derivative.wanted)),
+                )
+                graph = TracedGraph(module, inputs, self.session, self._options, every)
+            self._derived[derivative] = graph
+        graph = self._derived[derivative]
+        graph.programs(graph._usage(inputs), inputs)  # which checks that its trace holds
+        return graph
+
+    def widen_share(self, inputs: Sequence[Any]) -> None:
+        """A share refers to the whole step, of which a derived graph shows more than the first."""
+        planner = self.session.planner
+        if planner.budget.kind == "share" and planner.budget_bytes and not self.passes:
+            share_bytes = int(planner.budget.amount * self.baseline_peak_bytes(inputs))
+            planner.budget_bytes = max(planner.budget_bytes, share_bytes)
 
     def programs(self, usage: Usage, inputs: Sequence[Any], rerun: bool = False) -> Programs:
         """For a `rerun`, their forward pass serves only the backward pass."""
@@ -159,6 +191,7 @@ class TracedGraph:
     ) -> Prepared:
         if self.refusal:
             raise Untraceable(self.refusal)
+        require_self_contained(inputs, self._differentiated)
         if self._outcomes:
             found = self._conditions.forward([*inputs, *self.step.constants.values()])
             if tuple(map(bool, found)) != self._outcomes:
@@ -191,9 +224,14 @@ class Terms:
         usage = usage._replace(unheld=())
         if fits and self.serve(usage):
             return first
-        with self._restored(held_bytes):
+        with self.restored(held_bytes):
             prepared = graph.programs(usage, inputs, rerun=True).at(self.sizes, inputs=inputs)
-        session.latest = max(prepared.plan, first.plan, key=lambda plan: plan.budget_bytes)
+        plans = (
+            prepared.plan,
+            first.plan,
+            *((session.latest,) if graph._derived and session.latest else ()),
+        )
+        session.latest = max(plans, key=lambda plan: plan.budget_bytes)
         return prepared
 
     def recorded(self, function: Callable[[], Any], held_bytes: int) -> Any:
@@ -204,12 +242,14 @@ class Terms:
         return Recorded(Session(function, budget), function, Reach.RETURNED)((), {})
 
     @contextlib.contextmanager
-    def _restored(self, held_bytes: int) -> Iterator[None]:
+    def restored(self, held_bytes: int) -> Iterator[None]:
         """The work that needed `turn_bytes` is over by the time that a backward pass starts."""
         session, before = self.graph.session, self.reserve
         reserve = Reserve(0, before.lasting_bytes + held_bytes, 0, before.deferred_bytes)
         with session.lock, reserving(reserve):
-            present, session.planner.budget_bytes = session.planner.budget_bytes, self.budget_bytes
+            present = session.planner.budget_bytes
+            if session.planner.budget.kind != "share":  # which only ever grows
+                session.planner.budget_bytes = self.budget_bytes
             try:
                 yield
             finally:

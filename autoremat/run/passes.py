@@ -19,6 +19,7 @@ from autoremat.run.backward import Backward, Receipt
 from autoremat.run.checkpoints import CLEARED
 from autoremat.run.draws import Draws
 from autoremat.run.executors import run_region
+from autoremat.run.higher_order import Family
 from autoremat.run.inputs import SavedInputs, modified
 from autoremat.run.programs import Prepared
 
@@ -29,9 +30,11 @@ if TYPE_CHECKING:
 class TracedPass:
     """Only its autograd nodes need refer to it, so that it dies with the outputs."""
 
-    def __init__(self, terms: Terms, prepared: Prepared) -> None:
+    def __init__(self, terms: Terms, prepared: Prepared, draws: Draws) -> None:
         self.terms, self.prepared, self.graph = terms, prepared, terms.graph
-        self.draws = Draws()
+        self.draws = draws
+        self.family, self.order = Family(self), 0
+        """The passes that `create_graph=True` ties this one to, and its place among them."""
         self._inputs: SavedInputs | None = None
         self.kept: dict[str, Any] | None = None
         """None once a backward pass has taken it, or after `shed`."""
@@ -87,6 +90,16 @@ class TracedPass:
             self.terms.rerun(prepared, self.terms.usage, self._inputs.live, held_bytes)
             self.shed()
         self._more_bytes = more_bytes
+
+    def leave_free(self, nbytes: int) -> None:
+        """Like `reserve_more` for a pass that is shed, which is planned when backward comes."""
+        self._more_bytes += nbytes
+
+    def least_bytes(self) -> int:
+        """What stays once it is shed: the outputs that are held, and its copies of inputs."""
+        copied = self.prepared.runnable.copied if self._inputs else ()
+        copied_bytes = sum(self.inputs.values[index].nbytes for index in copied)
+        return self.outside_bytes() - self._more_bytes + copied_bytes
 
     def clear(self) -> None:
         self.kept, self._inputs, self._read_outputs = None, None, []

@@ -61,6 +61,7 @@ _SETTINGS = {
     "skip_tensor_guards_with_matching_dict_tags": False,  # a weight may be cast or frozen in place
     "specialize_float": False,
     "suppress_errors": False,
+    "trace_autograd_ops": True,
     "trace_numpy": False,  # would replace NumPy's random stream and its rounding
 }
 

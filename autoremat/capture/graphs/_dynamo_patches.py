@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import exc, symbolic_convert, variables
+from torch._dynamo import exc, output_graph, symbolic_convert, variables
 from torch._dynamo.utils import get_real_value
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 
@@ -31,6 +31,9 @@ PYTHON_RANDOMNESS = "it draws from Python's random module"
 
 _ASKS_IF_TRACED = "transformers.utils.import_utils.is_tracing"
 _INSTALLS_HOOKS = "transformers.utils.output_capturing.maybe_install_capturing_hooks"
+
+# Only AOTAutograd loses a `requires_grad_()` inside the graph. Earlier releases have no such check.
+_AOT_CHECKS = {"_check_requires_grad_intermediate_outputs"} & vars(output_graph.OutputGraph).keys()
 
 admits_tracing = ContextVar("admits_tracing", default=False)
 """Whether a model that asks if it is being traced is told the truth."""
@@ -50,6 +53,8 @@ def tracing_like_eager() -> Iterator[None]:
             (variables.RandomVariable, "__init__", _refuse_randomness),
             (variables.user_defined, "call_random_fn", _refuse_randomness),
             (AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
+            (variables.TensorVariable, "method_backward", _refuse_backward),
+            *((output_graph.OutputGraph, check, _skip) for check in _AOT_CHECKS),
             # A trace draws nothing, and Dynamo's rewinding would repeat other threads' draws.
             (torch.random, "set_rng_state", _skip),
             (torch.cuda, "set_rng_state", _skip),
@@ -90,6 +95,11 @@ def _log(call: Any, logger: Any, translator: Any, name: str, args: Any, kwargs: 
 def _refuse_randomness(*_args: Any, **_kwargs: Any) -> None:
     """Dynamo would draw while it traces, and then again ahead of the graph."""
     raise Untraceable(PYTHON_RANDOMNESS)
+
+
+def _refuse_backward(*_args: Any, **_kwargs: Any) -> None:
+    """A graph would fill `.grad` without running the hooks, and again with each rerun."""
+    raise Untraceable("it calls `backward()`")
 
 
 def _skip(*_args: Any, **_kwargs: Any) -> None:

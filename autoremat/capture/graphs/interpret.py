@@ -20,7 +20,7 @@ from autoremat.capture.recorder import Recorder
 from autoremat.compat import _torch
 from autoremat.errors import Untraceable
 from autoremat.ir.calls import SYMBOLIC, Call, Ref, Value, leaves
-from autoremat.ir.operators import FUSED_RNNS, is_extension, may_write
+from autoremat.ir.operators import FUSED_RNNS, is_extension, may_write, without_running_statistics
 from autoremat.ir.step import EXPECT
 
 aten = torch.ops.aten
@@ -52,6 +52,8 @@ class FakeRecorder(Recorder):
         if not self.forward and (number := _torch.running_sequence_number()) is not None:
             position = bisect.bisect_right(self.sequence_numbers, number) - 1
             self.module, self.source = self.labels[position]
+        if self.forward:
+            args = without_running_statistics(func, args)
         result = super().__torch_dispatch__(func, types, args, kwargs)
         _require_supported(func, result)
         return result
@@ -148,7 +150,8 @@ def handle_of(fake: Any, recorder: Recorder) -> Any:
 
 def run_forward(module: fx.GraphModule, fakes: list[Any], recorder: FakeRecorder) -> Sequence[Any]:
     modes = Modes.now()
-    outputs = _Interpreter(module, recorder).run(*fakes)
+    with torch.autograd.set_multithreading_enabled(False):  # for `torch.autograd.grad` inside it
+        outputs = _Interpreter(module, recorder).run(*fakes)
     torch.clear_autocast_cache()
     if Modes.now() != modes:
         raise Untraceable("it leaves gradients or autocast switched otherwise than it found them")

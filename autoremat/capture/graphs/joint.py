@@ -172,4 +172,6 @@ def _differentiable(outputs: Sequence[Any], recorder: FakeRecorder) -> dict[int,
     found = {i: x for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad}
     if any(recorder.ref(output).value.external for output in found.values()):
         raise Untraceable("it returns a differentiable input, or a view of one")
+    if any(output.is_leaf for output in found.values()):
+        raise Untraceable("it returns a leaf that it made require a gradient")
     return found
