@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.optim import Optimizer
 
 from autoremat.budget import Budget, parse_budget
 from autoremat.compat import accelerator
 from autoremat.compat.stacks import (
     is_compiled,
     is_trainer,
-    require_automatic_optimization,
     trained_module,
     unwrapped,
 )
 from autoremat.errors import BudgetError
 from autoremat.plan.plan import Plan
+from autoremat.planning import refusal
+from autoremat.planning.job import Job
 from autoremat.planning.options import Options
 from autoremat.run.attachment import Attachment, Site
 from autoremat.run.checkpoints import Checkpoints
-from autoremat.run.estimate import planning_for
+from autoremat.run.estimate import described, planning_for
 from autoremat.run.forward import Forward, site_of
 from autoremat.run.session import Session
 from autoremat.run.stats import Stats
@@ -56,9 +59,10 @@ def optimize(
         model: An `nn.Module`, a function, or a trainer: anything with a `compute_loss` method, all
             of which is then one step.
         budget: A byte count, a size (`"8GiB"`), a share of the unplanned peak (`"50%"`, `0.5`),
-            `"min"`, `"auto"`, or a saved `Plan` or its path. It bounds what the forward and
-            backward passes hold above what was held at the call, so weights and optimizer state
-            are outside.
+            `"min"`, or a saved `Plan` or its path. These bound what the forward and backward passes
+            hold above what was held at the call, so weights and optimizer state are outside. A
+            total (`"24GiB total"`) bounds all that the process holds on the device, and `"auto"`
+            is the total that the device has room for.
         example_inputs: Positional arguments to plan for now. Without examples, the first training
             call plans.
         example_kwargs: Keyword arguments to plan for now.
@@ -75,7 +79,6 @@ def optimize(
     new = _attachment(
         model, budget, Manual(keep, recompute), compile=compile, exact=exact, offload=offload
     )
-    require_automatic_optimization(new.owner)
     if (module := trained_module(new.owner)) is not None:
         accelerator.prepare(weight.device for weight in module.parameters())
     site = new.sites[0]
@@ -87,7 +90,7 @@ def optimize(
             new.attach()
             undo.callback(new.detach)
         if example_inputs is not None or example_kwargs is not None:
-            _plan(site, example_inputs, example_kwargs)
+            site.within_total(functools.partial(_plan, site), example_inputs, example_kwargs, True)
         undo.pop_all()
     return model if site.method else Forward(site)  # type: ignore[return-value]
 
@@ -104,26 +107,39 @@ def analyze(
     keep: Patterns = None,
     recompute: Patterns = None,
     device: str | None = None,
+    optimizer: str | Optimizer = "adamw",
+    accumulation: int = 1,
 ) -> Plan:
     """The plan that `optimize` would make for these inputs. Nothing is changed.
 
     With `device`, a name such as `"H100"`, costs are estimated for that device and not measured.
     They are also estimated for a module on the meta device, which needs no memory for its weights.
+
+    `optimizer`, a name or the optimizer itself, and `accumulation`, the batches for each of its
+    steps, describe the training loop. They decide what a total or `"auto"` leaves for the step.
     """
     unattached = _attachment(
         model, budget, Manual(keep, recompute), compile=compile, exact=exact, offload=offload
     )
-    return planning_for(device, unattached, (example_inputs, example_kwargs), _plan)
+    examples, job = (example_inputs, example_kwargs), Job(optimizer, accumulation)
+    footprint, headroom = described(
+        unattached.owner, unattached.options.budget, examples, device, job
+    )
+    plan = planning_for(device, unattached, examples, _plan, headroom)
+    if footprint.total_bytes and footprint.updating_bytes > footprint.total_bytes:
+        raise refusal.of_update(footprint, plan.budget_bytes)
+    return dataclasses.replace(plan, footprint=footprint)
 
 
 def get_plan(model: object) -> Plan:
     """The plan of the latest training call, or of the examples given to `optimize`."""
-    plan = _attached(model).latest.runner.session.latest
+    site = _attached(model).latest
+    plan = site.runner.session.latest
     if plan is None:
         raise ValueError(
             "There is no plan yet. Run a training step, or give optimize() example_inputs."
         )
-    return plan
+    return dataclasses.replace(plan, footprint=site.footprint) if site.footprint else plan
 
 
 def get_stats(model: object) -> Stats:
@@ -163,6 +179,8 @@ def budget_and_plan(budget: BudgetLike) -> tuple[Budget, Plan | None]:
     if isinstance(budget, os.PathLike) or (isinstance(budget, str) and budget.endswith(".json")):
         budget = Plan.load(budget)
     if isinstance(budget, Plan):
+        if budget.footprint and budget.footprint.total_bytes:
+            return Budget("total", budget.footprint.total_bytes), budget
         return Budget("bytes", budget.budget_bytes), budget
     return parse_budget(budget), None
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import gc
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,11 +20,12 @@ from autoremat.api import analyze
 from autoremat.budget import parse_budget
 from autoremat.capture.weightless import has_no_weights
 from autoremat.compat._torch import tree_leaves, tree_map_only
-from autoremat.compat.free_memory import free_bytes
-from autoremat.cost.devices import roofline_named
+from autoremat.compat.gradient_hooks import accumulating
+from autoremat.compat.stacks import unwrapped
 from autoremat.errors import BudgetError
 from autoremat.plan.plan import Plan
-from autoremat.planning.auto import auto_bytes
+from autoremat.planning.job import Job
+from autoremat.run.estimate import described
 
 _MOST_SECANT_STEPS = 8
 _NEAR = 0.1  # a shorter secant would follow the roughness and not the line
@@ -45,13 +47,13 @@ def max_batch_size(
 
     Args:
         model: As for `optimize`.
-        budget: A size or `"auto"`. A share is one of the example batch's unplanned peak.
+        budget: A size, a total or `"auto"`. A share is one of the example batch's unplanned peak.
         example_inputs: A batch of any size, whose samples are repeated to make other sizes. Tensors
             that differ from the first in their size along `batch_dim` are passed as they are.
         example_kwargs: Keyword arguments, which are resized likewise.
         batch_dim: The dimension that counts samples.
         device: As for `analyze`: a name such as `"H100"` to estimate for.
-        options: Those of `optimize`, such as `exact`.
+        options: Those of `analyze`, such as `exact`, `optimizer` and `accumulation`.
 
     Raises:
         BudgetError: Not even one sample fits.
@@ -80,7 +82,7 @@ def largest_batch(
     hollow = bool(device) or has_no_weights(model, examples)
 
     @functools.cache
-    def attempt(size: int, limit: str) -> Plan | BudgetError:
+    def attempt(size: int, limit: float | str) -> Plan | BudgetError:
         gc.collect()  # the last trace is full of cycles, and may hold a large batch
         inputs = _resized(examples, batch_dim, size, hollow)
         try:
@@ -88,26 +90,29 @@ def largest_batch(
         except BudgetError as refusal:
             return refusal.with_traceback(None)
 
-    def floor(size: int) -> Plan:
-        return _accepted(attempt(size, "min"))
+    job = Job(**{key: options[key] for key in ("optimizer", "accumulation") if key in options})
+    footprint, _ = described(unwrapped(model), wanted, examples, device, job)
 
-    if wanted.kind == "auto":
-        budget_bytes = _auto_bytes(floor(first_size), first, device)
+    def floor(size: int) -> Plan:
+        """Under a total, the inputs are part of what grows with the batch."""
+        if not wanted.is_total:
+            return _accepted(attempt(size, "min"))
+        with accumulating(lambda _: job.accumulation > 1):
+            plan = _accepted(attempt(size, "min"))
+        assert plan.footprint is not None
+        return replace(plan, budget_bytes=plan.budget_bytes + plan.footprint.other_bytes)
+
+    if footprint.total_bytes:
+        budget_bytes = max(1, footprint.total_bytes - footprint.held_bytes + footprint.other_bytes)
+        limit = budget if footprint.updating_bytes <= footprint.total_bytes else None
     else:
         unit_bytes = floor(first_size).baseline_peak_bytes if wanted.kind == "share" else 1
         budget_bytes = int(wanted.amount * unit_bytes)
-    limit = f"{budget_bytes}B"
-    guess = _secant_guess(floor, budget_bytes, first_size)
+        limit = f"{budget_bytes}B"
+    guess = _secant_guess(floor, budget_bytes, first_size) if limit else 1
+    limit = limit or budget
     size = _last_accepted(lambda size: isinstance(attempt(size, limit), Plan), guess)
     return size, _accepted(attempt(max(size, 1), limit))
-
-
-def _auto_bytes(plan: Plan, example: Tensor, device: str | None) -> int:
-    if device and (memory_bytes := roofline_named(device).memory_bytes):
-        available_bytes = memory_bytes - plan.weight_bytes
-    else:
-        available_bytes = free_bytes(torch.device("cpu") if example.is_meta else example.device)
-    return max(1, auto_bytes(available_bytes, plan.trainable_bytes))
 
 
 def _accepted(outcome: Plan | BudgetError) -> Plan:

@@ -9,7 +9,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
 
-_FORMS = 'Use a byte count, a size such as "8GiB", a share such as "50%", "min" or "auto".'
+_FORMS = (
+    'Use a byte count, a size such as "8GiB", a total such as "24GiB total", a share such as '
+    '"50%", "min" or "auto".'
+)
+_TOTAL = re.compile(r"total[\s:=_-]*(.+)|(.+?)[\s:,_-]*[(\[]?(?:in\s+)?total[)\]]?")
 _AMOUNT = re.compile(r"(?P<number>[-+]?[\d.][\d.,_]*(?:e[-+]?\d{1,2})?)\s*(?P<unit>[a-z%]*)")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _UNIT_BYTES = {"b": 1, "byte": 1, "bytes": 1} | {
@@ -24,8 +28,14 @@ _LARGEST_UNITLESS_SLIP = 1024  # a bare number up to this was meant in larger un
 class Budget:
     """A budget before it is held against a model."""
 
-    kind: Literal["bytes", "share", "min", "auto"]
+    kind: Literal["bytes", "share", "min", "auto", "total"]
     amount: float = 0
+    """Bytes, or a share. A total of at most 1 is a share of the device's capacity."""
+
+    @property
+    def is_total(self) -> bool:
+        """Whether it bounds all that the process holds on the device."""
+        return self.kind in ("total", "auto")
 
 
 def parse_budget(budget: object) -> Budget:
@@ -41,12 +51,23 @@ def _parse_text(budget: str) -> Budget:
     text = budget.strip().lower()
     if text in ("min", "auto"):
         return Budget("min" if text == "min" else "auto")
+    if not (total := _TOTAL.fullmatch(text)):
+        return _parse_amount(text, budget)
+    if (text := total[1] or total[2]) == "auto":
+        return Budget("auto")
+    part = _parse_amount(text, budget, suffix=" total")
+    if part.amount > 1 if part.kind == "share" else part.amount <= 1:
+        raise ValueError(f"No device can be held to the total {budget!r}. {_FORMS}")
+    return Budget("total", part.amount)
+
+
+def _parse_amount(text: str, budget: str, suffix: str = "") -> Budget:
     match = _AMOUNT.fullmatch(text)
     if not match:
         raise ValueError(f"Cannot read the budget {budget!r}. {_FORMS}")
     number, unit = _parse_number(match["number"], budget), match["unit"]
     if not unit:
-        return _parse_bare(float(number), "." not in text, budget)
+        return _parse_bare(float(number), "." not in text, budget, suffix)
     _require_positive(float(number), budget)
     if unit == "%":
         return Budget("share", float(number / 100))
@@ -70,14 +91,14 @@ def _parse_number(text: str, budget: str) -> Decimal:
         raise ValueError(f"Cannot read the number in the budget {budget!r}. {_FORMS}") from None
 
 
-def _parse_bare(number: float, whole: bool, budget: object) -> Budget:
+def _parse_bare(number: float, whole: bool, budget: object, suffix: str = "") -> Budget:
     _require_positive(number, budget)
     if number <= 1 and not whole:
         return Budget("share", number)
     if number <= _LARGEST_UNITLESS_SLIP:
         raise ValueError(
             f"A budget of {number:g} means {number:g} bytes, which no model fits. "
-            f'Did you mean "{number:g}GiB"?'
+            f'Did you mean "{number:g}GiB{suffix}"?'
         )
     return Budget("bytes", int(number))
 

@@ -209,15 +209,37 @@ def solve(
     solve_graph(graph, budget, time_limit, as_json, depth)
 
 
+_Limit = Annotated[str, budget_option('A size (8GiB), a total ("24GiB total") or "auto".')]
+
+
 @_command
 def max_batch_size(
     request: Request,
-    budget: Annotated[str, budget_option('A size such as 8GiB, or "auto".')],
+    budget: _Limit,
     batch_dim: BatchDim = 0,
     as_json: AsJson = False,
     output: PlanOut = None,
 ) -> None:
     """Find the largest batch that fits a budget, by planning alone."""
+    _find_largest(request, budget, batch_dim, as_json, output, "batch_size", "largest batch")
+
+
+@_command
+def max_sequence_length(
+    request: Request,
+    budget: _Limit,
+    sequence_dim: Annotated[int, Option(help="The inputs' dimension that counts tokens.")] = 1,
+    as_json: AsJson = False,
+    output: PlanOut = None,
+) -> None:
+    """Find the longest sequence that fits a budget at the given batch size, by planning alone."""
+    key, what = "sequence_length", "longest sequence"
+    _find_largest(request, budget, sequence_dim, as_json, output, key, what)
+
+
+def _find_largest(
+    request: Request, budget: str, dim: int, as_json: bool, output: Path | None, key: str, what: str
+) -> None:
     parse_budget(budget)
     require_writable(output, source=split_target(request.target)[0])
     workload = _load(request)
@@ -230,9 +252,9 @@ def max_batch_size(
             budget,
             workload.args,
             workload.kwargs,
-            batch_dim,
+            dim,
             workload.stand_in,
-            workload.options,
+            workload.options | workload.job,
         )
     if output:
         found.save(output)
@@ -244,10 +266,11 @@ def max_batch_size(
             "extra_seconds",
             "baseline_seconds",
         )
-        print_json({"batch_size": size} | {key: getattr(found, key) for key in keys})
+        print_json({key: size} | {name: getattr(found, name) for name in keys})
     else:
+        limit_bytes = (found.footprint and found.footprint.total_bytes) or found.budget_bytes
         print_verdict(
-            f"The largest batch that fits in {format_bytes(found.budget_bytes)} is {size}.",
+            f"The {what} that fits in {format_bytes(limit_bytes)} is {size}.",
             figures(found),
             found.notes,
         )

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import asdict
 from pathlib import Path
 
-from autoremat.budget import format_bytes, parse_budget
+from autoremat.budget import parse_budget
 from autoremat.cli.failure import InputError
 from autoremat.cli.terminal import print_json, print_tree, print_verdict
-from autoremat.errors import BudgetError
 from autoremat.plan.planfile import holds_plan, read_plan
 from autoremat.plan.report.curve import Curve, curve_around, curve_of_graph
 from autoremat.plan.report.summary import added_time_figure, fits, peak_figures, solver_figure
+from autoremat.planning import refusal
 from autoremat.solve import Solver
 from autoremat.solve.graphfile import read_graph
 from autoremat.solve.simulate import simulate, unplanned
@@ -22,8 +22,8 @@ def solve_graph(
 ) -> None:
     """The budget is taken as it is, without the margin that `optimize` leaves for the allocator."""
     wanted = parse_budget(budget)
-    if wanted.kind == "auto":
-        raise InputError('A graph names no device, so "auto" means nothing here. Give a size.')
+    if wanted.is_total:
+        raise InputError(f'A graph names no device, so "{budget}" means nothing here. Give a size.')
     problem = read_plan(path).problem if holds_plan(path) else read_graph(path)
     before_bytes = simulate(problem, unplanned(problem)).peak_bytes
     unit_bytes = before_bytes if wanted.kind == "share" else 1
@@ -31,13 +31,7 @@ def solve_graph(
     found = Solver(problem).solve(budget_bytes, time_limit_seconds)
     budget_bytes = found.peak_bytes if budget_bytes is None else budget_bytes
     if found.status == "over budget":
-        op = problem.ops[found.schedule[simulate(problem, found.schedule).peak_step]]
-        raise BudgetError(
-            f"Cannot fit {format_bytes(budget_bytes)}. The smallest plan found needs "
-            f"{format_bytes(found.peak_bytes)} ({found.peak_bytes:,} bytes), peaking in "
-            f"`{op.module or 'the top module'}` at {op.name}.",
-            found.peak_bytes,
-        )
+        raise refusal.of_graph(problem, found.schedule, budget_bytes, found.peak_bytes)
     seconds = sum(op.seconds for op in problem.ops)
     if as_json:
         given = {

@@ -90,6 +90,14 @@ HUBS: dict[str, Callable[[str, Sequence[Spec], torch.dtype | None, bool], Stock]
 }
 
 
+def with_lora(model: Any, rank: int) -> Any:
+    """The model with frozen weights, and PEFT's adapters on every linear layer but the head."""
+    if not isinstance(model, nn.Module):
+        raise InputError("--lora needs a module. For a function, add adapters in the factory.")
+    peft = _library("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear")).train()
+
+
 def return_loss_alone(model: nn.Module) -> None:
     """Have a Hugging Face model return only its first output, which is its loss if it has one."""
     model.forward = types.MethodType(_first_output, model)

@@ -15,7 +15,7 @@ from autoremat.cli.failure import InputError
 if TYPE_CHECKING:
     from autoremat.plan.plan import Plan
 
-_MODEL, _OUTPUT = "Model", "Output"
+_MODEL, _JOB, _OUTPUT = "Model", "Training loop", "Output"
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,33 @@ class Request:
             metavar="MODULE", help="Always recompute these. Repeatable.", rich_help_panel=_MODEL
         ),
     ] = None
+    optimizer: Annotated[
+        str | None,
+        Option(
+            help="adamw (the default), adamw-fused, adamw-8bit, sgd, sgd-momentum, adafactor, "
+            "adagrad or rmsprop.",
+            rich_help_panel=_JOB,
+        ),
+    ] = None
+    accumulation: Annotated[
+        int | None,
+        Option(min=1, help="Batches for each optimizer step.", rich_help_panel=_JOB),
+    ] = None
+    lora: Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="RANK",
+            help="Train only LoRA adapters of this rank, on every linear layer but the head.",
+            rich_help_panel=_JOB,
+        ),
+    ] = None
+
+    @property
+    def job(self) -> dict[str, Any]:
+        """The keywords for `analyze` that describe the training loop."""
+        names = "optimizer", "accumulation"
+        return {name: value for name in names if (value := getattr(self, name))}
 
     @property
     def planning(self) -> dict[str, Any]:
@@ -95,7 +122,8 @@ def budget_option(forms: str) -> Any:
 BudgetText = Annotated[
     str,
     budget_option(
-        'A size (8GiB), a share of the unplanned peak (50%), "min", "auto" or a plan file.'
+        'A size (8GiB), a total for the device ("24GiB total"), a share of the unplanned peak '
+        '(50%), "min", "auto" or a plan file.'
     ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead.", rich_help_panel=_OUTPUT)]

@@ -18,13 +18,14 @@ from autoremat.api import BudgetLike, analyze
 from autoremat.capture.weightless import has_no_weights, weights_up_to
 from autoremat.cli.factories import from_factory
 from autoremat.cli.failure import InputError, blaming
-from autoremat.cli.hubs import HUBS, Stock
+from autoremat.cli.hubs import HUBS, Stock, with_lora
 from autoremat.cli.inputs import Spec, describe, parse_dtype, parse_spec, tensors
 from autoremat.cli.options import Request, split_target
 from autoremat.compat._torch import tree_map_only
 from autoremat.compat.reachable import weights_of
 from autoremat.cost.devices import roofline_named
 from autoremat.plan.plan import Plan
+from autoremat.planning.job import Job
 from autoremat.run.weights import Weights
 
 # Small weights are made even where they are not needed, so that a model may branch on its data.
@@ -46,6 +47,8 @@ class Workload:
     """The device to estimate costs for, if they are not measured."""
     options: dict[str, Any]
     """For `optimize` and `analyze`."""
+    job: dict[str, Any]
+    """For `analyze` alone."""
 
     @property
     def inputs(self) -> str:
@@ -66,7 +69,13 @@ class Workload:
     def plan(self, budget: BudgetLike) -> Plan:
         with self.running("plan"), self.casting():
             plan = analyze(
-                self.model, budget, self.args, self.kwargs, device=self.stand_in, **self.options
+                self.model,
+                budget,
+                self.args,
+                self.kwargs,
+                device=self.stand_in,
+                **self.options,
+                **self.job,
             )
         return self.noted(plan)
 
@@ -81,6 +90,7 @@ def load(request: Request, *, runs: bool = False, pretrained: bool = False) -> W
         raise InputError(
             f"This command runs the model, so --device is cpu or cuda, not {stand_in}."
         )
+    Job(**request.job)  # a misspelt optimizer need not wait for the model
     specs: Sequence[Spec] = [parse_spec(text) for text in request.inputs or ()]
     dtype, autocast = _floating(request.dtype), _floating(request.autocast)
     source, name = split_target(request.target)
@@ -98,13 +108,18 @@ def load(request: Request, *, runs: bool = False, pretrained: bool = False) -> W
         with _sparing_weights() if stand_in else contextlib.nullcontext(), _printing_aside():
             model, *examples = from_factory(source, name)
         examples = _cast(weights_of(model, examples), examples, dtype)
+    if request.lora:
+        with blaming("Cannot add LoRA adapters"), _printing_aside():
+            model = with_lora(model, request.lora)
     weights = weights_of(model, examples)
     if runs and has_no_weights(weights):
         raise InputError(
             f"This command runs the model, but {request.target} is on the meta device."
         )
     place, (args, kwargs) = _placed(weights, examples, specs, device)
-    return Workload(model, weights, args, kwargs, place, autocast, stand_in, request.planning)
+    return Workload(
+        model, weights, args, kwargs, place, autocast, stand_in, request.planning, request.job
+    )
 
 
 def _printing_aside() -> AbstractContextManager[object]:

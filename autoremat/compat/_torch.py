@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.library import _scoped_library as scoped_library
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from autoremat.compat.intercept import intercepted
 from autoremat.support.undo import undoing
@@ -28,12 +28,17 @@ __all__ = [
     "is_wrapper",
     "scoped_library",
     "tree_leaves",
+    "tree_map",
     "tree_map_only",
 ]
 
 
 def schema(func: OpOverload) -> torch.FunctionSchema:
     return func._schema
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor)
 
 
 def copy_all(targets: Any, sources: Any) -> None:

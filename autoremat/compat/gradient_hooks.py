@@ -6,11 +6,13 @@ once outlived a backward pass is expected to do so again.
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import inspect
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -18,8 +20,18 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from autoremat.compat import _torch
 from autoremat.compat._autograd import is_partial_backward
+from autoremat.support.undo import undoing
 
 _freed = WeakTensorKeyDictionary()
+_accumulates: ContextVar[Callable[[Tensor], bool]] = ContextVar("adds", default=lambda _: False)
+
+
+@contextlib.contextmanager
+def accumulating(has_gradient: Callable[[Tensor], bool]) -> Iterator[None]:
+    """Plans made inside count a new gradient only until it is added to one that the leaf has."""
+    with undoing(_accumulates.set, _accumulates.get()):
+        _accumulates.set(has_gradient)
+        yield
 
 
 def has_gradient_hook(leaf: Tensor) -> bool:
@@ -28,7 +40,9 @@ def has_gradient_hook(leaf: Tensor) -> bool:
 
 
 def frees_gradient(leaf: Tensor) -> bool:
-    """Whether a hook is expected to set the leaf's `.grad` to None during the backward pass."""
+    """Whether a new gradient is freed on arrival, by a hook or by being added to `.grad`."""
+    if _accumulates.get()(leaf):
+        return True
     if not (hooks := _torch.accumulation_hooks(leaf)):
         return False
     if leaf in _freed:

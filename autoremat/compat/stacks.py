@@ -84,13 +84,12 @@ def step_methods(owner: object) -> tuple[str | None, ...]:
     return ("forward", "training_step") if is_lightning else ("forward",)
 
 
-def require_automatic_optimization(model: Any) -> None:
-    if "training_step" in step_methods(model) and not model.automatic_optimization:
-        raise ValueError(
-            "This LightningModule optimizes manually, so its training_step holds whole steps and "
-            "cannot be planned as one. Optimize the networks that it calls instead, as in "
-            "autoremat.optimize(module.generator, budget)."
-        )
+def holds_whole_steps(owner: object, method: str | None) -> bool:
+    """Under Lightning's manual optimization, `training_step` runs backward passes and optimizers.
+
+    The steps are then the calls that it makes of the module and of its networks.
+    """
+    return method == "training_step" and not getattr(owner, "automatic_optimization", True)
 
 
 def will_be_upcast(dtype: torch.dtype, device: torch.device) -> bool:

@@ -17,6 +17,7 @@ from typing import Any, Literal
 from torch import nn
 
 from autoremat import api
+from autoremat.budget import Budget
 from autoremat.capture.weightless import has_no_weights
 from autoremat.errors import Untraceable
 from autoremat.exporting import libtorch, python
@@ -25,7 +26,9 @@ from autoremat.exporting.examples import Examples
 from autoremat.exporting.folder import new_folder, require_vacant
 from autoremat.exporting.libtorch import CMAKE_FILE, INCLUDE_DIR
 from autoremat.exporting.manifest import describe
+from autoremat.planning.job import Job
 from autoremat.planning.options import Options
+from autoremat.run.estimate import described
 from autoremat.support.progress import spinner
 
 __all__ = ["CMAKE_FILE", "INCLUDE_DIR", "export"]
@@ -73,6 +76,11 @@ def export(
     target = Path(folder).expanduser()
     require_vacant(target)
     options, name = _options(model, budget, exact), type(model).__name__
+    given = example_inputs, example_kwargs
+    if options.budget.is_total and (
+        left := described(model, options.budget, given, None, Job())[1]
+    ):
+        options = replace(options, budget=Budget("bytes", left.aim_bytes))
     try:
         if has_no_weights(model, (example_inputs, example_kwargs)):
             raise Untraceable("its weights or its examples are on the meta device")

@@ -197,7 +197,7 @@ class _Coverer:
         updated_bytes = sum(evaluator(sizes)(x.nbytes) for x in updated_then_read(joint.step))
         self.planner.copied_bytes = self.found.examples.copied_bytes + updated_bytes
         chooser = Chooser(joint, sizes, costs, self.planner, self.options)
-        return chooser.choose(self.weights.trainable_bytes)
+        return chooser.choose()
 
 
 def updated_then_read(step: Step) -> set[Value]:

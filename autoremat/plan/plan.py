@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal
 
+from autoremat.plan.footprint import Footprint
 from autoremat.plan.report.summary import summary
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.timeline import Timeline
@@ -38,6 +39,8 @@ class Plan:
     capture: Literal["traced", "recorded"]
     notes: tuple[str, ...] = ()
     """Sentences for the user: what was chunked, what did not trace and why."""
+    footprint: Footprint | None = None
+    """What the device holds beside the step. Known for a total budget, and from `analyze`."""
     baseline_timeline: Timeline = field(default=(), repr=False)
     """Memory through the step without a plan, where that is not `problem` run in order."""
     problem: Problem = field(repr=False)

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from autoremat.plan.footprint import Footprint
 from autoremat.plan.plan import Plan
 from autoremat.solve.graphfile import GraphRecord
 from autoremat.solve.simulate import simulate
@@ -47,6 +48,7 @@ class _PlanRecord(_Header):
     measured: bool
     capture: Literal["traced", "recorded"]
     notes: tuple[str, ...] = ()
+    footprint: Footprint | None = None
     baseline_timeline: tuple[tuple[_Seconds, _Bytes], ...] = ()
     schedule: tuple[int, ...]
     problem: GraphRecord

@@ -45,9 +45,7 @@ class Adapter:
             return refitter.baseline(sizes)
         return Baseline(self._joint, sizes, costs).timeline(sizes)
 
-    def choose(
-        self, sizes: Sizes, costs: Costs, trainable_bytes: int, fastest: bool = False
-    ) -> Adapted:
+    def choose(self, sizes: Sizes, costs: Costs, fastest: bool = False) -> Adapted:
         """The fastest choice known to fit, or else a new one, which may be over the budget.
 
         With `fastest`, sizes that were solved for under another budget are solved for again.
@@ -59,14 +57,14 @@ class Adapter:
             baseline = refitter.baseline(sizes)
             if choice := refitter.refit(sizes, baseline):
                 return Adapted(choice, baseline, [])
-        return self._solve(sizes, costs, trainable_bytes)
+        return self._solve(sizes, costs)
 
-    def _solve(self, sizes: Sizes, costs: Costs, trainable_bytes: int) -> Adapted:
+    def _solve(self, sizes: Sizes, costs: Costs) -> Adapted:
         key = _key(sizes, costs)
         chooser = self._choosers.get(key) or Chooser(
             self._joint, sizes, costs, self._planner, self._options
         )
-        choice = chooser.choose(trainable_bytes)
+        choice = chooser.choose()
         ladder = []
         if choice.fits:
             self._choosers[key] = chooser

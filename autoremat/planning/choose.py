@@ -71,9 +71,9 @@ class Chooser:
     def baseline(self, sizes: Sizes) -> Timeline:
         return self._eager.timeline(sizes)
 
-    def choose(self, trainable_bytes: int) -> Chosen:
+    def choose(self) -> Chosen:
         """The fastest choice that fits the planner's budget as it is now, or else the smallest."""
-        self._settle(trainable_bytes)
+        self._settle()
         self._solve_seconds = 0.0
         choice = self._best()
         if not choice.fits:
@@ -113,16 +113,16 @@ class Chooser:
         bounds = ((each, lower_bound_bytes(each.problem)) for each in self._variants())
         return min(bounds, key=lambda pair: pair[1])
 
-    def _settle(self, trainable_bytes: int) -> None:
+    def _settle(self) -> None:
         planner, device, sizes = self.planner, self.costs.device, self.sizes
         planner.check_names(self._eager.problem)
-        foreseen = planner.foresee(highest_bytes(self.baseline(sizes)), device, trainable_bytes)
+        foreseen = planner.foresee(highest_bytes(self.baseline(sizes)))
         if foreseen is not None:
             whole = planner.budget.kind == "share" and planner.budget.amount >= 1
             self._eager.measure(math.inf if whole else planner.measuring_bytes(foreseen))
         self._baseline_bytes = highest_bytes(self.baseline(sizes))
         rounding, doubt_bytes = self.costs.rounding, self._eager.doubt_bytes(sizes)
-        planner.settle(self._baseline_bytes, device, trainable_bytes, (), rounding, doubt_bytes)
+        planner.settle(self._baseline_bytes, device, rounding, doubt_bytes)
 
     def _slack_bytes(self, sizes: Sizes, baseline_bytes: int) -> int:
         """Taking over a model's own checkpoints must not make its step larger than it was."""

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from autoremat import solve
 from autoremat.budget import Budget, format_bytes
@@ -18,7 +17,7 @@ from autoremat.cost.rounding import NO_ROUNDING, Rounding, rounding_on
 from autoremat.errors import BudgetError
 from autoremat.plan.plan import Plan
 from autoremat.planning import refusal
-from autoremat.planning.auto import auto_limits
+from autoremat.planning.headroom import Headroom
 from autoremat.planning.refusal import Cause
 from autoremat.solve.limits import require_plannable
 from autoremat.solve.manual import Manual, allows, constrain
@@ -29,6 +28,7 @@ from autoremat.support.cache import Cache, digest, source_digest
 _MARGIN_SHARE = 0.002
 _MARGIN_BYTES = 16 << 10  # scalars, and generator states on their way in and out
 _LADDER_STEP = 0.7
+_STRETCH = 1.1  # so that a slightly larger input need not stretch the budget again
 
 _solutions = Cache("schedules", Solution)
 
@@ -52,57 +52,62 @@ class Planner:
         """Whether the user's `exact=True` has kept a step from being chunked."""
         self._settled_on_bytes: int | None = None
         self._settled_earlier = False
-        self._utmost_bytes = 0
+        self.headroom: Headroom | None = None
+        """What a total budget leaves for the present call."""
+        self._stretches: dict[int, int] = {}
+        """The budget to which each aim of a headroom has had to grow."""
         self._known: dict[int, dict[Schedule, None]] = {}
         self._solver: tuple[Problem, solve.Solver] | None = None
+
+    def allow(self, headroom: Headroom) -> None:
+        """Take the budget from what a total leaves, until this is called again."""
+        stretched_bytes = self._stretches.get(headroom.aim_bytes, math.inf)
+        holds = stretched_bytes <= headroom.utmost_bytes
+        self.headroom = headroom
+        self.budget_bytes = int(stretched_bytes) if holds else headroom.aim_bytes
 
     def settle(
         self,
         baseline_peak_bytes: int,
         device: torch.device,
-        trainable_bytes: int,
-        weights: Iterable[Tensor] = (),
         rounding: Rounding | None = None,
         doubt_bytes: int = 0,
     ) -> None:
-        """Turn a share, or "auto", into bytes. Only the first call counts.
+        """Turn a share into bytes. Only the first call counts.
 
-        The step computes on `device`, and on any other that holds some of `weights`. Without a plan
-        it may take `doubt_bytes` more than its baseline, which a share of the whole has to cover.
+        Without a plan the step may take `doubt_bytes` more than its baseline, which a share of the
+        whole has to cover.
         """
         self.rounding = rounding or rounding_on(device)
         self._settled_earlier = self._settled_on_bytes is not None
         if not self._is_unsettled:
             return
-        if self.budget.kind == "auto":
-            self.budget_bytes, self._utmost_bytes = auto_limits(device, trainable_bytes, weights)
-        else:
-            covered_bytes = baseline_peak_bytes + (doubt_bytes if self.budget.amount >= 1 else 0)
-            self.budget_bytes = int(self.budget.amount * covered_bytes)
+        covered_bytes = baseline_peak_bytes + (doubt_bytes if self.budget.amount >= 1 else 0)
+        self.budget_bytes = int(self.budget.amount * covered_bytes)
         self._settled_on_bytes = baseline_peak_bytes
 
-    def foresee(
-        self, baseline_peak_bytes: int, device: torch.device, trainable_bytes: int
-    ) -> int | None:
+    def foresee(self, baseline_peak_bytes: int) -> int | None:
         """What `settle` would make of the budget."""
         if not self._is_unsettled:
             return self.budget_bytes
-        if self.budget.kind == "share":
-            return int(self.budget.amount * baseline_peak_bytes)
-        return auto_limits(device, trainable_bytes).usual_bytes
+        return int(self.budget.amount * baseline_peak_bytes)
 
     def stretched(self, solution: Solution, slack_bytes: int) -> Solution:
-        """Rather than refuse a smallest plan, "auto" gives up its precautions and grows to it."""
-        needed_bytes = self.needed_bytes(solution.peak_bytes, slack_bytes)
-        if solution.status != "over budget" or needed_bytes > self._utmost_bytes:
+        """Rather than refuse a smallest plan, a total gives up its precautions and grows to it."""
+        headroom, needed_bytes = (
+            self.headroom,
+            self.needed_bytes(solution.peak_bytes, slack_bytes),
+        )
+        if solution.status != "over budget" or not headroom or needed_bytes > headroom.utmost_bytes:
             return solution
-        self.budget_bytes = max(self.budget_bytes or 0, needed_bytes)
+        grown_bytes = min(int(_STRETCH * needed_bytes), headroom.utmost_bytes)
+        self.budget_bytes = self._stretches[headroom.aim_bytes] = grown_bytes
         return replace(solution, status="feasible")
 
     @property
     def _is_unsettled(self) -> bool:
-        relative = self.budget.kind in ("share", "auto")
-        return relative and self.budget_bytes is None and self._settled_on_bytes is None
+        is_share = self.budget.kind == "share"
+        return is_share and self.budget_bytes is None and self._settled_on_bytes is None
 
     def needed_bytes(self, peak_bytes: int, slack_bytes: int = 0) -> int:
         """The smallest budget that admits this predicted peak."""
@@ -117,6 +122,7 @@ class Planner:
     def measuring_bytes(self, unsettled_bytes: float = math.inf) -> float:
         """What measuring a kernel may take. A backward pass plans while its step holds memory."""
         limit_bytes = unsettled_bytes if self.budget_bytes is None else self.budget_bytes
+        limit_bytes = self.headroom.utmost_bytes if self.headroom else limit_bytes
         return limit_bytes - current_reserve().lasting_bytes
 
     def rounding_bytes(self, problem: Problem, schedule: Schedule) -> int:
@@ -194,20 +200,12 @@ class Planner:
     def refuse(self, problem: Problem, smallest: Solution, slack_bytes: int = 0) -> BudgetError:
         """The error for a problem whose `smallest` schedule is over the budget."""
         assert self.budget_bytes is not None
-        minimum_bytes = self.needed_bytes(smallest.peak_bytes, slack_bytes)
-        causes = [*refusal.causes(problem, smallest.schedule, minimum_bytes), *self._own_causes()]
-        auto = self.budget.kind == "auto"
-        budget_bytes = max(self.budget_bytes, self._utmost_bytes)
-        remedies = [] if auto else ["raise the budget", 'use "min"']
-        remedies += [cause.remedy for cause in causes if cause.remedy]
-        if refusal.gradient_bytes(problem) < budget_bytes:
-            remedies.append("shrink the batch")
-        sentences = (
-            refusal.shortfall(problem, smallest.schedule, budget_bytes, minimum_bytes),
-            *(cause.fact for cause in causes),
-            refusal.advice(remedies),
-        )
-        return BudgetError(" ".join(sentences), minimum_bytes)
+        needed_bytes = self.needed_bytes(smallest.peak_bytes, slack_bytes)
+        causes = [*refusal.causes(problem, smallest.schedule, needed_bytes), *self._own_causes()]
+        if self.headroom:
+            footprint = self.headroom.footprint
+            return refusal.of_total(problem, smallest.schedule, footprint, needed_bytes, causes)
+        return refusal.of_step(problem, smallest.schedule, self.budget_bytes, needed_bytes, causes)
 
     def _own_causes(self) -> Iterator[Cause]:
         """Those that lie in what the user asked for."""
@@ -216,12 +214,6 @@ class Planner:
                 f"The budget was fixed at the first call, as {self.budget.amount:.0%} of that "
                 f"input's {format_bytes(self._settled_on_bytes)}; a larger input needs more.",
                 "start with the largest batch",
-            )
-        if self.budget.kind == "auto":
-            yield Cause(
-                '"auto" is at most nine tenths of the memory that was free at the first call, less '
-                "two copies of the trainable weights for Adam's state.",
-                "give the budget as a size if your optimizer needs less",
             )
         if self.manual:
             yield Cause("That is with `keep=` and `recompute=` as given.", "leave those out")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
 from autoremat.budget import format_bytes
+from autoremat.errors import BudgetError
+from autoremat.plan.footprint import Footprint
 from autoremat.solve.problem import Op, Problem, Schedule
 from autoremat.solve.simulate import simulate
 
@@ -21,12 +23,104 @@ class Cause:
     remedy: str = ""
 
 
-def shortfall(problem: Problem, smallest: Schedule, budget_bytes: int, minimum_bytes: int) -> str:
+def of_graph(
+    problem: Problem, smallest: Schedule, budget_bytes: int, needed_bytes: int
+) -> BudgetError:
+    """For a costed graph alone, of which nothing is known but its ops."""
+    return BudgetError(_shortfall(problem, smallest, budget_bytes, needed_bytes), needed_bytes)
+
+
+def of_step(
+    problem: Problem,
+    smallest: Schedule,
+    budget_bytes: int,
+    needed_bytes: int,
+    found: Sequence[Cause],
+) -> BudgetError:
+    """For a budget that bounds the step alone."""
+    remedies = ["raise the budget", 'use "min"', *(cause.remedy for cause in found)]
+    remedies += ["shrink the batch"] * (gradient_bytes(problem) < budget_bytes)
+    opening = _shortfall(problem, smallest, budget_bytes, needed_bytes)
+    return _error(opening, found, remedies, needed_bytes)
+
+
+def of_total(
+    problem: Problem,
+    smallest: Schedule,
+    footprint: Footprint,
+    step_bytes: int,
+    found: Sequence[Cause],
+) -> BudgetError:
+    """For a total that leaves less than the `step_bytes` of the smallest plan."""
+    assert footprint.total_bytes is not None
+    needed_bytes = footprint.peak_bytes(step_bytes)
+    opening = _shortfall(problem, smallest, footprint.total_bytes, needed_bytes, " in total")
+    if culprit := _culprit(footprint):
+        return _error(opening, [culprit, _contents(footprint)], [culprit.remedy], needed_bytes)
+    step = Cause(f"The forward and backward passes take {format_bytes(step_bytes)} more.")
+    remedies = [*(cause.remedy for cause in found), "shrink the batch", "allow a larger total"]
+    return _error(opening, [_contents(footprint), step, *found], remedies, needed_bytes)
+
+
+def of_update(footprint: Footprint, step_bytes: int) -> BudgetError:
+    """For a total that is too small for the optimizer's step. A plan takes `step_bytes`."""
+    culprit = _culprit(footprint)
+    assert culprit is not None and footprint.total_bytes is not None
+    asked, needed = _told_apart(footprint.total_bytes, footprint.updating_bytes)
+    opening = f"Cannot fit {asked} in total. The optimizer's step needs {needed}."
+    needed_bytes = footprint.peak_bytes(step_bytes)
+    return _error(opening, [culprit, _contents(footprint)], [culprit.remedy], needed_bytes)
+
+
+def _culprit(footprint: Footprint) -> Cause | None:
+    """The first of the device's contents with which it is over the total, whatever the batch."""
+    fewer, held_bytes = "train fewer weights, as with LoRA", 0
+    for nbytes, what, remedy in (
+        (footprint.weight_bytes, "The weights alone", "quantize or shard them"),
+        (footprint.gradient_bytes, "The weights and their gradients", f"{fewer}, or shard them"),
+        (
+            footprint.state_bytes,
+            "The weights, their gradients and the optimizer state",
+            f"use an optimizer with less state, {fewer}, or shard them",
+        ),
+        (footprint.other_bytes, "The device's other tensors", "free them, or allow a larger total"),
+        (
+            footprint.update_bytes,
+            "The temporaries of the optimizer's step",
+            "give the optimizer fused=True or foreach=False, or allow a larger total",
+        ),
+    ):
+        if (held_bytes := held_bytes + nbytes) > (footprint.total_bytes or 0):
+            return Cause(f"{what} do not fit.", remedy)
+    return None
+
+
+def _contents(footprint: Footprint) -> Cause:
+    parts = {
+        "their gradients": footprint.gradient_bytes,
+        f"the optimizer state of {footprint.optimizer}": footprint.state_bytes,
+        "its step's temporaries": footprint.update_bytes if footprint.state_bytes else 0,
+        "other tensors": footprint.other_bytes,
+    }
+    listed = "".join(f", {name} {format_bytes(size)}" for name, size in parts.items() if size)
+    return Cause(f"The weights take {format_bytes(footprint.weight_bytes)}{listed}.")
+
+
+def _error(
+    opening: str, found: Sequence[Cause], remedies: list[str], minimum_bytes: int
+) -> BudgetError:
+    sentences = opening, *(cause.fact for cause in found), _advice(list(filter(None, remedies)))
+    return BudgetError(" ".join(sentences), minimum_bytes)
+
+
+def _shortfall(
+    problem: Problem, smallest: Schedule, budget_bytes: int, minimum_bytes: int, scope: str = ""
+) -> str:
     """What was asked, what it would take, and where in the model."""
     asked, needed = _told_apart(budget_bytes, minimum_bytes)
     return (
-        f"Cannot fit {asked}. The smallest plan found needs {needed} ({minimum_bytes:,} bytes), "
-        f"peaking in {_place(_peak_op(problem, smallest))}."
+        f"Cannot fit {asked}{scope}. The smallest plan found needs {needed} "
+        f"({minimum_bytes:,} bytes), peaking in {_place(_peak_op(problem, smallest))}."
     )
 
 
@@ -52,7 +146,7 @@ def gradient_bytes(problem: Problem) -> int:
     return sum(problem.tensor_bytes[t] for t in set(problem.results) - problem.outputs)
 
 
-def advice(remedies: list[str]) -> str:
+def _advice(remedies: list[str]) -> str:
     *others, last = remedies
     sentence = f"{', '.join(others)} or {last}." if others else f"{last}."
     return sentence[0].upper() + sentence[1:]

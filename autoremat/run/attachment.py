@@ -22,8 +22,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from autoremat.budget import Budget, parse_budget
 from autoremat.compat import _modules, _torch
+from autoremat.compat.gradient_hooks import accumulating
 from autoremat.compat.stacks import (
     calling_trainer,
+    holds_whole_steps,
     is_adapter_wrapper,
     runs_several_passes,
     step_methods,
@@ -31,12 +33,15 @@ from autoremat.compat.stacks import (
     trained_module,
     wraps_a_module,
 )
+from autoremat.plan.footprint import Footprint
 from autoremat.plan.plan import Plan
 from autoremat.planning.options import Options
+from autoremat.run.card import Card
 from autoremat.run.forward import Forward, Gate, runs_as_written, site_of
 from autoremat.run.runner import Runner
 from autoremat.run.session import Session
 from autoremat.solve.manual import Manual
+from autoremat.support.undo import undoing
 
 _ATTRIBUTE = "_autoremat"
 _BACKBONE_SHARE = 0.25  # of the model's modules: each tower of a dual encoder has more
@@ -44,6 +49,8 @@ _BACKBONE_SHARE = 0.25  # of the model's modules: each tower of a dual encoder h
 
 class Attachment:
     """Copies and pickles as its owner and options alone; a copy plans again at its first step."""
+
+    _card: Card | None = None
 
     def __init__(self, owner: Any, options: Options) -> None:
         self.owner, self.options = owner, options
@@ -72,7 +79,14 @@ class Attachment:
         for site in (*self.sites, *self._parts):
             site.close()
         self._parts.clear()
+        if self._card is not None:
+            self._card.close()
         del vars(self.owner)[_ATTRIBUTE]
+
+    def card(self, examples: Any) -> Card:
+        """What keeps a total budget for all the sites."""
+        self._card = self._card or Card(self.owner, self.options.budget, examples)
+        return self._card
 
     def sessions(self) -> list[Session]:
         return [site.runner.session for site in (*self.sites, *self._parts) if site.has_runner]
@@ -116,6 +130,8 @@ class Site:
         self.attachment = attachment
         self.method = method
         """None where the owner is a function."""
+        self.footprint: Footprint | None = None
+        """Under a total budget, what the device held at the latest training call."""
         self._is_open = True
         self._runner: Runner | None = None
         self._running: list[Any] = [None]
@@ -156,12 +172,15 @@ class Site:
         return method.__get__(owner)
 
     def plans_this_call(self) -> bool:
-        return not runs_as_written() and self._is_open
+        if runs_as_written() or not self._is_open:
+            return False
+        return not holds_whole_steps(self.owner, self.method)
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled():
             self.attachment.latest = self
-        return self._with(forward, self.runner.run, args, kwargs)
+        call = functools.partial(self._with, forward, self.runner.run)
+        return self.within_total(call, args, kwargs, torch.is_grad_enabled())
 
     def plan(self, args: Any, kwargs: Any) -> Plan:
         """Plan a call of the method as it is now, and run nothing."""
@@ -170,6 +189,20 @@ class Site:
             forward = forward.__wrapped__
         self.attachment.latest = self
         return self._with(forward, self.runner.plan, args, kwargs)
+
+    def within_total(self, call: Callable[..., Any], args: Any, kwargs: Any, training: bool) -> Any:
+        """`call(args, kwargs)`, in what a total budget leaves now. Other budgets need nothing."""
+        if not self.attachment.options.budget.is_total:
+            return call(args, kwargs)
+        session, examples = self.runner.session, (args, kwargs)
+        headroom = self.attachment.card(examples).headroom(examples, session.latest, training)
+        if training:
+            self.footprint = headroom.footprint
+        # A training pass may await its backward pass while a call without gradients runs.
+        later = headroom if training else session.planner.headroom or headroom
+        with undoing(), undoing(session.planner.allow, later), accumulating(_has_gradient):
+            session.planner.allow(headroom)
+            return call(args, kwargs)
 
     def open(self) -> None:
         """Have the module's calls come here, and no longer to another model's site."""
@@ -322,6 +355,10 @@ def _composites(module: nn.Module, own: Attachment) -> Iterator[nn.Module]:
         yield module
     for child in children:
         yield from _composites(child, own)
+
+
+def _has_gradient(leaf: torch.Tensor) -> bool:
+    return leaf.is_leaf and leaf.grad is not None
 
 
 def _module_count(module: nn.Module) -> int:

@@ -45,7 +45,9 @@ class Evaluation:
         options = replace(options, saved=None, manual=None, compile=False, offload=False)
         self._training, self._forward, self._budget = training, forward, options.budget
         self._session = Session(training.model, Budget("min"), options.stand_in)
-        self.deferral = Deferral(self._session, steps, strict=options.budget.kind == "bytes")
+        self.deferral = Deferral(
+            self._session, steps, strict=options.budget.kind in ("bytes", "total")
+        )
         graph = functools.partial(DeferringGraph, self.deferral)
         self._traced = Traced(self._session, forward, options, graph)
         self._watched = Watched(self.deferral, forward, options.exact)
@@ -67,6 +69,8 @@ class Evaluation:
         latest, planner = self._training.latest, self._session.planner
         budget_bytes = self._training.planner.budget_bytes or (latest and latest.budget_bytes)
         planner.budget_bytes = budget_bytes or None
+        if headroom := self._training.planner.headroom:
+            planner.allow(headroom)
         leaves = list(contents((args, kwargs)))
         if not all(isinstance(x, _DATA) for x in leaves):  # a key-value cache, say
             first = next((x for x in leaves if isinstance(x, Tensor)), None)

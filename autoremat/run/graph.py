@@ -22,7 +22,7 @@ from autoremat.capture.graphs.exactness import require_eagers_gradients
 from autoremat.capture.graphs.joint import Choose, Joint, trace_joint
 from autoremat.capture.graphs.own_errors import contained
 from autoremat.codegen.regions import straight_line
-from autoremat.compat.gradient_hooks import frees_gradient, has_gradient_hook
+from autoremat.compat.gradient_hooks import frees_gradient
 from autoremat.cost.lower import Sizes
 from autoremat.cost.reserve import Reserve, current_reserve, reserving
 from autoremat.errors import BudgetError, Untraceable
@@ -155,8 +155,8 @@ class TracedGraph:
         return trace_joint(self.module, inputs, choose, self._options.compile, swapped)
 
     def _usage(self, inputs: Sequence[Any]) -> Usage:
-        hooked = tuple(index for index in self.leaves if has_gradient_hook(inputs[index]))
-        return Usage(self.seeds, tuple(index for index in hooked if frees_gradient(inputs[index])))
+        released = tuple(index for index in self.leaves if frees_gradient(inputs[index]))
+        return Usage(self.seeds, released)
 
     def _sizes(self, inputs: Sequence[Any]) -> Sizes:
         return {symbol: inputs[index] for index, symbol in self._symbols.items()}

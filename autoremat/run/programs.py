@@ -144,7 +144,7 @@ class Programs:
     def _prepare(self, sizes: Sizes, fastest: bool, inputs: Sequence[object]) -> Prepared:
         costs = self._session.costs(self.joint.step.device)
         costs.lend(inputs)
-        adapted = self._adapter.choose(sizes, costs, self._weights.trainable_bytes, fastest)
+        adapted = self._adapter.choose(sizes, costs, fastest)
         for schedule in adapted.ladder:
             self._runnable(adapted.choice.lowering, schedule)
         return self._conclude(adapted.choice, sizes, adapted.baseline)

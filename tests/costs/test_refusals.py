@@ -9,7 +9,6 @@ from torch import nn
 import autoremat
 from autoremat.compat import accelerator
 from autoremat.peak import measure_peak_bytes
-from autoremat.planning import auto
 
 MIB = 1 << 20
 
@@ -98,20 +97,6 @@ def test_a_share_says_that_an_earlier_batch_fixed_it():
     model = autoremat.optimize(deep(), "60%", (torch.randn(256, 64),), exact=True)
     with pytest.raises(autoremat.BudgetError, match=r"first call, as 60% .* the largest batch"):
         model(torch.randn(4096, 64))
-
-
-def test_auto_leaves_room_and_gives_it_up_only_to_avoid_a_refusal(monkeypatch, capture):
-    def budget_with(free_bytes):
-        monkeypatch.setattr(auto, "free_bytes", lambda _: free_bytes)
-        return autoremat.analyze(model, "auto", (x,)).budget_bytes
-
-    model, x = deep(2, 512), torch.randn(4, 512)
-    weight_bytes = sum(weight.nbytes for weight in model.parameters())
-    assert budget_with(100 * MIB) == 80 * MIB - 3 * weight_bytes
-    assert weight_bytes < budget_with(8 * MIB) < 1.1 * weight_bytes
-    with pytest.raises(autoremat.BudgetError, match="Adam's state") as caught:
-        budget_with(6 * MIB)
-    assert "aise the budget" not in str(caught.value)
 
 
 def test_a_device_that_cannot_keep_a_budget_is_refused_by_name():

@@ -225,9 +225,32 @@ def test_lightning_copies_train_their_own_weights():
     assert autoremat.get_stats(twin).ops_recomputed > 0
 
 
-def test_lightning_with_manual_optimization_is_refused():
-    module = Denoiser()
-    module.automatic_optimization = False
-    with pytest.raises(ValueError, match="Optimize the networks that it calls"):
-        autoremat.optimize(module, "50%")
-    assert "forward" not in vars(module)
+class ManualDenoiser(Denoiser):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, x, batch_idx):
+        noisy = x + torch.randn_like(x)  # an input of the network, so outside its budget
+
+        def passes():
+            loss = nn.functional.mse_loss(self.network(noisy), x)
+            self.manual_backward(loss)
+            self.losses.append(loss.item())
+
+        self.optimizers().zero_grad()
+        self.peak_bytes = max(self.peak_bytes, measure_peak_bytes(passes))
+        self.optimizers().step()
+
+
+def test_lightning_with_manual_optimization_plans_the_networks(tmp_path):
+    def run(prepare):
+        module = prepare(ManualDenoiser())
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=2, logger=False, limit_val_batches=0,
+            enable_progress_bar=False, enable_model_summary=False, default_root_dir=tmp_path,
+        )  # fmt: skip
+        trainer.fit(module, DataLoader(batches(), batch_size=None))
+        return module.losses, module.peak_bytes
+
+    assert_same_at_half(run)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from autoremat.budget import format_bytes
+from autoremat.plan.footprint import ADAM_COPIES, Footprint
 
 if TYPE_CHECKING:
     from autoremat.plan.plan import Plan
-
-ADAM_COPIES = 2
 
 
 class Figure(NamedTuple):
@@ -34,8 +34,10 @@ def share(part: float, whole: float) -> float:
 
 def verdict(plan: Plan) -> str:
     """One sentence: whether the step fits, and at what price."""
-    peaks = plan.baseline_peak_bytes, plan.peak_bytes
-    return fits(plan.model, plan.budget_bytes, *peaks, plan.extra_seconds, plan.baseline_seconds)
+    sizes = plan.budget_bytes, plan.baseline_peak_bytes, plan.peak_bytes
+    if (held := plan.footprint) and held.total_bytes:
+        sizes = held.total_bytes, held.peak_bytes(sizes[1]), held.peak_bytes(sizes[2])
+    return fits(plan.model, *sizes, plan.extra_seconds, plan.baseline_seconds)
 
 
 def fits(
@@ -71,19 +73,30 @@ def figures(plan: Plan) -> list[Figure]:
             plan.extra_seconds, plan.baseline_seconds, len(plan.schedule) - len(plan.problem.ops)
         ),
         solver_figure(plan.solve_seconds, plan.status, plan.bound_seconds),
-        Figure(
-            "Weights",
-            format_bytes(plan.weight_bytes),
-            "measured" if plan.measured else "predicted",
-            "outside the budget",
-        ),
-        Figure(
-            "Optimizer state",
-            format_bytes(ADAM_COPIES * plan.trainable_bytes),
-            "predicted",
-            "for Adam; outside the budget",
-        ),
+        *_device_figures(plan),
     ]
+
+
+def _device_figures(plan: Plan) -> list[Figure]:
+    """All that the device holds. Where no optimizer is known, Adam's state is assumed."""
+    held = plan.footprint or Footprint(
+        weight_bytes=plan.weight_bytes, gradient_bytes=plan.trainable_bytes
+    )
+    if not held.optimizer:
+        state_bytes = ADAM_COPIES * held.gradient_bytes
+        held = replace(held, optimizer="Adam, which is assumed", state_bytes=state_bytes)
+    gradients = "held for accumulation" if held.held_gradient_bytes else "made in the backward pass"
+    update = f"; its step takes {format_bytes(held.update_bytes)} more" * bool(held.update_bytes)
+    limit = f"; the total is {format_bytes(held.total_bytes)}" if held.total_bytes else ""
+    rows = (
+        ("Weights", held.weight_bytes, "parameters and buffers"),
+        ("Gradients", held.gradient_bytes, gradients),
+        ("Optimizer state", held.state_bytes, f"for {held.optimizer}{update}"),
+        ("Activations", plan.peak_bytes, "the step's peak, with its new gradients"),
+        ("Other tensors", held.other_bytes, "inputs, other models and workspace"),
+        ("Whole device", held.peak_bytes(plan.peak_bytes), f"the most at one time{limit}"),
+    )
+    return [Figure(label, format_bytes(size), "predicted", remark) for label, size, remark in rows]
 
 
 def peak_figures(budget_bytes: int, before_bytes: int, after_bytes: int) -> list[Figure]:

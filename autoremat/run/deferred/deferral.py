@@ -15,7 +15,6 @@ from autoremat.run.deferred.heads import Head
 from autoremat.run.deferred.room import Room
 from autoremat.run.deferred.steps import HeadSteps
 from autoremat.run.session import Session
-from autoremat.run.weights import Weights
 
 _SPARE_LOGITS = 2
 _UNREAD_SHARE = 8  # of the budget, at most
@@ -43,12 +42,9 @@ class Deferral:
         """How many copies of them must fit beside the unplanned step for logits to be plain."""
         return 0 if self._is_whole_share else _SPARE_LOGITS
 
-    def limit_bytes(self, heads: Sequence[Head]) -> float:
+    def limit_bytes(self) -> float:
         """The budget, or what it will be. That is 0 if it will be below the unplanned peak."""
         planner = self.session.planner
-        if planner.budget_bytes is None and planner.budget.kind == "auto" and heads:
-            trainable_bytes = Weights.of(self.session.model).trainable_bytes
-            return planner.foresee(0, heads[0].device, trainable_bytes) or 0
         return planner.budget_bytes or (math.inf if self._is_whole_share else 0)
 
     def reserve(self, heads: Sequence[Head], least: Reserve) -> Reserve:

@@ -79,7 +79,7 @@ class DeferringGraph:
             if sizes not in self._totals:
                 given = dict(zip(self._symbols, sizes, strict=True))
                 self._totals[sizes] = self._peaks[sizes] + _total_bytes(self._module, given)
-            if self._totals[sizes] <= self._deferral.limit_bytes(()):
+            if self._totals[sizes] <= self._deferral.limit_bytes():
                 raise FitsAnyway(self._totals[sizes])
         return graph
 
@@ -94,7 +94,7 @@ class DeferringGraph:
     def _is_loose(self, inputs: Sequence[Any]) -> bool:
         """Whether the original code fits, with room for the caller's work on its logits."""
         heads = self._heads_at(inputs)
-        limit_bytes = self._deferral.limit_bytes(heads)
+        limit_bytes = self._deferral.limit_bytes()
         work_bytes = self._deferral.spare_logits * sum(head.float_bytes for head in heads)
         if work_bytes + sum(head.logits_bytes for head in heads) >= limit_bytes:
             return False

@@ -98,7 +98,7 @@ class _Watch(TorchFunctionMode):
         saved_bytes = run.saved_bytes() if run else 0
         work_bytes = head.logits_bytes + 2 * deferral.spare_logits * head.float_bytes
         # A loss that the model computes itself is still to come, beside the caller's work.
-        is_tight = saved_bytes + work_bytes > deferral.limit_bytes([head])
+        is_tight = saved_bytes + work_bytes > deferral.limit_bytes()
         return is_tight and _NOTICEABLE * head.float_bytes >= saved_bytes
 
     def unnoticed(self, has_torch_function: Callable[..., bool], tensors: Any) -> bool:

@@ -127,7 +127,7 @@ class Remains:
         self.roots = list({id(x): x for x in (*roots, *learnt)}.values())
         edges = [(x.grad_fn, starts[id(x)]) for x in self.roots]
         self.turn = Turn(nodes, edges, frozenset(self.storages))
-        self.hooked = list(filter(has_gradient_hook, _leaves(tape)))
+        self.hooked = [x for x in _leaves(tape) if has_gradient_hook(x) or frees_gradient(x)]
         """The weights that have a hook on their `.grad`."""
 
     @property

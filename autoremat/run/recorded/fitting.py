@@ -126,7 +126,7 @@ class Fitting:
         lowering = TapeLowering(tape, ending, survey, sources, costs)
         estimate = current_reserve().unplanned.added_to(lowering.problem(eager=True))
         estimate_bytes = unplanned_peak_bytes(estimate)
-        limit_bytes = self._planner.foresee(estimate_bytes, costs.device, weights.trainable_bytes)
+        limit_bytes = self._planner.foresee(estimate_bytes)
         if limit_bytes is None or limit_bytes >= estimate_bytes:  # or the baseline would be short
             self._measuring_bytes = tape.live_bytes + lowering.measure(math.inf)
         else:
@@ -147,9 +147,7 @@ class Fitting:
         if untaped_bytes:
             bare = replace(bare, reserved_bytes=bare.reserved_bytes + untaped_bytes)
         problem, baseline_bytes = current_reserve().added_to(bare), step.unplanned_peak_bytes(eager)
-        read = self._tape.externals.values()
-        trainable_bytes, costs = step.weights.trainable_bytes, step.costs
-        planner.settle(baseline_bytes, costs.device, trainable_bytes, read, costs.rounding)
+        planner.settle(baseline_bytes, step.costs.device, step.costs.rounding)
         if may_recompute:
             solution, slack_bytes = self._search(step, problem, baseline_bytes)
         else:

@@ -1,0 +1,47 @@
+"""How much of a total budget is left for a step. Imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from autoremat.budget import Budget
+from autoremat.plan.footprint import Footprint
+
+# Shares of the memory beside the weights, left to the allocator's fragmentation. With changing
+# sizes, CUDA's allocator has been seen to fail on a device that was 88% full.
+_USUAL_MARGIN = 0.2
+_LEAST_MARGIN = 0.1
+
+_LEAST_AIM = 0.25  # of what is left, however much the precautions ask for
+
+
+@dataclass(frozen=True)
+class Headroom:
+    """A step is planned for `aim_bytes`. One with no such plan may take up to `utmost_bytes`."""
+
+    aim_bytes: int
+    utmost_bytes: int
+    footprint: Footprint
+
+    @classmethod
+    def of(cls, footprint: Footprint, capacity_bytes: int, spare_bytes: int = 0) -> Headroom:
+        """The aim leaves the usual margin below the device's capacity, and `spare_bytes` free."""
+        assert footprint.total_bytes is not None
+        utmost_bytes = max(1, footprint.total_bytes - footprint.held_bytes)
+        safe_bytes = _less_margin(capacity_bytes, footprint.weight_bytes, _USUAL_MARGIN)
+        aim_bytes = min(utmost_bytes, safe_bytes - footprint.held_bytes) - spare_bytes
+        return cls(max(1, aim_bytes, int(_LEAST_AIM * utmost_bytes)), utmost_bytes, footprint)
+
+
+def total_bytes(budget: Budget, capacity_bytes: int, weight_bytes: int) -> int:
+    """A total or "auto" in bytes, on a device where the process can hold `capacity_bytes`."""
+    if budget.kind == "auto":
+        return _less_margin(capacity_bytes, weight_bytes, _LEAST_MARGIN)
+    if budget.amount <= 1:
+        return int(budget.amount * capacity_bytes)
+    return min(int(budget.amount), capacity_bytes)
+
+
+def _less_margin(capacity_bytes: int, weight_bytes: int, margin: float) -> int:
+    """Weights are allocated once, side by side, so they cause no fragmentation."""
+    return capacity_bytes - int(margin * max(0, capacity_bytes - weight_bytes))
