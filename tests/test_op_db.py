@@ -26,7 +26,7 @@ from autoremat.cost.lower import Lowering
 from autoremat.errors import Untraceable
 from autoremat.ir import inplace, operators
 from autoremat.ir.calls import Layout, Ref, leaves, map_operands
-from autoremat.ir.dimensions import SIZE_ARGUMENT, rule
+from autoremat.ir.dimensions import SIZE_ARGUMENT, rule, scattering
 from autoremat.ir.step import Step
 from autoremat.passes.linearity import linear_arguments
 
@@ -156,9 +156,10 @@ def in_two_parts(case, labels, label):
         return None
     if case.call.writes:
         result_labels = operand_labels[:1]
-    parts = [
-        _part(case, labels, label, start, length).run() for start, length in ((0, 1), (1, size - 1))
-    ]
+    first, second = (_part(case, labels, label, *extent) for extent in ((0, 1), (1, size - 1)))
+    if scattering(case.call) and label not in operand_labels[0]:
+        return second.on([*first.run(), *second.tensors[1:]]).run()
+    parts = first.run(), second.run()
     return [
         torch.cat(pair, names.index(label)) if label in names else pair[0] + pair[1]
         for *pair, names in zip(*parts, result_labels, strict=True)

@@ -46,7 +46,8 @@ def _through_loop(call: Call, found: Origins) -> Origins:
     body = call.func.body
     operands = [operand.value if type(operand) is Ref else None for operand in call.args]
     outer: dict[Any, Any] = dict(zip(body.inputs[2:], (*operands, *call.makes), strict=True))
-    inside = _propagated(body.calls, {x: found[v] for x, v in outer.items() if v in found})
+    known = found | {new: found[old] for old, new in call.writes if old in found}
+    inside = _propagated(body.calls, {x: known[v] for x, v in outer.items() if v in known})
     writes = (pair for inner in body.calls for pair in inner.writes)
     return {outer[before]: inside[after] for before, after in writes if before in outer}
 

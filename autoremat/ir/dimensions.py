@@ -4,17 +4,19 @@ A rule labels the dimensions of a call's tensor arguments, in order, and of its 
 splits along a label, and a result without that label is the sum of the parts. `None` marks a
 dimension that must stay whole. A label splits only where its dimensions have the same size, or
 size one, which broadcasts.
+
+A scatter is the exception to the sum: each part goes into what the part before it left.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 
 import torch
 
 from autoremat.compat._torch import OpOverload, schema
-from autoremat.ir.calls import Call
+from autoremat.ir.calls import Call, Ref
 from autoremat.ir.operators import argument, is_random
 
 aten = torch.ops.aten
@@ -35,6 +37,17 @@ SIZE_ARGUMENT = {
 }
 """Where an operator is told the shape of its result."""
 
+_SCATTERS = {
+    form: in_place
+    for pure, in_place in (
+        (aten.index_add.default, aten.index_add_.default),
+        (aten.index_put.default, aten.index_put_.default),
+        (aten.scatter_add.default, aten.scatter_add_.default),
+        (aten.scatter_reduce.two, aten.scatter_reduce_.two),
+    )
+    for form in (pure, in_place)
+}
+
 
 def rule(call: Call) -> Rule | None:
     """None for a call that cannot be split. A random one would draw other numbers in parts."""
@@ -46,6 +59,11 @@ def rule(call: Call) -> Rule | None:
 
 def is_elementwise(call: Call) -> bool:
     return _labeller(call.func) is _elementwise
+
+
+def scattering(call: Call) -> OpOverload | None:
+    """For a call that scatters into its first argument, the operator that does so in place."""
+    return _SCATTERS.get(call.func)
 
 
 def _labeller(func: object) -> Labeller | None:
@@ -85,11 +103,71 @@ def _along_dim(call: Call) -> Rule:
     return _elementwise(call, [argument(call, "dim")])
 
 
-def _indexed(call: Call) -> Rule:
+def _short_dims(refs: Iterable[Ref]) -> list[int]:
     """An index does not broadcast: with one row, it touches the first row alone."""
-    sizes = zip(*(ref.layout.shape for ref in call.refs), strict=False)
-    short = [dim for dim, each in enumerate(sizes) if 1 in each and len(set(each)) > 1]
-    return _elementwise(call, [argument(call, "dim"), *short])
+    sizes = zip(*(ref.layout.shape for ref in refs), strict=False)
+    return [dim for dim, each in enumerate(sizes) if 1 in each and len(set(each)) > 1]
+
+
+def _indexed(call: Call) -> Rule:
+    return _elementwise(call, [argument(call, "dim"), *_short_dims(call.refs)])
+
+
+def _with_entries(labels: Labels, dim: int) -> Labels:
+    """The labels of a tensor that has one slice along `dim` for each entry of an index."""
+    return tuple("entry" if at == dim % len(labels) else label for at, label in enumerate(labels))
+
+
+def _gather(call: Call) -> Rule:
+    (table, index), (result,) = _indexed(call)
+    dim = argument(call, "dim")
+    return [table, _with_entries(index, dim)], [_with_entries(result, dim)]
+
+
+def _scatter_add(call: Call) -> Rule:
+    (table, *others), results = _indexed(call)
+    dim, short = argument(call, "dim"), _short_dims(call.refs[1:])
+    if all(others) and dim % len(others[0]) not in short and _can_go_on(call):
+        others = [_with_entries(labels, dim) for labels in others]
+    return [table, *others], results
+
+
+def _can_go_on(scatter: Call) -> bool:
+    """Whether a scatter can take up where another left off, which one for a mean cannot."""
+    reduce = argument(scatter, "reduce")
+    return reduce is None or (reduce != "mean" and argument(scatter, "include_self"))
+
+
+def _by_vector(call: Call) -> Rule | None:
+    """`index_select` and `index_add`."""
+    (rank, index_rank, *source), results = _ranks(call)
+    if not rank or index_rank != 1:
+        return None
+    table = _except(rank, [dim := argument(call, "dim")])
+    slices = _with_entries(table, dim)
+    if source:
+        return [table, ("entry",), slices], [table] * len(results)
+    return [table, ("entry",)], [slices]
+
+
+def _by_tensors(call: Call) -> Rule | None:
+    """`x[i, j]` and `x[i, j] += y`, where `i` and `j` are integers for neighbouring dimensions."""
+    indices = {dim: x.layout for dim, x in enumerate(argument(call, "indices")) if x is not None}
+    values = argument(call, "values")
+    if not indices or max(indices) - min(indices) >= len(indices):
+        return None
+    if any(x.dtype not in (torch.int32, torch.int64) for x in indices.values()):
+        return None
+    (rank, *_), results = _ranks(call)
+    table = _except(rank, indices)
+    entries = tuple(("entry", dim) for dim in range(max(len(x.shape) for x in indices.values())))
+    slices = (*table[: min(indices)], *entries, *table[max(indices) + 1 :])
+    operands = [table, *(entries[len(entries) - len(x.shape) :] for x in indices.values())]
+    if values is None:
+        return operands, [slices]
+    if not argument(call, "accumulate") or (spare := len(slices) - len(values.layout.shape)) < 0:
+        return None
+    return [*operands, slices[spare:]], [table] * len(results)
 
 
 def _concatenation(call: Call) -> Rule | None:
@@ -183,7 +261,11 @@ _RULES = _table(
     (_along_dim, "_softmax _softmax_backward_data _safe_softmax"),
     (_along_dim, "_log_softmax _log_softmax_backward_data cumsum slice_backward sort topk"),
     (_concatenation, "cat"),
-    (_indexed, "gather scatter scatter_ scatter_add scatter_add_"),
+    (_indexed, "scatter scatter_"),
+    (_gather, "gather"),
+    (_scatter_add, "scatter_add scatter_add_ scatter_reduce scatter_reduce_"),
+    (_by_vector, "index_add index_add_ index_select"),
+    (_by_tensors, "index index_put index_put_"),
     (_select_backward, "select_backward"),
     (_embedding, "embedding"),
     (_embedding_backward, "embedding_dense_backward"),

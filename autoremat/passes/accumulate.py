@@ -120,7 +120,7 @@ class _Sums:
             return None
         for value in early[1:]:
             self.calls.remove(self._makers[value])
-        for each in (*ahead, _continuing(loop, own[-1], late[0])):
+        for each in (*ahead, continuing(loop, own[-1], late[0])):
             self._insert(self.calls.index(loop), each)
         self.calls.remove(loop)
         return late[-1]
@@ -146,7 +146,7 @@ class _Sums:
         return rounding.reads[0]
 
 
-def _continuing(call: Call, start: Value, total: Value) -> Call:
+def continuing(call: Call, start: Value, total: Value) -> Call:
     """The loop with its output `total` written over `start`, which makes that its first output."""
     loop: Loop = call.func
     moved, count = call.makes.index(total), len(call.makes)
@@ -156,13 +156,13 @@ def _continuing(call: Call, start: Value, total: Value) -> Call:
     body = replace(
         loop.body,
         inputs=(*arguments, replace(start, external=True), *outputs),
-        input_names=(*names[:-count], "in_sum", *names[-count:]),
+        input_names=(*names[:-count], f"in_sum_{len(call.writes)}", *names[-count:]),
     )
     sums = frozenset(map(order.index, loop.sums))
     return replace(
         call,
         func=replace(loop, body=body, sums=sums),
         args=(*call.args, Ref.whole(start)),
-        outputs=tuple(value for value in call.makes if value is not total),
-        writes=((start, total),),
+        outputs=tuple(value for value in call.outputs if value is not total),
+        writes=((start, total), *call.writes),
     )

@@ -3,7 +3,8 @@
 A value is *interior* if it is wide, and its maker and all its readers can be split. Calls joined by
 interior values form a chain: an output head with its loss, an MLP, attention written out by hand.
 A chain's forward calls become one loop and its backward calls another, which first makes the
-interior values again. No interior value ever exists whole.
+interior values again. No interior value ever exists whole. A chain that needs one of its own sums
+midway, as message passing does, gets more loops than two: see `stages`.
 
 If the chain ends in the step's scalar loss, one loop does both. It takes the loss's gradient to be
 one, and the backward pass scales what it found, so the chain is computed only once. That needs a
@@ -15,7 +16,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -24,13 +25,14 @@ import torch
 
 from autoremat.ir.build import Builder
 from autoremat.ir.calls import Call, Evaluate, Ref, Size, Value
-from autoremat.ir.dimensions import rule
 from autoremat.ir.step import INCOMING, Loop, Step, needed_for, substituted
 from autoremat.passes.accumulate import accumulate_in_place
 from autoremat.passes.grains import Grain, activations
 from autoremat.passes.linearity import proportional
-from autoremat.passes.loop import NotRowWise, Split, make_loop
+from autoremat.passes.loop import Split, make_loop
+from autoremat.passes.rows import NotRowWise, RowFinder, needed_whole
 from autoremat.passes.splittable import splittable
+from autoremat.passes.stages import carried, divided, made_again
 from autoremat.passes.tidy import has_effect, without_dead_calls
 
 aten = torch.ops.aten
@@ -38,6 +40,7 @@ aten = torch.ops.aten
 _LONGEST_SEED = 64  # calls
 _CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
 
+Chain = tuple[Call, ...]
 Rewrite = dict[Call, list[Call]]
 """For each call of a chain, the calls that take its place."""
 
@@ -45,7 +48,7 @@ Rewrite = dict[Call, list[Call]]
 def chunk(step: Step, grain: Grain, evaluate: Evaluate) -> Step | None:
     """The step with its chains in loops, or None if it has none at this grain."""
     step = splittable(step, lambda layout: evaluate(layout.numel) > grain.wide)
-    knots: Counter[Call] = Counter()
+    knots: Counter[Chain] = Counter()
     while rewrites := _Chunker(step, grain, evaluate).rewrites(knots):
         graph = _dependencies(step, list(rewrites.values()))
         with contextlib.suppress(nx.NetworkXUnfeasible):
@@ -56,8 +59,8 @@ def chunk(step: Step, grain: Grain, evaluate: Evaluate) -> Step | None:
         parts = (part for part in nx.strongly_connected_components(graph) if len(part) > 1)
         knotted = set().union(*parts)
         culprits = [
-            first
-            for first, rewrite in rewrites.items()
+            chain
+            for chain, rewrite in rewrites.items()
             if not knotted.isdisjoint(itertools.chain(*rewrite.values()))
         ]
         knots.update(culprits or list(rewrites))
@@ -78,19 +81,15 @@ class _Chunker:
         self.step, self.grain, self.evaluate = step, grain, evaluate
         self.results = set(step.results)
         self.positions = {call: position for position, call in enumerate(step.calls)}
-        self.makers = {value: call for call in step.calls for value in call.makes}
+        self.makers = _makers(step.calls)
         self.readers: dict[Value, list[Call]] = defaultdict(list)
         for call in step.calls:
             for value in call.reads:
                 self.readers[value].append(call)
         self.wide = {v for v in activations(step) if evaluate(v.layout.numel) > grain.wide}
         touching = {call for value in self.wide for call in self._touching(value)}
-        divisible = set(filter(rule, touching))
-        self.interior = {
-            value
-            for value in self.wide
-            if value not in self.results and divisible.issuperset(self._touching(value))
-        }
+        whole = (needed_whole(call, evaluate) for call in touching)
+        self.interior = self.wide.difference(self.results, *whole)
         for call in step.calls:  # a storage that is whole before a write is whole after it
             self.interior -= {new for old, new in call.writes if old not in self.interior}
         self.claimed: set[Call] = set()
@@ -99,60 +98,93 @@ class _Chunker:
     def _touching(self, value: Value) -> list[Call]:
         return [self.makers[value], *self.readers[value]]
 
-    def chains(self) -> list[list[Call]]:
+    def _chains(self, calls: Sequence[Call]) -> list[Chain]:
+        """Those among `calls`, which it claims."""
         joined: nx.utils.UnionFind[Call] = nx.utils.UnionFind()
-        for value in self.interior:
+        for value in self.interior & _made_by(calls):
             joined.union(*self._touching(value))
         chains: dict[Call, list[Call]] = defaultdict(list)
-        for call in self.step.calls:
+        for call in calls:
             lone = self.grain.lone_convolutions and call.func in _CONVOLUTIONS
             if call in joined.parents or (lone and self._wide_values([call])):
                 chains[joined[call]].append(call)
-        return list(chains.values())
+        self.claimed.update(*chains.values())
+        return list(map(tuple, chains.values()))
 
-    def rewrites(self, knots: Counter[Call]) -> dict[Call, Rewrite]:
-        """By each chain's first call. One knot costs a chain its one pass, and two its loops."""
-        chains = self.chains()
-        self.claimed.update(*chains)
-        found = {}
-        for chain in chains:
-            if knots[chain[0]] < 2 and (rewrite := self._rewrite(chain, not knots[chain[0]])):
-                found[chain[0]] = rewrite
+    def rewrites(self, knots: Counter[Chain]) -> dict[Chain, Rewrite]:
+        """One knot costs a chain its one pass, and two its loops."""
+        pending, found = deque(self._chains(self.step.calls)), {}
+        while pending:
+            if knots[chain := pending.popleft()] >= 2:
+                continue
+            rewrite = self._in_few_loops(chain, not knots[chain])
+            for split, stages in () if rewrite else self._stagings(chain):
+                if whole := carried(stages, self.interior, self.evaluate):
+                    self.interior -= whole
+                    self.claimed.difference_update(chain)
+                    pending += self._chains(chain)
+                    break
+                with contextlib.suppress(NotRowWise):
+                    rewrite = self._in_stages(stages, split)
+                    break
+            if rewrite:
+                found[chain] = rewrite
                 self.claimed.update(rewrite)
         return found
 
-    def _rewrite(self, chain: list[Call], in_one_pass: bool) -> Rewrite | None:
+    def _in_few_loops(self, chain: Chain, in_one_pass: bool) -> Rewrite | None:
+        """One loop, or one for each pass."""
+        passes = [list(calls) for _, calls in itertools.groupby(chain, lambda call: call.forward)]
         for split in self._splits(chain):
-            for attempt in (self._one_pass, self._two_passes)[not in_one_pass :]:
+            if in_one_pass:
                 with contextlib.suppress(NotRowWise):
-                    return attempt(chain, split)
+                    return self._one_pass(chain, split)
+            with contextlib.suppress(NotRowWise):
+                return self._in_stages(passes, split)
         return None
 
-    def _splits(self, chain: list[Call]) -> Iterator[Split]:
+    def _stagings(self, chain: Chain) -> Iterator[tuple[Split, list[list[Call]]]]:
+        """The splits that need more than a loop for each pass, each with its stages."""
+        for split in self._splits(chain):
+            finder = RowFinder(split.rows, self.evaluate)
+            try:
+                stages = divided(
+                    self._span(chain), set(chain), self.interior, finder, self._is_free
+                )
+            except NotRowWise:
+                continue
+            if len(stages) > len({call.forward for call in chain}):
+                yield split, stages
+
+    def _span(self, calls: Sequence[Call]) -> Sequence[Call]:
+        return self.step.calls[self.positions[calls[0]] : self.positions[calls[-1]] + 1]
+
+    def _is_free(self, call: Call) -> bool:
+        """Whether a loop may take in this call from outside its chain."""
+        return call not in self.claimed and not has_effect(call)
+
+    def _splits(self, chain: Chain) -> Iterator[Split]:
         """Into the most rows first: tokens if possible, else heads, else samples."""
         wide, grain = self._wide_values(chain), self.grain
         chunks = -(-max(self.evaluate(value.layout.numel) for value in wide) // grain.chunk)
         for rows in self._row_counts(wide) if chunks > 1 else ():
             yield Split(rows, _dividing(chunks, rows), max(grain.wide, grain.chunk))
 
-    def _closed(self, calls: list[Call]) -> list[Call]:
+    def _closed(self, calls: Sequence[Call]) -> list[Call]:
         """The calls, and those on narrow values that both need them and feed them."""
-        if not calls:
-            return calls
-        span = self.step.calls[self.positions[calls[0]] : self.positions[calls[-1]] + 1]
-        inside = set(calls)
+        span, inside = self._span(calls), set(calls)
         feeding = set(needed_for(span, (value for call in calls for value in call.reads)))
         reached: set[Value] = set()
         closed = []
         for call in span:
             if call in inside or (call in feeding and not reached.isdisjoint(call.reads)):
-                if call not in inside and (call in self.claimed or has_effect(call)):
+                if call not in inside and not self._is_free(call):
                     raise NotRowWise
                 reached.update(call.makes)
                 closed.append(call)
         return closed
 
-    def _wide_values(self, calls: list[Call]) -> list[Value]:
+    def _wide_values(self, calls: Sequence[Call]) -> list[Value]:
         return [v for call in calls for v in (*call.reads, *call.makes) if v in self.wide]
 
     def _row_counts(self, values: list[Value]) -> list[Size]:
@@ -175,25 +207,24 @@ class _Chunker:
             and (value in self.results or not inside.issuperset(self.readers[value]))
         }
 
-    def _two_passes(self, chain: list[Call], split: Split) -> Rewrite:
-        forward = self._closed([call for call in chain if call.forward])
-        backward = self._closed([call for call in chain if not call.forward])
-        again = _made_inside(forward, backward, self.interior)
-        kept = {value for call in again for value in call.reads} & _made_by(forward)
-        halves = (
-            (forward, list[Call](), self._exported(forward) | (kept - _made_by(again))),
-            (backward, again, self._exported(backward)),
-        )
-        rewrite: Rewrite = {call: [] for call in (*forward, *backward)}
-        for calls, replayed, exported in halves:
-            if exported:
-                body, last = [*replayed, *calls], calls[-1]
+    def _in_stages(self, stages: list[list[Call]], split: Split) -> Rewrite:
+        stages = list(map(self._closed, stages))
+        earlier = [call for stage in stages for call in stage]
+        rewrite: Rewrite = {call: [] for call in earlier}
+        awaited: set[Value] = set()  # what later loops read, as they make interior values again
+        for stage in reversed(stages):
+            del earlier[-len(stage) :]
+            if exported := self._exported(stage) | (awaited & _made_by(stage)):
+                own, last = needed_for(stage, exported), stage[-1]
+                again = made_again(earlier, own, self.interior)
+                awaited |= {value for call in again for value in call.reads} - _made_by(again)
+                body = [*again, *own]
                 rewrite[last] = _finished(
-                    *make_loop(body, exported, split, self.evaluate, last, replayed)
+                    *make_loop(body, exported, split, self.evaluate, self.makers, last, again)
                 )
         return rewrite
 
-    def _one_pass(self, chain: list[Call], split: Split) -> Rewrite:
+    def _one_pass(self, chain: Chain, split: Split) -> Rewrite:
         if not chain[0].forward or chain[-1].forward:
             raise NotRowWise
         incoming, *seed = self._seed(chain)
@@ -208,7 +239,8 @@ class _Chunker:
         Builder(calls, chain[0]).full(gradient.layout, 1, after=twins[gradient])
         calls += [replace(substituted(call, twins), forward=True) for call in prelude]
         body = [substituted(call, twins) for call in members]
-        loop, outputs = make_loop(body, self._exported(members), split, self.evaluate, chain[0])
+        exported, makers = self._exported(members), ChainMap(_makers(calls), self.makers)
+        loop, outputs = make_loop(body, exported, split, self.evaluate, makers, chain[0])
 
         for value in [value for value in outputs if value in scaling]:
             maker = self.makers[value]
@@ -220,7 +252,7 @@ class _Chunker:
                 self.readers[value].append(call)
         return rewrite
 
-    def _seed(self, chain: list[Call]) -> list[Call]:
+    def _seed(self, chain: Chain) -> list[Call]:
         """The few backward calls from the gradient of a scalar loss to the chain."""
         inside = set(chain)
         pending = [value for call in chain if not call.forward for value in call.reads]
@@ -264,15 +296,8 @@ def _made_by(calls: Sequence[Call]) -> set[Value]:
     return {value for call in calls for value in call.makes}
 
 
-def _made_inside(forward: list[Call], backward: list[Call], interior: set[Value]) -> list[Call]:
-    """The forward calls that make the interior values which the backward calls read."""
-    missing = {value for call in backward for value in call.reads} & interior
-    found = []
-    for call in reversed(forward):
-        if not missing.isdisjoint(call.makes):
-            missing |= interior.intersection(call.reads)
-            found.append(call)
-    return found[::-1]
+def _makers(calls: Sequence[Call]) -> dict[Value, Call]:
+    return {value: call for call in calls for value in call.makes}
 
 
 def _finished(calls: list[Call], outputs: dict[Value, Value]) -> list[Call]:
@@ -292,7 +317,7 @@ def _dependencies(step: Step, rewrites: list[Rewrite]) -> nx.DiGraph[Call]:
     calls = [new for old in step.calls for new in replacements.get(old, [old])]
     graph: nx.DiGraph[Call] = nx.DiGraph()
     graph.add_nodes_from((call, {"rank": rank}) for rank, call in enumerate(calls))
-    makers = {value: call for call in calls for value in call.makes}
+    makers = _makers(calls)
     writers = {old: call for call in calls for old, _ in call.writes if old.external}
     for call in calls:
         graph.add_edges_from((makers[value], call) for value in call.reads if value in makers)

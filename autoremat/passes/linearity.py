@@ -35,9 +35,9 @@ _LINEAR_IN = _table(
     (((0,),), "nll_loss_backward nll_loss2d_backward select_backward slice_backward zero"),
     (((0,), (1,)), "bmm mm mul"),
     (((0, 1),), "add copy fill rsub sub"),
-    (((0, 2),), "masked_fill"),
+    (((0, 2),), "index_put masked_fill"),
     (((1, 2),), "where"),
-    (((0, 3),), "scatter scatter_add"),
+    (((0, 3),), "index_add scatter scatter_add"),
 )
 _OTHER_MEANINGS = "rounding_mode", "reduce"  # keywords of `div` and `scatter`
 
@@ -82,14 +82,15 @@ def _is_linear(call: Call, scaling: set[Value], makers: Mapping[Value, Call]) ->
     return any(
         dependent.issubset(choice)
         and all(
-            scales(x) or _is_zero(x, makers)
+            scales(x) or is_zero(x, makers)
             for x in leaves([*untouched, *(call.args[at] for at in choice)])
         )
         for choice in linear_arguments(call)
     )
 
 
-def _is_zero(operand: Any, makers: Mapping[Value, Call]) -> bool:
+def is_zero(operand: Any, makers: Mapping[Value, Call]) -> bool:
+    """Whether an argument is known to be zero throughout."""
     if type(operand) is not Ref:
         return operand == 0
     maker = makers.get(operand.value)
@@ -97,7 +98,7 @@ def _is_zero(operand: Any, makers: Mapping[Value, Call]) -> bool:
         return False
     name = _name(maker)
     if name in _FILLED_WITH:
-        return _is_zero(maker.args[_FILLED_WITH[name]], makers)
+        return is_zero(maker.args[_FILLED_WITH[name]], makers)
     return name in ("zero", "zeros")
 
 

@@ -16,6 +16,8 @@ from autoremat.ir.step import Step
 
 aten = torch.ops.aten
 
+_IDENTITIES = {"sum": 0, "mean": 0, "prod": 1, "amax": -torch.inf, "amin": torch.inf}
+
 
 def splittable(step: Step, is_wide: Callable[[Layout], bool]) -> Step:
     calls: list[Call] = []
@@ -99,6 +101,30 @@ def _likelihood(call: Call, build: Builder) -> None:
     build.call(aten.div.Tensor, loss, Ref.whole(total), Ref.whole(count))
 
 
+def _scatter_reduce(call: Call, build: Builder) -> None:
+    """As a scatter that takes in what is already there, so that one chunk can follow another."""
+    target, dim, index, source, reduce = call.args
+    include_self, (result,) = argument(call, "include_self"), call.makes
+    if (include_self and reduce != "mean") or not target.layout.dtype.is_floating_point:
+        build.calls.append(call)
+        return
+    if not call.writes:
+        target = build.write(aten.copy_.default, build.empty(result.layout), target)
+    if not include_self:
+        target = build.write(aten.scatter_.value, target, dim, index, _IDENTITIES[reduce])
+    if reduce != "mean":
+        build.write(aten.scatter_reduce_.two, target, dim, index, source, reduce, after=result)
+        return
+    total = build.write(aten.scatter_add_.default, target, dim, index, source)
+    one = build.full(Layout.contiguous((), total.layout), 1)
+    shape = index.layout.shape
+    ones = Ref(one.value, one.layout._replace(shape=shape, strides=(0,) * len(shape)))
+    counts = build.full(Layout.contiguous(total.layout.shape, total.layout), int(include_self))
+    counts = build.write(aten.scatter_add_.default, counts, dim, index, ones)
+    counts = build.write(aten.clamp_min_.default, counts, 1)
+    build.write(aten.div_.Tensor, total, counts, after=result)
+
+
 _RESPELLINGS = {
     aten.embedding_dense_backward.default: _embedding_gradient,
     aten.mean.default: _mean,
@@ -109,6 +135,8 @@ _RESPELLINGS = {
     aten.huber_loss_backward.default: _mean_loss_gradient,
     aten.mse_loss_backward.default: _mean_loss_gradient,
     aten.smooth_l1_loss_backward.default: _mean_loss_gradient,
+    aten.scatter_reduce.two: _scatter_reduce,
+    aten.scatter_reduce_.two: _scatter_reduce,
     aten.nll_loss_forward.default: _likelihood,
     aten.nll_loss2d_forward.default: _likelihood,
 }

@@ -57,7 +57,7 @@ def test_the_layers_and_losses_run_hundreds_of_operators():
     [
         ("passes.linearity._is_linear", lambda *_: True, "Clip.apply({x})", "wrong result"),
         ("cost.costs.Costs.allocated_bytes", lambda _, n: n // 2, "{x}.sin()", "overshoot"),
-        ("passes.chunk._made_inside", lambda *_: [], "Clip.apply({x})", "no earlier call makes"),
+        ("passes.chunk.made_again", lambda *_: [], "Clip.apply({x})", "no earlier call makes"),
     ],
 )
 def test_a_planted_fault_is_found(monkeypatch, caplog, name, broken, layer, fault):
