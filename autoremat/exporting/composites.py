@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from autoremat.capture.graphs import _dynamo
+from autoremat.exporting import _tracing
 from autoremat.ir.calls import plain
 
 
@@ -27,7 +27,7 @@ def keep_batch_symbolic(module: fx.GraphModule) -> None:
 
 def _deciding(sizes: Sequence[Any]) -> Any:
     fixed = all(isinstance(plain(size), int) for size in sizes)
-    return _dynamo.assuming_nothing() if fixed else contextlib.nullcontext()
+    return _tracing.assuming_nothing() if fixed else contextlib.nullcontext()
 
 
 def _interpolate(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoremat.capture.graphs import _dynamo
 from autoremat.compat._torch import tree_map_only
+from autoremat.exporting import _tracing
 from autoremat.exporting.python_files.runtime import dense_strides, named_arguments
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -81,7 +81,7 @@ class Examples:
             strides = dense_strides(part.shape, order_of(tensor))
             result = part.new_empty_strided(part.shape, strides).copy_(part)
             if batched and varying:
-                _dynamo.mark_varying(result, self.batch_dim)
+                _tracing.mark_varying(result, self.batch_dim)
             return result.requires_grad_(tensor.requires_grad)
 
         with torch.no_grad():

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from autoremat.capture.graphs import _dynamo
 from autoremat.errors import Untraceable
+from autoremat.exporting import _tracing
 
 
 def require_stateless(
@@ -27,13 +27,15 @@ def require_stateless(
         if not from_data.isdisjoint(node.all_input_nodes):
             from_data.add(node)
 
-    for name, old, new in _dynamo.assignments():
+    for name, old, new in _tracing.assignments():
         if id(old) in read:
             carries_state = not _same_tensor(read[id(old)], new)  # as after `self.calls += 1`
         elif isinstance(old, int | float):
             carries_state = old != new
         else:
-            carries_state = isinstance(new, fx.Node) and new in from_data and _dynamo.was_read(name)
+            carries_state = (
+                isinstance(new, fx.Node) and new in from_data and _tracing.was_read(name)
+            )
         if carries_state:
             raise Untraceable(
                 f"it assigns to `{name}`, which only its Python can do. Keep such state in a "

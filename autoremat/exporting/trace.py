@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from autoremat.capture.graphs import _dynamo
 from autoremat.capture.graphs.dynamo import Tracer
 from autoremat.capture.graphs.joint import Joint, trace_joint
 from autoremat.capture.graphs.outputs import Outputs, Seeds
 from autoremat.errors import Untraceable
+from autoremat.exporting import _tracing
 from autoremat.exporting.composites import keep_batch_symbolic
 from autoremat.exporting.examples import Examples
 from autoremat.exporting.state import require_stateless
@@ -66,16 +66,16 @@ def trace(model: nn.Module, examples: Examples, any_data: bool) -> Trace:
             tuple(result.returned),
             tuple(result.omitted),
             tuple(sizes),
-            _dynamo.size_guard(list(sizes.values())) if sizes else only,
+            _tracing.size_guard(list(sizes.values())) if sizes else only,
             "".join(part.code for part in module.modules() if isinstance(part, fx.GraphModule)),
         )
 
     try:
-        with torch.enable_grad(), _dynamo.exporting(any_data):
+        with torch.enable_grad(), _tracing.exporting(any_data):
             tracer = Tracer[Trace](types.MethodType(_call, model))
             return tracer.trace(build, lambda found, _: found, examples.args, examples.kwargs)
     except Untraceable as refusal:
-        if error := _dynamo.model_error(refusal):
+        if error := _tracing.model_error(refusal):
             raise Untraceable(f"it raises {error!r}") from refusal
         raise
 
