@@ -60,7 +60,7 @@ class Costs:
         self.roofline = stand_in or ROOFLINES["cpu" if device.type == "cpu" else "h100"]
         self.name = stand_in.name if stand_in else _device_name(device)
         self.measurements: dict[Kernel, Measurement | None] = {}
-        """None for a kernel that cannot run on made-up data."""
+        """What each kernel measured, or None for one that cannot run on made-up data."""
         self.revision = 0
         """Goes up whenever a cost changes."""
         self._costs: dict[Kernel, Cost] = {}
@@ -159,7 +159,8 @@ class Costs:
         return self._note(operands, found)
 
     def _measurement(self, operands: Operands, timed: bool) -> Measurement | None:
-        """Only what is slow to find, exact and the same in another process goes to the disk."""
+        """A measurement, through the disk cache if it is slow to take, exact, and the same in
+        another process."""
         device = operands.kernel.accelerator or self.device  # a model may span several
         if not timed or is_autotuned(operands.kernel):
             return measure(operands, device, timed)
@@ -230,7 +231,8 @@ def _measuring_thread(device: torch.device) -> Iterator[Callable[..., Any]]:
 
 
 def _has_no_workspace(kernel: Kernel) -> bool:
-    """A GPU converts elements as it reads them, where a CPU would copy an operand."""
+    """Whether it is elementwise on a GPU, which converts elements as it reads them where a CPU
+    would copy an operand."""
     return kernel.is_pointwise and kernel.accelerator is not None
 
 
@@ -247,7 +249,8 @@ def _can_be_lent(tensor: Tensor) -> bool:
 
 
 def _key(tensor: Tensor) -> tuple[int, torch.dtype, torch.device]:
-    """It changes when a weight is cast or moved, or when FSDP frees its storage."""
+    """What a lent tensor is looked up by. It changes when a weight is cast or moved, or when FSDP
+    frees its storage."""
     return min(tensor.nbytes, tensor.untyped_storage().nbytes()), tensor.dtype, tensor.device
 
 

@@ -85,7 +85,7 @@ class Kernel:
 
     @property
     def layouts(self) -> list[Layout]:
-        """Those of the tensor arguments and the new tensors."""
+        """The layouts of its tensor arguments and of the tensors that it makes."""
         return [*self.operands, *filter(None, self.outputs)]
 
     @property
@@ -116,7 +116,7 @@ class Kernel:
 
     @property
     def likely_workspace_bytes(self) -> int:
-        """What is foreseen before a run, so that a hopeless kernel is not run to find out.
+        """An estimate of the workspace, so that a kernel which cannot fit is not run to find out.
 
         A GPU that adds up the columns of many rows, as for a bias's gradient, stages partial sums.
         The figures follow from `setReduceConfig` in ATen/native/cuda/Reduce.cuh.

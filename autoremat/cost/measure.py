@@ -38,7 +38,7 @@ class Measurement:
     workspace_bytes: int | None
     """None if the allocator does not tell."""
     strides: tuple[tuple[int, ...] | None, ...]
-    """Those of each real result."""
+    """The strides of each real result."""
     surplus_bytes: tuple[int, ...]
     """What the storage of each result has beyond its layout, as `mse_loss`'s scalar has."""
 
@@ -114,7 +114,8 @@ def _drawing_aside(kernel: Kernel, args: Any, kwargs: Any) -> Iterator[functools
 def _measured(
     kernel: Kernel, run: functools.partial[Any], device: torch.device, timed: bool
 ) -> Measurement:
-    """The run for memory is also the warm-up for timing. Autotuning has to come before both."""
+    """Run the kernel for its memory, and then for its time. The first run warms up the second, and
+    cuDNN's autotuning comes before both."""
     if timed and (kernel.packet is None or is_autotuned(kernel)):
         run()
     found = _memory(kernel, run, device)

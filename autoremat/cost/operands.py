@@ -112,7 +112,8 @@ class Operands:
 
 
 def _filled(layout: Layout, kernel: Kernel) -> Tensor:
-    """Zero is a valid index, one a valid divisor and a half a valid probability."""
+    """A made-up operand. Zero is a valid index, one a valid divisor and a half a valid
+    probability."""
     dtype = layout.dtype
     fill = 0.5 if dtype.is_floating_point else int(kernel.is_pointwise)
     data = torch.full(

@@ -50,7 +50,7 @@ _current = ContextVar("reserve", default=NO_RESERVE)
 
 
 def current_reserve() -> Reserve:
-    """That of the step which this thread is planning."""
+    """The reserve of the step that this thread is planning."""
     return _current.get()
 
 

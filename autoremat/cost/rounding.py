@@ -22,7 +22,7 @@ _WORKSPACE_BLOCKS = 8  # a workspace is taken to be in at most so many large blo
 
 @dataclass(frozen=True)
 class Rounding:
-    """The defaults are those of the caching allocator."""
+    """How an allocator rounds requests up. The defaults are those of CUDA's caching allocator."""
 
     multiple: int = 512
     divisions: tuple[int, ...] = ()
@@ -72,7 +72,8 @@ NO_ROUNDING = Rounding(multiple=1, leftover_bytes=0)
 
 
 def rounding_on(device: torch.device) -> Rounding:
-    """By the allocator's back end and settings. Other accelerators copy CUDA's defaults."""
+    """The rounding of a device's allocator, by its back end and settings. Other accelerators copy
+    CUDA's defaults."""
     if device.type != "cuda":
         return NO_ROUNDING if device.type in ("cpu", "meta") else Rounding()
     if torch.cuda.get_allocator_backend() != "native":  # it has no cache of blocks

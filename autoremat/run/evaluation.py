@@ -52,9 +52,9 @@ class Evaluation:
         self._traced = Traced(self._session, forward, options, graph)
         self._watched = Watched(self.deferral, forward, options.exact)
         self._peaks: deque[tuple[Inputs, int]] = deque(maxlen=_MOST_PEAKS)
-        """Of calls that the original code has run, or would."""
+        """The peaks of earlier calls under the original code, measured or predicted."""
         self._watched_peaks: deque[tuple[Inputs, int]] = deque(maxlen=_MOST_PEAKS)
-        """Of calls that have run with only their heads deferred."""
+        """The measured peaks of calls that ran with only their heads deferred."""
         self._noted: Plan | None = None
 
     def trained(self, args: Any, kwargs: Any) -> None:
@@ -109,9 +109,11 @@ class Evaluation:
         return self._traced(args, kwargs)
 
     def _untraced(self, inputs: Inputs, args: Any, kwargs: Any) -> Any:
-        """Such a call cannot be made smaller, so it is measured until it is known to fit.
+        """Run a call that does not trace. It cannot be made smaller, so it is measured until it is
+        known to fit.
 
-        FSDP frees its storages by resizing them, which no measure of one rank's calls would see.
+        Sharded models are not: FSDP frees its storages by resizing them, which the meter would not
+        see.
         """
         budget_bytes, model = self._session.planner.budget_bytes, self._session.model
         if not (budget_bytes and self.deferral.strict) or is_sharded(model):

@@ -22,7 +22,8 @@ _UNREAD_SHARE = 8  # of the budget, at most
 
 class Deferral:
     _unread: ClassVar[weakref.WeakSet[Room]] = weakref.WeakSet()
-    """That of the latest call without gradients, of any model, while its logits are alive."""
+    """The room of the latest `no_grad` call of any model, such as a teacher's, while its logits are
+    alive."""
 
     def __init__(self, session: Session, steps: HeadSteps, strict: bool = True) -> None:
         self.session, self.steps = session, steps
@@ -33,13 +34,14 @@ class Deferral:
         self.lasting_bytes = 0
         """What the latest call's outputs and their gradients held through its backward pass."""
         self.waiting: list[weakref.ref[Tensor]] = []
-        """Narrow results that have not been computed yet."""
+        """Small results, such as an accuracy, that the caller has asked for and not yet read."""
         self.read_whole: set[tuple[int, int]] = set()
         """The width and classes of products that the model's own code turned out to need whole."""
 
     @property
     def spare_logits(self) -> int:
-        """How many copies of them must fit beside the unplanned step for logits to be plain."""
+        """How many copies of the logits must fit beside the unplanned step for them not to be
+        deferred."""
         return 0 if self._is_whole_share else _SPARE_LOGITS
 
     def limit_bytes(self) -> float:
@@ -48,7 +50,8 @@ class Deferral:
         return planner.budget_bytes or (math.inf if self._is_whole_share else 0)
 
     def reserve(self, heads: Sequence[Head], least: Reserve) -> Reserve:
-        """With room for what earlier calls needed, and for a teacher's deferred logits."""
+        """`least`, raised to what earlier calls needed, plus what a teacher's deferred logits
+        hold."""
         unread_bytes = sum(room.own_bytes for room in self._unread if room.deferral is not self)
         if budget_bytes := self.session.planner.budget_bytes:
             unread_bytes = min(unread_bytes, budget_bytes // _UNREAD_SHARE)

@@ -48,7 +48,7 @@ def edited(target: Hollow, term: Term, edit: Callable[[], Any]) -> Hollow | None
 
 
 def _note(edit: Callable[[], Any]) -> None:
-    """Autograd's own history serves once the tensors are filled."""
+    """Record the edit with autograd, whose history takes over once the tensors have values."""
     without_kernels.set(True)
     with _subclass.no_subclass_functions():
         edit()
@@ -67,7 +67,8 @@ def _window(base: Tensor, *place: Any) -> Tensor:
 
 
 def _with_window(base: Tensor, values: Tensor, *place: Any) -> Tensor:
-    """`as_strided_scatter` would do, but its gradient for `base` is wrong."""
+    """A copy of `base` with one strided window replaced. `as_strided_scatter` has a wrong gradient
+    for `base`."""
     whole = base.clone(memory_format=torch.contiguous_format)
     whole.as_strided(*place).copy_(values)
     return whole

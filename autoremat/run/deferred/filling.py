@@ -69,7 +69,8 @@ def copied(value: Any) -> Any:
 
 
 def observe(tensor: Any) -> None:
-    """Hooks, `retain_grad` and `autograd.grad` need the tensor's whole gradient, and its values."""
+    """Stop deferring a tensor whose gradient the caller wants to see, by a hook, `retain_grad` or
+    `autograd.grad`."""
     if not isinstance(tensor, Hollow) or (term := tensor._origin()) is None:
         return
     fill([tensor])

@@ -27,7 +27,7 @@ from autoremat.run.session import Session
 
 
 class FitsAnyway(Exception):
-    """A call without gradients needs no plan. It has not been run."""
+    """Raised in place of running a `no_grad` call whose original code fits the budget."""
 
     def __init__(self, peak_bytes: int) -> None:
         self.peak_bytes = peak_bytes
@@ -71,8 +71,11 @@ class DeferringGraph:
             return graph.plan(inputs)
 
     def _needed_graph(self, inputs: Sequence[Any]) -> TracedGraph:
-        """The original code frees a local variable only when its function returns, so it is sure
-        to fit only if it would with nothing freed."""
+        """The graph to run, or `FitsAnyway` for a `no_grad` call that needs none.
+
+        The original code frees a local variable only when its function returns, so it is sure to
+        fit only if it would with nothing freed.
+        """
         graph = self._graph(inputs)
         if graph is self._plain and not torch.is_grad_enabled() and self._is_loose(inputs):
             sizes = self._sizes(inputs)
@@ -135,7 +138,7 @@ def _symbol_positions(module: fx.GraphModule) -> dict[Any, int]:
 
 
 def _total_bytes(module: fx.GraphModule, sizes: dict[Any, int]) -> int:
-    """Of all the storages that the graph's nodes return."""
+    """The total size of the storages that the graph's nodes make, as if none were freed."""
 
     def storages(nodes: Iterable[fx.Node]) -> set[torch.UntypedStorage]:
         values = _torch.tree_leaves(list(map(example, nodes)))

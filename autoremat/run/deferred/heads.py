@@ -76,17 +76,17 @@ class Head:
 
 
 def is_worth_deferring(rows: int, classes: int) -> bool:
-    """Smaller logits would hardly split."""
+    """Whether logits are large enough to gain from chunks."""
     return rows >= _FEWEST_ROWS and 4 * rows * classes >= SMALLEST_BYTES
 
 
 def may_be_head(width: int, classes: int) -> bool:
-    """For a product whose result is known to be returned."""
+    """Whether a product that the model is known to return widens enough to be a head."""
     return classes >= max(256, 3 * width)
 
 
 def must_be_head(width: int, classes: int) -> bool:
-    """For a product whose use is not known yet. No MLP widens as much as these do."""
+    """Whether a product of unknown use is a head. No MLP widens as much as this."""
     return classes >= max(1000, 12 * width) or classes >= max(30_000, 3 * width)
 
 

@@ -26,9 +26,9 @@ class Memory:
 
     def __init__(self, term: Term) -> None:
         self.term: Term | None = term
-        """None once it has been filled."""
+        """The computation that the tensor stands for, or None once it has been filled."""
         self.tensors: list[weakref.ref[Hollow]] = []
-        """The first is the one that the others view."""
+        """The tensors that will share this storage. All others are views of the first."""
 
     def living(self) -> list[Hollow]:
         return [tensor for ref in self.tensors if (tensor := ref()) is not None]
@@ -38,7 +38,7 @@ class Hollow(Tensor):
     """What a deferred tensor knows of itself. `Deferred` adds how it behaves."""
 
     _term: Term
-    """Until it is filled."""
+    """The computation that the tensor stands for, until it is filled."""
     _origin: weakref.ref[Term]
     """The same term, for as long as other deferred work comes from it."""
     _memory: Memory

@@ -62,7 +62,8 @@ def attached(
 
 
 def make_room_for_gradients(term: Term) -> None:
-    """A weight's gradient waits through the model's backward pass, for the rest of it."""
+    """Reserve memory for the head's weight gradients, which are held through the model's backward
+    pass."""
     for leaf in sources(term):
         if isinstance(leaf, Leaf) and leaf.is_weight:
             for room in term.rooms:
@@ -101,7 +102,8 @@ class _State:
 
 
 def _is_observed(term: Term) -> bool:
-    """`backward(inputs=...)` asks for a gradient without a word to the tensor's class."""
+    """Whether the caller wants this gradient. `backward(inputs=...)` does not tell the tensor's
+    class."""
     return term.observed or ((tensor := term.unedited_tensor()) is not None and tensor.retains_grad)
 
 

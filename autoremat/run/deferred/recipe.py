@@ -34,7 +34,8 @@ class Line(NamedTuple):
 
 @dataclass
 class Recipe:
-    """Recipes with the same `key` differ only in their inputs."""
+    """A chain of deferred calls as a straight-line function. Recipes with the same `key` differ
+    only in their inputs."""
 
     inputs: list[Any] = field(default_factory=list)
     """Leaves, terms whose values are given, and numbers."""
@@ -46,7 +47,8 @@ class Recipe:
 
     @classmethod
     def of(cls, terms: Sequence[Term], given: Collection[Term] = ()) -> Recipe:
-        """Inputs get negative positions, so that both kinds can be numbered as they come."""
+        """The recipe that computes these terms. Inputs get negative positions, so that inputs and
+        lines can both be numbered as they are met."""
         recipe, positions, calls = cls(), dict[Any, int](), dict[Any, int]()
         terms = rows_first(terms, given)
         for node in walk(terms, lambda term: term not in given):
@@ -63,7 +65,7 @@ class Recipe:
         return tuple(line.func for line in self.lines), repr((self.lines, self.results))
 
     def function(self) -> Callable[..., list[Tensor]]:
-        """It takes a value for each of `inputs`, and keeps no line's result past its last use."""
+        """The recipe as a function of `inputs`, which keeps no line's result past its last use."""
         lines, results = self.lines, self.results
         last_uses = {
             x.position: number

@@ -29,9 +29,10 @@ _LEARNT_SHARE = 0.85  # of what was free, so that a plan with that reserve surel
 
 
 class Room:
-    """The budget binds until the backward pass ends, or under `no_grad` until the call returns.
+    """Accounts for the memory of the work on one call's deferred outputs.
 
-    After that, and with "min", it is only an aim: work that cannot fit runs at its lowest peak.
+    The budget binds until the backward pass ends, or under `no_grad` until the call returns. After
+    that, and with "min", it is only an aim: work that cannot fit runs at its lowest peak.
     """
 
     def __init__(self, deferral: Deferral, heads: Iterable[Head] = ()) -> None:
@@ -39,13 +40,14 @@ class Room:
         self.heads = list(heads)
         self.training = torch.is_grad_enabled()
         self.hooks = _torch.innermost_hooks()
-        """Those around the model's call."""
+        """The saved-tensor hooks around the model's call."""
         self.peak_bytes = self.unplanned_bytes = 0
-        """Of the work so far, with all that the step held meanwhile, and as eager would run it."""
+        """The peak of the work so far with all that the step held meanwhile, and its peak in
+        eager."""
         self.has_loss = False
         """Whether a differentiable scalar has been computed from its heads."""
         self.early_gradients: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        """Those that were computed along with such a scalar."""
+        """The gradients that were computed along with such a scalar, before `backward()`."""
         self.line = ""
         """The caller's line that last needed a value."""
         self._plan: Plan | None = None
@@ -126,7 +128,7 @@ class Room:
         return own_bytes + self._standing_bytes + (body.held_bytes() if body else 0)
 
     def free_bytes(self) -> int:
-        """Where the budget or the step's memory is not known, what a plan would reserve."""
+        """What is left of the budget. Where that is not known, what a plan would reserve."""
         budget_bytes = self.session.planner.budget_bytes or (self._plan and self._plan.budget_bytes)
         if budget_bytes and self._is_counted:
             return budget_bytes - self.held_bytes()
@@ -211,7 +213,8 @@ def within(rooms: tuple[Room, ...], what: str, attempt: Callable[[int | None], R
 
 
 def _free_bytes(rooms: tuple[Room, ...], counted: tuple[Room, ...] | None = None) -> int | None:
-    """A step that is still open decides, as a student's does beside its teacher's."""
+    """The least that any of the rooms has free. If some steps are unfinished, only those count, as
+    a student's does beside its teacher's."""
     counted = (tuple(room for room in rooms if room.open) or rooms) if counted is None else counted
     return min((room.free_bytes() - _others_bytes(room, rooms) for room in counted), default=None)
 

@@ -22,7 +22,7 @@ _CHOICES = {"chunk": 2, "index_select": 1, "narrow": 1, "select": 1, "split": 2,
 
 
 def rows_first(terms: Sequence[Term], given: Collection[Term]) -> list[Term]:
-    """Terms with the same values. Those that are `given` stay as they are."""
+    """Equal terms, in which rows are chosen before the head. Those `given` stay as they are."""
     new: dict[Any, Any] = {}
     heads_chains: set[Term] = set()
     for term in walk(terms, lambda term: term not in given):

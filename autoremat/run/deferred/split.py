@@ -26,7 +26,7 @@ _NOTICEABLE = 4  # logits matter if so many of them are as large as the largest 
 
 
 class Blocks(NamedTuple):
-    """The blocks of the model's own that surround a node."""
+    """The model's own `no_grad` and `autocast` blocks around a node."""
 
     grad: bool
     autocasts: tuple[tuple[Any, ...], ...]
@@ -34,10 +34,10 @@ class Blocks(NamedTuple):
 
 @dataclass(frozen=True)
 class HeadSplit:
-    """The nodes are those of the original graph."""
+    """Dynamo's graph, cut in two at its output heads. The nodes are those of the original graph."""
 
     body: fx.GraphModule
-    """Returns `kept`."""
+    """The graph before the heads. It returns `kept`."""
     kept: tuple[fx.Node, ...]
     """The results that are still computed, and then the operands of `tail`."""
     tail: dict[fx.Node, Blocks]
@@ -50,7 +50,8 @@ class HeadSplit:
 
     @property
     def expected(self) -> list[int]:
-        """Without a loss, gradients will come to the heads' operands."""
+        """The results of `body` that are expected to get gradients: without a loss, the heads'
+        operands."""
         trained = (x for x in self.kept if _is_differentiable(x))
         roots = [x for x in trained if x not in self.results or example(x).dim() == 0]
         roots += [x for head in self.heads for x in _ancestors([head], self.tail)]
@@ -58,7 +59,7 @@ class HeadSplit:
 
 
 def split(module: fx.GraphModule, inputs: Any) -> HeadSplit | None:
-    """None if the graph returns no logits, or does things to them that cannot wait."""
+    """The graph cut at its heads. None if it returns no logits, or needs their values itself."""
     graph = module.graph
     placeholders = {x: index for index, x in enumerate(graph.find_nodes(op="placeholder"))}
     weights = {x for x, index in placeholders.items() if isinstance(inputs[index], nn.Parameter)}
@@ -132,7 +133,7 @@ def _returns_wide(product: fx.Node, results: tuple[Any, ...], weights: set[fx.No
 
 
 def _has_weight(node: fx.Node, weights: set[fx.Node]) -> bool:
-    """A further layer, trained or frozen, which makes the product before it a hidden one."""
+    """Whether a node is a further layer, which makes the product before it a hidden one."""
     matrices = (x for x in node.all_input_nodes if _numel(x) and example(x).dim() > 1)
     return any(
         _viewed(x) in weights or (_views_input(x) and _is_differentiable(x)) for x in matrices
@@ -185,7 +186,8 @@ def _is_edited(node: fx.Node) -> bool:
 
 
 def _edit_can_copy(node: fx.Node) -> bool:
-    """As in `loss += penalty`, where nothing else reads the old value."""
+    """Whether an in-place edit can make a new tensor, as in `loss += penalty`, since nothing else
+    reads the old value."""
     edits = [x for x in node.users if x.target in OUT_OF_PLACE and x.args[0] is node]
     if edits:
         return len(node.users) == 1 and _torch.view_base(example(node)) is example(node)

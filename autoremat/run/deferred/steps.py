@@ -53,7 +53,8 @@ class _HeadStep:
         self._traced = Traced(self.session, function, options)
 
     def __call__(self, inputs: Sequence[Any], free_bytes: int | None) -> list[Tensor]:
-        """The room differs a little from call to call, so a plan for slightly less is kept."""
+        """Run the step in `free_bytes`. That differs a little from call to call, so a plan for
+        slightly less is kept."""
         planner, last_bytes = self.session.planner, self.session.planner.budget_bytes
         if free_bytes and last_bytes and last_bytes <= free_bytes <= _WORTH_REPLANNING * last_bytes:
             with contextlib.suppress(BudgetError):
@@ -144,7 +145,8 @@ def _casts_bytes(recipe: Recipe, inputs: list[Any]) -> int:
 
 
 def _is_wanted_whole(recipe: Recipe, trains: bool, rooms: tuple[Room, ...]) -> bool:
-    """Chunks would gain little, and no step is under way whose budget they would keep."""
+    """Whether to compute a result in one piece: chunks would gain little, and no unfinished step's
+    budget binds."""
     gains_little = 3 * recipe.result_bytes >= recipe.unchunked_bytes
     return gains_little and not (trains or any(room.open for room in rooms))
 
@@ -156,7 +158,8 @@ def _note(rooms: tuple[Room, ...], work_bytes: int, unplanned_bytes: int) -> Non
 
 
 def _with_one_loss(function: Callable[..., list[Tensor]], trains: bool) -> Callable[..., Any]:
-    """A step that ends in its only differentiable scalar finds its gradients in one pass."""
+    """`function` with its first result as the only differentiable one, and a scalar. Such a step
+    finds its gradients in one pass over the chunks."""
 
     def logits_work(seed: Tensor | None, *inputs: Any) -> list[Tensor]:
         first, *others = function(*inputs)
@@ -186,7 +189,8 @@ def _gradients(
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Each term has the autocast state of its own call, and the caller's modes see no work."""
+    """Turns off the caller's modes, hooks and autocast. Each term sets the autocast state of its
+    own call."""
     with (
         aside(),
         _subclass.no_modes(),
@@ -207,7 +211,7 @@ def _is_dry_run(terms: Sequence[Term]) -> bool:
 
 
 def _without_data(terms: Sequence[Term], wanted: Sequence[Node]) -> tuple[list[Tensor], Gradients]:
-    """For a model without weights, which runs under a fake mode."""
+    """Empty results of the right shapes, for a model that is planned on fake tensors."""
     for room in terms[0].rooms:
         wide = (nbytes(x.layout) for x in walk(terms) if isinstance(x, Term))
         room.unplanned_bytes = max(room.unplanned_bytes, 3 * max(wide))

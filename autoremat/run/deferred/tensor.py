@@ -118,7 +118,7 @@ def _template(value: Any) -> Any:
 
 
 def _deferred_call(func: Any, args: Any, kwargs: Any, hollow: list[Hollow]) -> Any:
-    """None if the call cannot wait."""
+    """The deferred result of a call on deferred tensors, or None if it must run now."""
     if _is_ddp_copy(func):
         with torch.enable_grad():
             return _defer(func, args, kwargs)
@@ -132,7 +132,8 @@ def _deferred_call(func: Any, args: Any, kwargs: Any, hollow: list[Hollow]) -> A
 
 
 def _edit(func: Any, copying: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """An edit such as `logits /= temperature`, whose derivative needs none of the old values."""
+    """Defer an edit such as `logits /= temperature`, whose derivative needs none of the old
+    values."""
     target, others = args[0], [x for x in atoms((args[1:], kwargs)) if isinstance(x, Tensor)]
     if any(x.requires_grad or (is_hollow(x) and is_wide(term_of(x))) for x in others):
         return None
@@ -144,7 +145,8 @@ def _edit(func: Any, copying: Any, args: Any, kwargs: Any) -> Tensor | None:
 
 
 def _may_wait(hollow: list[Hollow]) -> bool:
-    """A custom `Function` or a checkpoint relies on what happens inside it happening then."""
+    """Whether a call can be put off. Inside a custom `Function` or a checkpoint it must run at
+    once."""
     terms = walk(x._term for x in hollow)
     hooks = _torch.innermost_hooks()
     return (
@@ -156,7 +158,8 @@ def _may_wait(hollow: list[Hollow]) -> bool:
 
 
 def _is_ddp_copy(func: Any) -> bool:
-    """DDP copies each output in a `Function` whose backward hands the gradients on."""
+    """Whether this is DDP copying an output, in a `Function` whose backward hands the gradients
+    on."""
     if func is not Tensor.clone or not _torch.inside_custom_function():
         return False
     frame: Any = sys._getframe()
@@ -226,8 +229,11 @@ def _result(term: Term) -> Tensor:
 
 
 def _loss(term: Term) -> Tensor:
-    """Its gradients wait for the backward pass in float16, where they would underflow without the
-    loss's scale, and while another loss holds its own, since each has the size of the head."""
+    """Compute a scalar loss, and its gradients in the same pass where that is safe.
+
+    They wait for the backward pass in float16, where they would underflow without the loss's scale.
+    They also wait while another loss holds its own, since each has the size of the head.
+    """
     halves = any(node.layout.dtype == torch.float16 for node in walk([term]))
     wanted = [] if halves or any(room.early_gradients for room in term.rooms) else sources(term)
     make_room_for_gradients(term)
@@ -250,5 +256,6 @@ def _new(term: Term) -> Hollow:
 
 
 def _view(view: Tensor, term: Term, base: Any) -> Hollow:
-    """A view to autograd too, so that an edit in place later reaches the history of its base."""
+    """A deferred view. Autograd knows it as a view too, so a later edit reaches the history of its
+    base."""
     return joined(view.as_subclass(Deferred), term, base._memory)

@@ -31,7 +31,7 @@ class Leaf:
 
     def __init__(self, source: Tensor) -> None:
         self.source = source
-        """Where its gradient goes."""
+        """The caller's tensor, which gets the gradient."""
         self.layout = Layout.of(source)
         self.differentiable = source.requires_grad
         self.is_weight = isinstance(_torch.view_base(source), nn.Parameter)
@@ -82,7 +82,8 @@ def _copy_before_optimizers() -> weakref.WeakSet[Leaf]:
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
-    """A write would copy the whole storage, so a small part of a large one is copied now."""
+    """A copy-on-write twin of an operand. A small part of a large storage is copied now, as a write
+    would copy all of it."""
     if isinstance(tensor, _torch.FakeTensor):
         return tensor
     if tensor.untyped_storage().nbytes() > 2 * tensor.nbytes:
@@ -112,7 +113,7 @@ class Term:
     by_row: bool = False
     """Whether each row comes from that row of the first argument, and from nothing else by row."""
     rooms: tuple[Room, ...] = ()
-    """Those of the model calls whose heads it comes from."""
+    """The rooms of the model calls whose heads it comes from."""
     observed: bool = False
     """Whether the caller looks at its gradient, which must then exist whole."""
     filled: bool = False
@@ -120,7 +121,7 @@ class Term:
     tensor: weakref.ref[Tensor] | None = field(default=None, repr=False)
     """The deferred tensor, for as long as the caller holds it."""
     version: int = 0
-    """That of the tensor, until it is edited in place."""
+    """The tensor's version counter, by which an edit in place shows."""
     parts: tuple[Term, ...] = ()
     """Views that were edited into it, from which later work goes on without passing through it."""
 
@@ -153,7 +154,8 @@ def walk(
 
 
 def _visit(node: Term | Leaf, descends: Callable[[Term], bool], found: dict[Any, None]) -> None:
-    """No closure, which by calling itself would hold the leaves until the collector ran."""
+    """The recursion of `walk`. As a closure it would be a cycle, which holds the leaves until the
+    collector runs."""
     if node not in found:
         for operand in node.operands if isinstance(node, Term) and descends(node) else ():
             _visit(operand, descends, found)

@@ -56,7 +56,8 @@ class _Watch(TorchFunctionMode):
         return result
 
     def _width_behind(self, hidden: Tensor, width: int) -> int:
-        """Two products in a row, as in a LoRA adapter, widen their input and not their rank."""
+        """The width that a product widens. For the second of two in a row, as in LoRA, that is the
+        first one's input and not the rank."""
         if self._latest is None or self._latest[0]() is not hidden:
             return width
         return max(width, self._latest[1])
@@ -84,7 +85,8 @@ class _Watch(TorchFunctionMode):
         return logits
 
     def _may_wait(self, hidden: Tensor, weight: Tensor) -> bool:
-        """A custom `Function` or a checkpoint relies on what happens inside it happening then."""
+        """Whether a product can be put off. Inside a custom `Function` or a checkpoint it must run
+        at once."""
         return (
             functions.is_plain(hidden)
             and isinstance(_torch.view_base(weight), nn.Parameter)
@@ -102,7 +104,8 @@ class _Watch(TorchFunctionMode):
         return is_tight and _NOTICEABLE * head.float_bytes >= saved_bytes
 
     def unnoticed(self, has_torch_function: Callable[..., bool], tensors: Any) -> bool:
-        """PyTorch's transformer layers leave their inference kernels when they notice a mode."""
+        """`has_torch_function` without this mode. PyTorch's transformer layers leave their
+        inference kernels when they notice one."""
         if _subclass.innermost_function_mode() is not self:
             return has_torch_function(tensors)
         with _subclass.without_function_mode():
@@ -134,7 +137,8 @@ class Watched:
         return output, watch.room if watch.room.heads else None
 
     def _keys(self, args: Any, kwargs: Any) -> tuple[Hashable, Hashable]:
-        """For calls that take the same path, and for those that have the same sizes too."""
+        """Two keys: one shared by calls that take the same path, and one by those that have the
+        same sizes too."""
         inputs, session = Inputs.of(args, kwargs), self.deferral.session
         path = inputs.kind, inputs.options, getattr(session.model, "training", None)
         return path, (path, inputs.sizes, session.planner.budget_bytes)
@@ -205,7 +209,8 @@ class _Call:
 
 
 def _reserve(room: Room) -> Reserve:
-    """The gradients of a loss that the model has computed are part of the step itself."""
+    """The memory to leave for the heads. The gradients of a loss that the model has computed
+    already belong to the step."""
     reserve = reserve_for(room.heads, room.session.planner.budget_bytes)
     reserve = replace(reserve, unplanned_bytes=max(reserve.unplanned_bytes, room.unplanned_bytes))
     if not room.has_loss:
