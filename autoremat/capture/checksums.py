@@ -44,7 +44,7 @@ class _Part(NamedTuple):
 
 
 class Checksums:
-    """Of some tensors as they are now, by number.
+    """The checksums of some numbered tensors, as they are now.
 
     Small tensors of one shape are stacked, up to `room_bytes` at a time, which spares a kernel for
     each. If one of them changes, they all count as changed.
@@ -64,7 +64,7 @@ class Checksums:
             self._groups = [(x, _held(_add_up(x, _empty_sums(x)))) for x in groups.values()]
 
     def changed(self) -> set[int]:
-        """This waits for the device."""
+        """The numbers of the tensors that have changed since. This waits for the device."""
         found = set[int]()
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
             for group, sums in self._groups:
@@ -86,7 +86,8 @@ def edited(shape: Sequence[int]) -> RuntimeError:
 
 
 def _held(sums: Tensor) -> Tensor | np.ndarray:
-    """On a CPU they leave PyTorch's allocator, as a budget may have not one byte to spare."""
+    """The sums in the form in which they are kept. On a CPU that is outside PyTorch's allocator, as
+    a budget may have not one byte to spare."""
     return sums.numpy().copy() if sums.is_cpu else sums
 
 

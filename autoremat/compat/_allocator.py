@@ -31,7 +31,7 @@ def allocations(device: torch.device) -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def _itemized(device: torch.device) -> Iterator[list[int]]:
-    """The legacy profiler is local to its thread, so it works beside one on another thread."""
+    """Lists allocations with the legacy profiler, which works beside one on another thread."""
     autograd = torch._C._autograd
     state = torch._C._profiler.ProfilerState.CPU
     config = torch._C._profiler.ProfilerConfig(

@@ -46,9 +46,9 @@ def _wrapped(module: fx.GraphModule, inputs: list[Any]) -> Any:
 
 
 def _bare(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """Inductor's own function, for a module that writes no input and returns new tensors.
+    """Inductor's own function, without AOTAutograd's wrappers and their host time.
 
-    The wrappers around it would have nothing to do, and would take a third of each call.
+    They have nothing to do for a module that writes no input and returns new tensors.
     """
     graphs = []
 

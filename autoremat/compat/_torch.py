@@ -235,7 +235,7 @@ class ThreadMode(TorchDispatchMode):
 
 
 def dispatch_modes() -> list[Any]:
-    """This thread's, outermost first."""
+    """This thread's dispatch modes, outermost first."""
     return _get_current_dispatch_mode_stack()
 
 
@@ -385,7 +385,7 @@ class StridedNested:
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Forward-mode autograd has tangents with no memory behind them."""
+    """Whether it is one of forward-mode autograd's zero tangents, which have no memory."""
     return tensor._is_zerotensor()
 
 
@@ -462,7 +462,7 @@ class FsdpFacts(NamedTuple):
 
 
 def fsdp_facts(group: Any) -> FsdpFacts:
-    """Of a group whose weights are whole now."""
+    """What planning needs to know of an FSDP2 group whose weights are gathered now."""
     ranks = getattr(group.mesh_info, "shard_mesh_size", 1)
     parameters, gathered, reduced, kept = [], 0, 0, 0
     for each in group.fsdp_params:

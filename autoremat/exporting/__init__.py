@@ -95,7 +95,7 @@ def export(
 
 
 def _options(model: nn.Module, budget: api.BudgetLike | None, exact: bool | None) -> Options:
-    """Those that `optimize` gave the model, unless the caller gives others."""
+    """The options that `optimize` gave the model, unless the caller gives others."""
     options = api.options_in_force(model)
     if budget is not None:
         limit, saved = api.budget_and_plan(budget)

@@ -67,7 +67,10 @@ class Cover:
 
 
 def cover(model: nn.Module, examples: Examples, options: Options) -> Cover:
-    """Raises `Untraceable` or `BudgetError` if a mode has no plan for the example's own size."""
+    """The plans for training and evaluation, at each batch size up to the example's.
+
+    Raises `Untraceable` or `BudgetError` if a mode has no plan for the example's own size.
+    """
     coverer = _Coverer(model, examples, options)
     with _as_written(model):
         if not model.training:  # or else it trains as it stands, with any layers held in eval mode
@@ -176,7 +179,8 @@ class _Coverer:
         return self.found.plans[-1]
 
     def _choose(self, mode: str, traced: Trace, batch_size: int) -> Chosen:
-        """Gradients flow from every output, or else from as many as the budget has room for."""
+        """Plan with gradients from every output, or else from as many as the budget has room
+        for."""
         planner, kind = self.planner, self.options.budget.kind
         if traced.loss_only and kind == "share" and planner.budget_bytes is None:
             self._solve(traced.loss_only, batch_size)  # a share is of the step that users run

@@ -92,7 +92,7 @@ def describe(model: nn.Module, cover: Cover) -> Contents:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """A tied weight is stored under each name, as `load_state_dict` expects."""
+    """Write the weights. A tied one is stored under each name, as `load_state_dict` expects."""
     seen: set[torch.UntypedStorage] = set()
     apart = {}
     for name, tensor in tensors.items():

@@ -80,7 +80,8 @@ def _new_input(builder: Any, value: float) -> Any:
 
 
 def _keeping_symbols(remove_unused: Any, output: Any) -> None:
-    """Of sizes found to be equal, Dynamo may drop the input that the others are now named after."""
+    """Keeps every size an input of the graph. Where sizes prove equal, Dynamo may drop the one that
+    the others are now named after."""
     examples = ((node, node.meta["example_value"]) for node in output.placeholders)
     named = [n for n, x in examples if isinstance(x, torch.SymInt) and symbol(x) == x.node.expr]
     user = output.graph.call_function(tuple, (named,))

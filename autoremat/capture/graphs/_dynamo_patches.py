@@ -45,7 +45,7 @@ def expect(condition: torch.Tensor, outcome: bool) -> None:
 
 @contextlib.contextmanager
 def tracing_like_eager() -> Iterator[None]:
-    """To be entered with Dynamo's lock held, since its tables are shared by all threads."""
+    """Applies this module's patches. Hold Dynamo's lock, since all threads share its tables."""
     with contextlib.ExitStack() as stack:
         for owner, name, handler in (
             (variables.UserFunctionVariable, "call_function", _call_library),
@@ -93,12 +93,13 @@ def _log(call: Any, logger: Any, translator: Any, name: str, args: Any, kwargs: 
 
 
 def _refuse_randomness(*_args: Any, **_kwargs: Any) -> None:
-    """Dynamo would draw while it traces, and then again ahead of the graph."""
+    """Stop the trace at Python's randomness. Dynamo would draw once to trace, and again to run."""
     raise Untraceable(PYTHON_RANDOMNESS)
 
 
 def _refuse_backward(*_args: Any, **_kwargs: Any) -> None:
-    """A graph would fill `.grad` without running the hooks, and again with each rerun."""
+    """Stop the trace at `backward()`. A graph would fill `.grad` without running the hooks, and
+    again with each rerun."""
     raise Untraceable("it calls `backward()`")
 
 
@@ -151,9 +152,10 @@ def _following_data(handler: Any) -> Any:
 
 
 def _sizes_of_integer_data(condition: fx.Node) -> dict[fx.Node, Any] | None:
-    """If a node comes from masks, ids and sizes alone, by steps that can safely run now, the sizes.
+    """The sizes that a node reads, if it comes from masks, ids and sizes alone, by calls that are
+    safe to run now.
 
-    Those are known without computing the tensors from which they were read.
+    Those sizes are known without computing the tensors from which they were read.
     """
     pending, seen, sizes = [condition], {condition}, {}
     while pending:

@@ -36,7 +36,7 @@ class Ambient:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """With gradients on, since only a backward pass has a need for this."""
+        """A context with these settings and with gradients on, for use in a backward pass."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(sdpa_kernel(list(self.attention)))

@@ -20,7 +20,8 @@ from autoremat.ir.step import INCOMING
 def trace_backward(
     outputs: Mapping[int, Tensor], seeds: Seeds, inputs: Sequence[Any], recorder: FakeRecorder
 ) -> tuple[dict[int, Ref], dict[int, int]]:
-    """By index into `inputs`: the gradients, and how many calls came before each was complete."""
+    """Run the backward pass. Returns each input's gradient by index, and how many calls came before
+    it was complete."""
     if not seeds.roots:
         return {}, {}
     wanted = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}

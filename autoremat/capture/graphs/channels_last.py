@@ -24,7 +24,8 @@ def channels_last(module: fx.GraphModule) -> fx.GraphModule | None:
 
 
 def means_the_same(changed: Step, step: Step) -> bool:
-    """Strides decide whether a reshape aliases or copies, and where random numbers land."""
+    """Whether two traces compute the same. Strides decide whether a reshape aliases or copies, and
+    where random numbers land."""
     pairs = zip(changed.outputs, step.outputs, strict=True)
     return _dataflow(changed) == _dataflow(step) and all(
         ours.layout.agrees_with(eager.layout.strides) for ours, eager in pairs if type(ours) is Ref

@@ -16,7 +16,7 @@ _OTHER_FORMULAS = {"prod": (0, "input"), "cumprod": (0, "input"), "masked_fill":
 
 
 def require_eagers_gradients(module: fx.GraphModule) -> None:
-    """Raises `Untraceable`, so that `exact=True` records the step."""
+    """Raises `Untraceable` if the graph has such a call, so that `exact=True` records the step."""
     for node in module.graph.nodes:
         if argument := _OTHER_FORMULAS.get(name := name_of(node).removesuffix("_")):
             position, keyword = argument

@@ -36,7 +36,7 @@ _one_at_a_time = threading.Lock()
 
 @contextlib.contextmanager
 def gpu_kernels() -> Iterator[None]:
-    """Other threads keep the CPU's own kernels meanwhile."""
+    """A context in which this thread picks CUDA's kernels. Other threads keep the CPU's."""
     owner = threading.get_ident()
 
     def choosing(op: Any, fused: Any) -> Any:
@@ -77,7 +77,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """These kernels exist for the CPU only as shapes, so real tensors cannot use them."""
+    """Attention by CUDA's fused kernels, for fake tensors. A real CPU tensor cannot use them."""
     if not isinstance(query, FakeTensor) or query.ndim != 4 or query.dtype == torch.float64:
         return None
     if mask is None and query.dtype != torch.float32 and query.shape[-1] == value.shape[-1]:

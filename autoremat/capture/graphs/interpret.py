@@ -112,7 +112,7 @@ def _require_supported(func: Any, result: Any) -> None:
 
 
 def _has_side_effects(extension: Any, result: Any) -> bool:
-    """A step that calls it cannot be run a second time."""
+    """Whether an operator has side effects, so that a step which calls it cannot run twice."""
     fruitless = result is None and not may_write(extension)
     known = extension.namespace in ("c10d", "_c10d_functional", "profiler")
     return fruitless or known or _torch.has_effects(extension)
@@ -160,7 +160,8 @@ def run_forward(module: fx.GraphModule, fakes: list[Any], recorder: FakeRecorder
 
 
 def _require_pure_backward(outputs: Sequence[Any]) -> None:
-    """Of the autograd functions that Dynamo did not look into, such as those of extensions."""
+    """Refuse an impure backward among the autograd functions that Dynamo did not look into, such as
+    an extension's."""
     seen = {x.grad_fn for x in outputs if isinstance(x, Tensor)}
     pending: list[Any] = list(seen)
     while pending:
@@ -202,7 +203,8 @@ class _Interpreter(fx.Interpreter):
             node = node.next
 
     def _counts_from_storage(self, node: fx.Node) -> bool:
-        """Where an input lies in its storage can change between calls, and nothing guards it."""
+        """Whether a call gives an absolute offset into an input's storage. Where the input lies in
+        it can change between calls, and nothing guards that."""
         name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
         if node.op not in ("call_function", "call_method") or name not in _OFFSET_POSITIONS:
             return False
@@ -229,7 +231,8 @@ class _Interpreter(fx.Interpreter):
         return target(*args, **kwargs)
 
     def _without_checkpoint(self, body: fx.GraphModule, *args: Any) -> Any:
-        """The plan takes the place of the model's own checkpoints."""
+        """Run a checkpointed function as a plain one, since the plan takes the checkpoint's
+        place."""
         start = len(self.recorder.calls)
         result = _Interpreter(body, self.recorder).run(*args)
         if any(old.external for call in self.recorder.calls[start:] for old, _ in call.writes):

@@ -47,18 +47,18 @@ class Joint:
         return _hold(self.guards, tuple(sizes.items()))
 
     def backward_only(self) -> Joint:
-        """For a forward pass that runs a second time, and so has no outputs to make."""
+        """The step without outputs, for a forward pass that runs a second time."""
         step, rearranged = (replace(each, outputs=()) for each in (self.step, self.rearranged))
         return replace(self, step=step, rearranged=rearranged)
 
     def letting_go(self, positions: Collection[int]) -> Joint:
-        """For a caller who drops these outputs before the backward pass."""
+        """The step for a caller who drops these outputs before the backward pass."""
         unheld = frozenset(positions)
         step, rearranged = (replace(x, unheld=unheld) for x in (self.step, self.rearranged))
         return replace(self, step=step, rearranged=rearranged) if unheld else self
 
     def releasing(self, indices: Collection[int]) -> Joint:
-        """For a caller whose hooks free the gradients of these inputs."""
+        """The step for a caller whose hooks free the gradients of these inputs."""
         if not (released := frozenset(indices).intersection(self.step.gradients)):
             return self
         step, rearranged = (replace(x, released=released) for x in (self.step, self.rearranged))
@@ -106,7 +106,8 @@ def trace_joint(
 
 
 def _stops_hold(step: Step, outputs: Outputs) -> bool:
-    """Autograd expects as many gradients for an output as the original code has uses of it."""
+    """Whether each output at which backward stops gets as many gradients as the original code has
+    uses of it, as autograd expects."""
     stops = (call.args for call in step.calls if call.func is INCOMING)
     return all(len(parts) <= outputs.uses[position] for position, *parts in stops if parts)
 
@@ -153,7 +154,7 @@ def _trace(
 
 
 def _fake_mode(module: fx.GraphModule) -> _torch.FakeTensorMode:
-    """That of Dynamo's trace, which knows the symbolic sizes."""
+    """The fake mode of Dynamo's trace, which knows the symbolic sizes."""
     examples = (node.meta.get("example_value") for node in module.graph.nodes)
     return next(x.fake_mode for x in examples if isinstance(x, _torch.FakeTensor))
 

@@ -31,7 +31,7 @@ class Outputs:
     """The differentiable outputs, by position. Inputs are named by index."""
 
     order: tuple[int, ...]
-    """As the forward pass made them, so that each comes after those upstream of it."""
+    """Their positions in the order they were made, so each comes after those upstream of it."""
     repeats: Mapping[int, int]
     """Positions that return the same tensor as an earlier one. They appear nowhere else."""
     scalars: frozenset[int]
@@ -87,7 +87,7 @@ class Outputs:
         return {index: frozenset(found[index]) for index in sorted(found)}
 
     def likely(self, expected: Collection[int] = ()) -> Seeds:
-        """Those `expected`, or else a guess at the outputs that will get gradients.
+        """The outputs that will get gradients: those `expected`, or else a guess.
 
         Logits beside their loss are a by-product, and so is a key-value cache. Logits beside an
         auxiliary loss are not, since only they train the head.

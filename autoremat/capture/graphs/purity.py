@@ -42,7 +42,10 @@ _MISSING = object()
 
 
 def require_pure(function: Any, context: Mapping[str, Sequence[type]]) -> None:
-    """`context` gives the classes found in each attribute of the function's `ctx`."""
+    """Raises `Untraceable` if a backward function reads or writes state outside its arguments.
+
+    `context` gives the classes found in each attribute of the function's `ctx`.
+    """
     changing = {
         name
         for name, kinds in context.items()

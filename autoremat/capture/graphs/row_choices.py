@@ -223,13 +223,13 @@ def _bounds(call: fx.Node) -> list[fx.Node]:
 
 
 def _readers(node: fx.Node) -> list[fx.Node]:
-    """Its users, each piece of a `chunk` on its own, apart from those that ask for its size."""
+    """A node's users, with each piece of a `chunk` on its own, less those that ask for its size."""
     users = (x for user in node.users for x in (user.users if name_of(user) in _PIECES else [user]))
     return [user for user in users if name_of(user) != "size"]
 
 
 def _all_readers(node: fx.Node) -> Iterator[fx.Node]:
-    """Those of its views too, and of what would be a view at other strides."""
+    """A node's readers, with those of its views and of what would be a view at other strides."""
     storage = node.meta["example_value"].untyped_storage()
     for reader in _readers(node):
         yield reader

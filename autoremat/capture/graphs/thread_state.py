@@ -58,7 +58,7 @@ class _OwnMessages:
         self.package, self.thread = package, threading.current_thread()
 
     def match(self, module: str) -> bool:
-        """As the compiled pattern in a warning filter does."""
+        """Lets this object stand for the compiled pattern in a warning filter."""
         return threading.current_thread() is self.thread and module.startswith(self.package)
 
     def filter(self, _record: logging.LogRecord) -> bool:
