@@ -163,3 +163,45 @@ def test_masks_and_indices_come_back_bit_for_bit(monkeypatch):
     plan, ours, eager = check(model, "1GiB", torch.randn(8, 8, 64, 64))
     assert len(plan.schedule) == len(plan.problem.ops)
     assert ours < 0.8 * eager
+
+
+class TwoTowers(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.left, self.right = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.scale, self.loss = nn.Parameter(torch.tensor(1.0)), loss
+
+    def forward(self, x):
+        left, right = F.normalize(self.left(x)), F.normalize(self.right(x))
+        return self.loss(left, right, self.scale.exp(), torch.arange(len(x)))
+
+
+def both_ways(scores, transposed, labels):
+    return F.cross_entropy(scores, labels) + F.cross_entropy(transposed, labels)
+
+
+def scaled_before(left, right, scale, labels):
+    scores = scale * left @ right.T
+    return both_ways(scores, scores.T, labels)
+
+
+def scaled_after(left, right, scale, labels):
+    scores = torch.mm(left, right.t()) * scale / 0.5
+    return both_ways(scores, scores.transpose(0, 1), labels)
+
+
+def edited_in_place(left, right, scale, labels):
+    scores = left @ right.T * scale
+    transposed = scores.t()
+    scores[0].add_(labels / 100)
+    return both_ways(scores, transposed, labels)
+
+
+@pytest.mark.parametrize("loss", [scaled_before, scaled_after])
+def test_a_contrastive_loss_in_both_directions_never_holds_its_scores(loss):
+    _, ours, _ = check(TwoTowers(loss), "min", torch.randn(1024, WIDTH), rounding=1e-5)
+    assert ours < 4 * 1024 * 1024 / 2
+
+
+def test_an_edit_of_the_scores_reaches_their_transpose():
+    check(TwoTowers(edited_in_place), "min", torch.randn(512, WIDTH), rounding=1e-5)

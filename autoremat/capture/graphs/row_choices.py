@@ -98,11 +98,11 @@ class RowChoices:
         bounds = (x for each in (node, *ancestors) for c in _choice(each) for x in _bounds(c))
         if not all(self._can_precede(bound, first) for bound in bounds):
             return False
-        readers = [reader for each in (node, *ancestors) for reader in _all_readers(each)]
+        readers = [reader for each in (node, *ancestors) for reader in all_readers(each)]
         copies = any(name_of(reader) in _ALIAS_OR_COPY for reader in readers)
         if any(map(_edits, ancestors)) or (any(map(_edits, readers)) and (shared or copies)):
             return False
-        return all(map(_reads_only_values, readers))
+        return all(map(reads_only_values, readers))
 
     def _can_precede(self, size: fx.Node, position: int) -> bool:
         if self._positions[size] < position:
@@ -170,7 +170,7 @@ def _row_operands(node: fx.Node) -> list[fx.Node]:
     if name in _SOFTMAXES:
         dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
         return node.all_input_nodes[:1] if dim in (-1, result.dim() - 1) else []
-    if name not in _CASTS and not _is_pointwise(name):
+    if name not in _CASTS and not is_pointwise(name):
         return []
     matrices = {
         n: x for n in node.all_input_nodes if (x := example_of(n)) is not None and x.dim() > 1
@@ -181,7 +181,7 @@ def _row_operands(node: fx.Node) -> list[fx.Node]:
 
 
 @functools.cache
-def _is_pointwise(name: str) -> bool:
+def is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name and name not in ("max", "min") else None
     tags = [getattr(packet, each).tags for each in getattr(packet, "overloads", list)()]
     random = any(torch.Tag.nondeterministic_seeded in each for each in tags)
@@ -228,7 +228,7 @@ def _readers(node: fx.Node) -> list[fx.Node]:
     return [user for user in users if name_of(user) != "size"]
 
 
-def _all_readers(node: fx.Node) -> Iterator[fx.Node]:
+def all_readers(node: fx.Node) -> Iterator[fx.Node]:
     """A node's readers, with those of its views and of what would be a view at other strides."""
     storage = node.meta["example_value"].untyped_storage()
     for reader in _readers(node):
@@ -236,20 +236,20 @@ def _all_readers(node: fx.Node) -> Iterator[fx.Node]:
         if (result := example_of(reader)) is not None and (
             result.untyped_storage() is storage or name_of(reader) in _ALIAS_OR_COPY
         ):
-            yield from _all_readers(reader)
+            yield from all_readers(reader)
 
 
-def _reads_only_values(node: fx.Node) -> bool:
+def reads_only_values(node: fx.Node) -> bool:
     name = name_of(node)
-    return name in _READ_ONLY_VALUES | _CASTS | _SOFTMAXES or _is_pointwise(name)
+    return name in _READ_ONLY_VALUES | _CASTS | _SOFTMAXES or is_pointwise(name)
 
 
 def _edits(node: fx.Node) -> bool:
-    """Whether a call that `_reads_only_values` writes in place, whatever its spelling."""
+    """Whether a call that `reads_only_values` writes in place, whatever its spelling."""
     name, result = name_of(node), example_of(node)
     if "out" in node.kwargs:
         return True
-    if result is None or name in _CASTS or not _is_pointwise(name):
+    if result is None or name in _CASTS or not is_pointwise(name):
         return False
     operands = [x for x in map(example_of, node.all_input_nodes) if x is not None]
     return any(x.untyped_storage() is result.untyped_storage() for x in operands)

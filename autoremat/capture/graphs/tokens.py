@@ -7,6 +7,7 @@ at all:
 - `cross_entropy(logits.transpose(1, 2), labels)` puts the classes first, so it is flattened.
 - `stack([p, q]).logsumexp(0)` puts the pair first, so it becomes `logaddexp(p, q)`.
 - `logits[arange(n), labels]` could read any row, so it becomes a `gather`.
+- `cross_entropy(scores.T, labels)` reads columns, so it gets a product of its own.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from autoremat.capture.graphs.row_choices import RowChoices, example_of, name_of
+from autoremat.capture.graphs.transposes import compute_apart, transposed_scores
 from autoremat.compat._torch import version
 from autoremat.ir.calls import plain
 
@@ -27,9 +29,8 @@ from autoremat.ir.calls import plain
 def by_token(module: fx.GraphModule) -> fx.GraphModule | None:
     """The rearranged copy of Dynamo's graph, or None if it has none of these spellings."""
     graph = module.graph
-    if not (
-        _mixtures(graph) or _classes_first(graph) or _picks(graph) or RowChoices(graph).movable
-    ):
+    spellings = _mixtures, _classes_first, _picks, transposed_scores
+    if not (any(found(graph) for found in spellings) or RowChoices(graph).movable):
         return None
     graph = copy.deepcopy(graph)
     for pick, labels in _picks(graph):
@@ -37,6 +38,8 @@ def by_token(module: fx.GraphModule) -> fx.GraphModule | None:
     for mixture, pair in _mixtures(graph):
         mixture.op, mixture.target = "call_function", torch.logaddexp
         mixture.args, mixture.kwargs = pair, {}
+    for transpose in transposed_scores(graph):
+        compute_apart(transpose)
     losses = _classes_first(graph)
     RowChoices(graph).move()
     for loss in losses:
