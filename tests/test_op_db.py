@@ -99,7 +99,7 @@ class Collector(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         case, known = Case(func, args, kwargs or {}), self.cases[func]
         dense = all(x.layout == torch.strided and not x.is_complex() for x in case.tensors)
-        wanted = dense and len(known) != CASES_OF_AN_OPERATOR and not operators.is_view(func)
+        wanted = dense and len(known) != CASES_OF_AN_OPERATOR and not operators.traits_of(func).view
         before = case.copy() if wanted else None
         result = func(*args, **case.kwargs)
         if before and all(

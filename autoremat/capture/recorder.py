@@ -42,7 +42,7 @@ class Recorder(ThreadMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if operators.is_view(func) or func.namespace == "prim":
+        if operators.traits_of(func).view or func.namespace == "prim":
             return func(*args, **kwargs)
         operands, options = map_operands(self._operand, (args, kwargs))
         result = self._result(func, args, kwargs)

@@ -130,8 +130,8 @@ def no_function_modes() -> Any:
 
 
 def is_composite(func: OpOverload) -> bool:
-    """Whether an operator is defined in terms of others."""
-    return func._can_decompose()
+    """Whether an operator is defined in terms of others. Some overloads are TorchScript's alone."""
+    return torch._C._dispatch_has_kernel(func.name()) and func._can_decompose()
 
 
 def has_effects(func: OpOverload) -> bool:

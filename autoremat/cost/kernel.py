@@ -12,6 +12,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from autoremat.ir.calls import Call, Evaluate, Layout, Ref, leaves, map_operands
+from autoremat.ir.operators import traits_of
 from autoremat.ir.step import Fused
 
 aten = torch.ops.aten
@@ -95,8 +96,7 @@ class Kernel:
 
     @property
     def is_pointwise(self) -> bool:
-        built_in = self.packet is not None and self.func.namespace == "aten"
-        return built_in and torch.Tag.pointwise in self.func.tags
+        return self.packet is not None and traits_of(self.func).pointwise
 
     @property
     def is_simple(self) -> bool:

@@ -22,7 +22,7 @@ from autoremat.cost.kernel import Kernel
 from autoremat.cost.operands import Operands
 from autoremat.ir.calls import Call, Layout, leaves
 from autoremat.ir.draws import taking_a_generator
-from autoremat.ir.operators import is_random
+from autoremat.ir.operators import CONVOLUTIONS, is_random
 from autoremat.ir.primitives import default_generator
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def measure(operands: Operands, device: torch.device, timed: bool) -> Measuremen
                 if not is_autotuned(kernel):
                     return _measured(kernel, run, device, timed)
                 there = on_backward_thread(device, lambda: _measured(kernel, run, device, True))
-                if "backward" in kernel.func.__name__:
+                if kernel.packet is torch.ops.aten.convolution_backward:
                     return there
                 here = _measured(kernel, run, device, True)
                 return max(here, there, key=lambda found: found.workspace_bytes or 0)
@@ -68,7 +68,7 @@ def is_autotuned(kernel: Kernel) -> bool:
     """Whether cuDNN picks the algorithm by timing, which it does anew on each thread."""
     return (
         torch.backends.cudnn.benchmark
-        and "convolution" in kernel.func.__name__
+        and kernel.packet in CONVOLUTIONS
         and kernel.layouts[0].device.type == "cuda"
     )
 
@@ -94,9 +94,7 @@ def _drawing_aside(kernel: Kernel, args: Any, kwargs: Any) -> Iterator[functools
     where it takes one, and otherwise draws from a stream that is thrown away.
     """
     func, generators = kernel.func, []
-    if isinstance(func, _torch.OpOverload) and (
-        func.namespace != "aten" or is_random(Call(func, kernel.args, kwargs, ()))
-    ):
+    if is_random(Call(func, kernel.args, kwargs, ())):
         if taking := taking_a_generator(func):
             names = (argument.name for argument in _torch.schema(func).arguments)
             own = {"generator": torch.Generator(kernel.accelerator or "cpu")}

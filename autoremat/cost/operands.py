@@ -17,7 +17,7 @@ from torch import Tensor
 from autoremat.compat._torch import OpOverload, schema
 from autoremat.cost.kernel import Kernel
 from autoremat.ir.calls import Layout, leaves, map_operands
-from autoremat.ir.operators import may_write
+from autoremat.ir.operators import NLL_LOSSES, traits_of
 
 aten = torch.ops.aten
 
@@ -59,10 +59,9 @@ def may_borrow(kernel: Kernel) -> bool:
     """Whether the kernel can read the model's floating-point tensors in place of made-up ones."""
     if not isinstance(kernel.func, OpOverload):
         return True
-    if kernel.func.namespace != "aten":  # its floats may be positions, as `roi_align`'s are
+    if (traits := traits_of(kernel.func)).extension:  # its floats may be positions, as in RoIAlign
         return False
-    random = torch.Tag.nondeterministic_seeded in kernel.func.tags
-    return not (may_write(kernel.func) or random or kernel.packet in _TAKE_PROBABILITIES)
+    return not (traits.writes or traits.may_draw or kernel.packet in _TAKE_PROBABILITIES)
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class Operands:
 
     def _shares(self, layout: Layout) -> bool:
         func = self.kernel.func
-        writes = isinstance(func, OpOverload) and may_write(func)
+        writes = isinstance(func, OpOverload) and traits_of(func).writes
         return self.shared and not writes and layout.dtype != torch.bool
 
     def _widest(self) -> dict[tuple[torch.dtype, torch.device], Layout]:
@@ -147,8 +146,8 @@ def _named_layouts(kernel: Kernel) -> Iterator[tuple[str, Layout]]:
 
 def _computes_targets(calls: Any) -> bool:
     """Whether a fused kernel may index with numbers of its own making, which could be any."""
-    return any("nll_loss" in call.func.__name__ for call in calls) and any(
-        torch.Tag.pointwise in call.func.tags
+    return any(call.func.overloadpacket in NLL_LOSSES for call in calls) and any(
+        traits_of(call.func).pointwise
         and call.func.overloadpacket not in _KEEP_INTEGERS
         and call.makes[0].layout.dtype in (torch.int32, torch.int64)
         for call in calls

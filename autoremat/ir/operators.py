@@ -1,18 +1,30 @@
-"""What autoremat knows about particular operators, beyond what their schemas say."""
+"""The table of operator rules: what autoremat knows of an operator beyond its schema.
+
+Graphs and the tape both ask `traits_of`, so they agree on what an operator reads, writes and draws.
+To teach the package about an operator, add its whole name to one of the sets below. How an operator
+splits into chunks is in `dimensions`.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from autoremat.compat._torch import OpOverload, schema
+from autoremat.compat._torch import OpOverload, has_effects, is_composite, schema
 from autoremat.ir.calls import Call, leaves
-from autoremat.ir.primitives import default_generator
 
 aten = torch.ops.aten
+
+
+def _named(*lines: str) -> frozenset[Any]:
+    """ATen operators with all their overloads, except those that this version of PyTorch lacks."""
+    names = (name for line in lines for name in line.split())
+    return frozenset(getattr(aten, name) for name in names if hasattr(aten, name))
+
 
 # In training mode these update the running statistics, which their schemas do not declare. Their
 # results do not depend on the statistics, so a recomputation leaves them out.
@@ -24,31 +36,132 @@ _BATCH_NORMS = {
 _STATISTICS, _TRAINING = slice(3, 5), 5
 
 # Declared as in-place, but they change a tensor's layout and leave its storage alone.
-_RELAYOUTS = {
-    aten.as_strided_,
-    aten.detach_,
-    aten.squeeze_,
-    aten.t_,
-    aten.transpose_,
-    aten.unsqueeze_,
+_RELAYOUTS = _named("as_strided_ detach_ squeeze_ t_ transpose_ unsqueeze_")
+
+# `set_` only points a tensor at another storage, as cuDNN does for an RNN's flat weights.
+_NO_DATA = _named("record_stream set_")
+_NO_DATA_NAMESPACES = {"prim", "profiler"}
+
+# Collectives write to their arguments without saying so, and may do it after they return.
+_COLLECTIVE_NAMESPACES = {
+    "c10d", "_c10d_functional", "_c10d_functional_autograd", "symm_mem", "_dtensor",
+}  # fmt: skip
+
+ALLOCATES_LIKE: dict[Any, int | str | None] = {
+    aten.empty_like.default: None,
+    aten.new_empty.default: None,
+    aten.new_empty_strided.default: None,
+    aten.zeros_like.default: 0,
+    aten.new_zeros.default: 0,
+    aten.ones_like.default: 1,
+    aten.new_ones.default: 1,
+    aten.full_like.default: "fill_value",
+    aten.new_full.default: "fill_value",
 }
+"""What each fills its result with: nothing, a number, or the argument of that name."""
+_DRAWS_LIKE = {aten.rand_like.default, aten.randn_like.default}
 
-# These read only the layout of their first argument, so they need not keep it alive.
-ALLOCATES_LIKE = {
-    aten.empty_like.default,
-    aten.full_like.default,
-    aten.new_empty.default,
-    aten.new_empty_strided.default,
-    aten.new_full.default,
-    aten.new_ones.default,
-    aten.new_zeros.default,
-    aten.ones_like.default,
-    aten.zeros_like.default,
-}
+# These draw their dropout from a buffer of the library's own, which no generator restores.
+_LIBRARY_RNNS = {aten._cudnn_rnn.default, aten.miopen_rnn.default}
+
+FUSED_RNNS = {aten.mkldnn_rnn_layer.default, *_LIBRARY_RNNS}
+"""These pass their backward a buffer whose size the fake kernels do not know."""
+
+ATTENTION = _named(
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward",
+    "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward",
+    "_scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps",
+    "_scaled_dot_product_fused_attention_overrideable_backward _native_multi_head_attention",
+    "_flash_attention_forward _flash_attention_backward _cudnn_attention_forward",
+    "_cudnn_attention_backward _efficient_attention_forward _efficient_attention_backward",
+)
+"""Fused attention. On CUDA it also returns sequence lengths, which follow from the sizes."""
+
+CONVOLUTIONS = _named(
+    "convolution _convolution convolution_backward cudnn_convolution cudnn_convolution_transpose",
+    "cudnn_convolution_relu cudnn_convolution_add_relu miopen_convolution mkldnn_convolution",
+    "miopen_convolution_transpose miopen_depthwise_convolution",
+)
+
+NLL_LOSSES = _named("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward")
+
+# These pick an algorithm by size, so that no workspace at one size says nothing of another.
+_PICK_BY_SIZE = ATTENTION | CONVOLUTIONS | _named(
+    "mm bmm addmm addmm_ addbmm addbmm_ baddbmm baddbmm_ _addmm_activation _int_mm _grouped_mm",
+    "_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2 _weight_int8pack_mm",
+    "_weight_int4pack_mm _weight_int4pack_mm_for_cpu _cslt_sparse_mm",
+    "_cudnn_rnn _cudnn_rnn_backward miopen_rnn miopen_rnn_backward",
+    "mkldnn_rnn_layer mkldnn_rnn_layer_backward _fft_c2c _fft_c2r _fft_r2c sort searchsorted topk",
+    "_linalg_det _linalg_eigh _linalg_eigvals _linalg_slogdet _linalg_solve_ex _linalg_svd",
+    "linalg_cholesky_ex linalg_eig linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex",
+    "linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_pinv",
+    "linalg_matrix_exp linalg_qr linalg_solve_triangular linalg_vector_norm",
+)  # fmt: skip
 
 
-# These pass their backward a buffer whose size the fake kernels do not know.
-FUSED_RNNS = {aten.mkldnn_rnn_layer.default, aten._cudnn_rnn.default, aten.miopen_rnn.default}
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What holds for every call of one operator."""
+
+    extension: bool
+    """Comes from outside ATen. It declares little, and its tags are only its author's word."""
+    view: bool
+    """Only gives another window on its argument's storage."""
+    silent: bool
+    """Touches no data: a view, or a question about a tensor's metadata."""
+    decomposed: bool
+    """Is declared as a view but may copy, so the operators behind it are what counts."""
+    writes: bool
+    like: bool
+    """Reads only the layout of its first argument, which need not be kept alive for it."""
+    pointwise: bool
+    collective: bool
+    effects: bool
+    """Does more than compute its results, so it never runs a second time."""
+    sized_by_data: bool
+    """Is not run again either, since a replay that rounds differently could give another size."""
+    may_draw: bool
+    """May use a random generator, as any extension may."""
+    picks_by_size: bool
+    """May need a workspace at one size and none at another."""
+
+
+@functools.cache
+def traits_of(func: OpOverload) -> Traits:
+    tags, packet, extension = func.tags, func.overloadpacket, func.namespace != "aten"
+    view = func.is_view or packet in _RELAYOUTS or func is aten._unsafe_view.default
+    fresh = packet is aten.lift_fresh  # `torch.tensor(...)`: a view of something that is new
+    silent = (view and not fresh) or func.namespace in _NO_DATA_NAMESPACES or packet in _NO_DATA
+    collective = func.namespace in _COLLECTIVE_NAMESPACES
+    seeded = torch.Tag.nondeterministic_seeded in tags or func in _LIBRARY_RNNS
+    return Traits(
+        extension=extension,
+        view=view,
+        silent=silent,
+        decomposed=view and not fresh and is_composite(func),
+        writes=collective or func in _BATCH_NORMS or bool(_declared_writes(func)),
+        like=func in ALLOCATES_LIKE or func in _DRAWS_LIKE,
+        pointwise=not extension and torch.Tag.pointwise in tags,
+        collective=collective,
+        effects=collective or fresh or has_effects(func),
+        # Indexing is tagged too, for its masks, but it is too common to leave out.
+        sized_by_data=torch.Tag.dynamic_output_shape in tags and packet is not aten.index,
+        may_draw=(seeded or extension) and not silent,
+        picks_by_size=extension or packet in _PICK_BY_SIZE,
+    )
+
+
+def traits_behind(target: Any) -> list[Traits]:
+    """Those of each overload that a torch function, or a tensor method's name, may stand for."""
+    if isinstance(target, OpOverload):
+        return [traits_of(target)]
+    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    packet = target if hasattr(target, "overloads") else getattr(aten, name, None)
+    overloads = (getattr(packet, each) for each in getattr(packet, "overloads", list)())
+    return list(map(traits_of, overloads))
 
 
 @functools.cache
@@ -57,10 +170,6 @@ def _declared_writes(func: OpOverload) -> tuple[tuple[int, str], ...]:
         return ()
     arguments = enumerate(schema(func).arguments)
     return tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
-
-
-def may_write(func: OpOverload) -> bool:
-    return func in _BATCH_NORMS or bool(_declared_writes(func))
 
 
 def written(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -73,12 +182,6 @@ def written(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     return [target for target in leaves(targets) if target is not None]
 
 
-@functools.cache
-def is_view(func: OpOverload) -> bool:
-    """Whether an operator only gives another window on its argument's storage."""
-    return func.is_view or func.overloadpacket in _RELAYOUTS or func is aten._unsafe_view.default
-
-
 def argument(call: Call, name: str) -> Any:
     """The argument called `name`, given or default, or None if the operator has none."""
     for position, declared in enumerate(schema(call.func).arguments):
@@ -88,19 +191,16 @@ def argument(call: Call, name: str) -> Any:
     return None
 
 
-def is_extension(func: Any) -> bool:
-    """Whether this is an operator from outside PyTorch's own set, which declares little."""
-    return isinstance(func, OpOverload) and func.namespace not in ("aten", "prim", "prims")
-
-
 def is_random(call: Call) -> bool:
     """Whether a call may draw from a generator. Attention does so only for its dropout."""
-    if is_extension(call.func):
-        return True
-    seeded = (
-        isinstance(call.func, OpOverload) and torch.Tag.nondeterministic_seeded in call.func.tags
-    )
-    return seeded and argument(call, "dropout_p") != 0
+    if not isinstance(call.func, OpOverload) or not (traits := traits_of(call.func)).may_draw:
+        return False
+    return traits.extension or argument(call, "dropout_p") != 0
+
+
+def draws_for_good(call: Call) -> bool:
+    """Whether a call draws random numbers that it could not be given again."""
+    return call.func in _LIBRARY_RNNS and all(argument(call, x) for x in ("dropout", "train"))
 
 
 def replayed(call: Call) -> Call | None:
@@ -122,10 +222,3 @@ def without_running_statistics(func: OpOverload, args: Sequence[Any]) -> Sequenc
     if is_training or func is aten.cudnn_batch_norm_backward.default:
         return (*args[:3], None, None, *args[5:])
     return args
-
-
-def generator(call: Call) -> torch.Generator:
-    """The generator from which a random call draws."""
-    if (private := argument(call, "generator")) is not None:
-        return private
-    return default_generator(call.makes[0].layout.device)

@@ -52,11 +52,11 @@ def _without_templates(step: Step) -> Step:
         if call.func not in operators.ALLOCATES_LIKE:
             calls.append(call)
             continue
-        name, (value,) = call.func.__name__, call.makes
-        if "empty" in name:
+        fill, (value,) = operators.ALLOCATES_LIKE[call.func], call.makes
+        if fill is None:
             Builder(calls, call).empty(value)
         else:
-            fill = operators.argument(call, "fill_value") if "full" in name else int("ones" in name)
+            fill = operators.argument(call, fill) if isinstance(fill, str) else fill
             Builder(calls, call).full(value.layout, fill, after=value)
     return step.with_calls(calls)
 

@@ -24,7 +24,7 @@ from autoremat.capture.graphs.purity import require_pure
 from autoremat.compat._torch import version
 from autoremat.compat.intercept import intercepted
 from autoremat.errors import Untraceable
-from autoremat.ir.operators import is_extension
+from autoremat.ir.operators import traits_behind
 from autoremat.support.undo import undoing
 
 PYTHON_RANDOMNESS = "it draws from Python's random module"
@@ -164,7 +164,7 @@ def _sizes_of_integer_data(condition: fx.Node) -> dict[fx.Node, Any] | None:
         if isinstance(example, torch.SymInt | torch.SymFloat) and example.node.hint is not None:
             sizes[node] = example.node.hint
             continue
-        if "rand" in node.name or is_extension(node.target):
+        if node.op != "placeholder" and any(x.may_draw for x in traits_behind(node.target)):
             return None
         if isinstance(example, torch.Tensor):
             changed = node.op != "placeholder" and version(example) > 0

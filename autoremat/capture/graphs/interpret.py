@@ -20,7 +20,7 @@ from autoremat.capture.recorder import Recorder
 from autoremat.compat import _torch
 from autoremat.errors import Untraceable
 from autoremat.ir.calls import SYMBOLIC, Call, Ref, Value, leaves
-from autoremat.ir.operators import FUSED_RNNS, is_extension, may_write, without_running_statistics
+from autoremat.ir.operators import ATTENTION, FUSED_RNNS, traits_of, without_running_statistics
 from autoremat.ir.step import EXPECT
 
 aten = torch.ops.aten
@@ -87,7 +87,7 @@ class FakeRecorder(Recorder):
 def _require_supported(func: Any, result: Any) -> None:
     if func.namespace == "prim":
         return
-    if is_extension(func) and _has_side_effects(func, result):
+    if traits_of(func).extension and _has_side_effects(func, result):
         raise Untraceable(f"it calls {operator_name(func)}, which has side effects")
     if func in FUSED_RNNS:
         raise Untraceable(
@@ -100,8 +100,8 @@ def _require_supported(func: Any, result: Any) -> None:
     if isinstance(result, tuple) and any(isinstance(part, list) for part in result):
         raise Untraceable(f"{operator_name(func)} returns nested lists")
     for tensor in leaves(result):
-        # CUDA's fused attention also returns its sequence lengths, which the sizes decide.
-        if tensor is None or (isinstance(tensor, int | torch.SymInt) and "attention" in str(func)):
+        is_length = isinstance(tensor, int | torch.SymInt) and func.overloadpacket in ATTENTION
+        if tensor is None or is_length:
             continue
         if not isinstance(tensor, Tensor) or tensor.is_complex():
             raise Untraceable(f"{operator_name(func)} does not return real tensors")
@@ -113,9 +113,8 @@ def _require_supported(func: Any, result: Any) -> None:
 
 def _has_side_effects(extension: Any, result: Any) -> bool:
     """Whether an operator has side effects, so that a step which calls it cannot run twice."""
-    fruitless = result is None and not may_write(extension)
-    known = extension.namespace in ("c10d", "_c10d_functional", "profiler")
-    return fruitless or known or _torch.has_effects(extension)
+    traits = traits_of(extension)
+    return traits.effects or traits.silent or (result is None and not traits.writes)
 
 
 def stand_in(example: Any, real: Any) -> Any:

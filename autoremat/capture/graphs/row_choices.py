@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from autoremat.ir.calls import plain
+from autoremat.ir.operators import traits_behind
 
 Choice = tuple[fx.Node, ...]
 """Calls to apply one after another, each to the result of the one before."""
@@ -182,10 +183,8 @@ def _row_operands(node: fx.Node) -> list[fx.Node]:
 
 @functools.cache
 def is_pointwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None) if name and name not in ("max", "min") else None
-    tags = [getattr(packet, each).tags for each in getattr(packet, "overloads", list)()]
-    random = any(torch.Tag.nondeterministic_seeded in each for each in tags)
-    return not random and any(torch.Tag.pointwise in each for each in tags)
+    overloads = [] if name in ("max", "min") else traits_behind(name)
+    return any(x.pointwise for x in overloads) and not any(x.may_draw for x in overloads)
 
 
 def _choice(node: fx.Node) -> Choice:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from autoremat.capture.tape.storages import as_bytes, fake_like, has_subclass
-from autoremat.capture.tape.traits import traits_of
 from autoremat.compat import _torch
 from autoremat.ir.calls import Layout
+from autoremat.ir.operators import traits_of
 from autoremat.support.undo import undoing
 
 

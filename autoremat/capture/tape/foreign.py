@@ -29,7 +29,8 @@ from autoremat.ir.calls import Call, Ref, Value, leaves, map_operands
 
 log = logging.getLogger(__name__)
 
-
+# PyTorch's, DeepSpeed's and Megatron's all have this name. Others show by their hidden parameters.
+_REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"
 _RANDOM_STATE_BYTES = torch.get_rng_state().nbytes
 _GUESSED_TEMPORARIES = 2  # each as large as the node's largest gradient
 
@@ -62,7 +63,7 @@ class Foreign:
         frames: dict[Any, _Frame] = defaultdict(_Frame)
         reentrant = 0
         for node in nodes:
-            reentrant += "Checkpoint" in node.name()
+            reentrant += node.name() == _REENTRANT_CHECKPOINT
             for saved in _torch.packed_tensors(_torch.wrapped_node(node)):
                 if saved.unpack_hook is None:
                     continue
@@ -115,7 +116,7 @@ class Foreign:
     def guessed_bytes(self, node: Node, largest_bytes: int) -> int:
         """The temporaries of a node that has never been watched: about those of its forward."""
         entries = self.entries_of(node)
-        if "Checkpoint" in node.name() or _hidden_parameters(node, entries):  # it runs that again
+        if node.name() == _REENTRANT_CHECKPOINT or _hidden_parameters(node, entries):
             made = (slot.nbytes for e in entries for slot in e.call.outputs if slot is not None)
             return _GUESSED_TEMPORARIES * largest_bytes + sum(made)
         positions = [self._positions[entry] for entry in entries]

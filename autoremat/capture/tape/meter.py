@@ -12,11 +12,11 @@ from torch import Tensor
 from autoremat.capture.recorder import Recorder
 from autoremat.capture.tape import storages
 from autoremat.capture.tape.entries import CONSTANTS
-from autoremat.capture.tape.traits import traits_of
 from autoremat.compat._higher_order import HigherOrderOperator, InsideMode, is_faking
 from autoremat.cost.costs import Costs
 from autoremat.cost.kernel import Kernel
 from autoremat.ir.calls import Call, Value
+from autoremat.ir.operators import traits_of
 
 aten = torch.ops.aten
 

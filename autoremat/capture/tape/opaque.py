@@ -20,11 +20,11 @@ from autoremat.capture.tape import storages
 from autoremat.capture.tape.entries import Entry
 from autoremat.capture.tape.meter import Levels, Meter, allocation_bytes
 from autoremat.capture.tape.roots import Node
-from autoremat.capture.tape.traits import traits_of
 from autoremat.compat import _torch
 from autoremat.cost.costs import Costs
 from autoremat.cost.kernel import Kernel
 from autoremat.ir.calls import Call, Value, map_operands
+from autoremat.ir.operators import traits_of
 
 _MOST_USAGES = 128
 
@@ -126,7 +126,7 @@ class Watch(Meter):
 
     def _allocation_bytes(self, func: _torch.OpOverload, args: Any, kwargs: Any) -> int:
         result_bytes = storages.result_bytes(func, args, kwargs) or 0
-        if func.namespace != "aten" or traits_of(func).effects:
+        if traits_of(func).extension or traits_of(func).effects:
             return result_bytes
         operands, options = map_operands(self._operand, (args, kwargs))
         call = Call(func, operands, options, ())

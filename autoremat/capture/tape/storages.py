@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from autoremat.capture.tape.traits import traits_of
 from autoremat.compat._torch import (
     FakeTensor,
     OpOverload,
@@ -19,6 +18,7 @@ from autoremat.compat._torch import (
     version,
 )
 from autoremat.ir.calls import Layout, Ref, leaves, map_operands
+from autoremat.ir.operators import traits_of
 
 _NOTHING = torch.empty(0, device="cpu")
 _NO_OVERRIDE = Tensor.__torch_dispatch__

@@ -14,7 +14,6 @@ from autoremat.capture.checksums import checksum
 from autoremat.capture.recorder import Recorder
 from autoremat.capture.tape import storages, tripwire
 from autoremat.capture.tape.entries import CONSTANTS, PINNED, UNSEEN, Entry, Event, TapeSlot
-from autoremat.capture.tape.traits import Traits, draws_for_good, traits_of
 from autoremat.compat._higher_order import HigherOrderOperator, InsideMode, is_faking
 from autoremat.compat._torch import (
     OpOverload,
@@ -27,6 +26,7 @@ from autoremat.compat._torch import (
 from autoremat.ir import operators
 from autoremat.ir.calls import Call, Layout, Ref, Value, leaves
 from autoremat.ir.draws import draw
+from autoremat.ir.operators import Traits, draws_for_good, traits_of
 
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 _RECORD_STREAM = torch.ops.aten.record_stream.default
@@ -273,7 +273,7 @@ class Tape(Recorder, InsideMode):
 
     def _draw(self, entry: Entry, operands: _TensorArguments, args: Any, kwargs: Any) -> Any:
         call = entry.call
-        if operators.argument(call, "dropout_p") == 0:
+        if not operators.is_random(call):
             return call.func(*args, **kwargs)
         result, entry.draw = draw(call.func, operands.device(kwargs), *args, **kwargs)
         return result

@@ -28,6 +28,10 @@ _DESCRIPTIONS = {
     "is_same_size", "is_signed", "ndimension", "nelement", "numel", "result_type", "size",
     "storage_offset", "stride",
 }  # fmt: skip
+_LIKE_THE_FIRST = {
+    "empty_like", "full_like", "new_empty", "new_empty_strided", "new_full", "new_ones",
+    "new_tensor", "new_zeros", "ones_like", "rand_like", "randint_like", "randn_like", "zeros_like",
+}  # fmt: skip
 _LIKE_THE_OTHER = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 _COPY_VALUES_OUT = {
     "__bool__", "__float__", "__format__", "__index__", "__int__", "__repr__", "cpu", "item",
@@ -72,7 +76,7 @@ def templates(func: Function, args: Any) -> slice:
     """The arguments of which only the shape, type and device are read, as by `zeros_like`."""
     if (name := _name(func)) in _LIKE_THE_OTHER:
         return slice(1, 2)
-    return slice(0, int(name.startswith("new_") or name.endswith("_like")))
+    return slice(0, int(name in _LIKE_THE_FIRST))
 
 
 def copies_values_out(func: Function) -> bool:

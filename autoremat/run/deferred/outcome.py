@@ -137,18 +137,18 @@ class _Operators(_torch.TorchDispatchMode):
         if self._is_bound_to_the_moment(func, args, kwargs):
             raise NotImplementedError(func)
         along_rows = func in _SOFTMAXES and args[1] in (-1, args[0].dim() - 1)
-        self.by_row &= along_rows or func in _COPIES or torch.Tag.pointwise in func.tags
+        self.by_row &= along_rows or func in _COPIES or operators.traits_of(func).pointwise
         result = func(*args, **kwargs)
-        if not operators.is_view(func):
+        if not operators.traits_of(func).view:
             self._made += [x.untyped_storage() for x in atoms(result) if isinstance(x, Tensor)]
         return result
 
     def _is_bound_to_the_moment(self, func: Any, args: Any, kwargs: Any) -> bool:
         written = (x.untyped_storage() for x in operators.written(func, args, kwargs))
         return (
-            func.namespace != "aten"
+            operators.traits_of(func).extension
+            or operators.traits_of(func).may_draw
             or func in _NEED_THE_LAYOUT
-            or torch.Tag.nondeterministic_seeded in func.tags
             or torch.Tag.inplace_view in func.tags
             or not all(any(storage is made for made in self._made) for storage in written)
         )

@@ -9,12 +9,12 @@ from dataclasses import replace
 from autoremat.capture.tape import sharding
 from autoremat.capture.tape.entries import Entry, TapeSlot
 from autoremat.capture.tape.tape import Tape
-from autoremat.capture.tape.traits import traits_of
 from autoremat.capture.tape.work import Work
 from autoremat.compat._torch import OpOverload
 from autoremat.cost.costs import Cost, Costs
 from autoremat.cost.kernel import Kernel
 from autoremat.ir.calls import Call, Value
+from autoremat.ir.operators import traits_of
 from autoremat.run.recorded.ending import Ending
 from autoremat.run.recorded.sources import Sources
 from autoremat.run.recorded.survey import Survey

@@ -16,14 +16,12 @@ from autoremat.capture.tape.work import Work
 from autoremat.cost.costs import Costs
 from autoremat.cost.kernel import Kernel
 from autoremat.ir.calls import Layout
+from autoremat.ir.operators import traits_of
 from autoremat.run.recorded.lower import TapeLowering, kernels_of, workspace_bytes
 from autoremat.run.recorded.survey import Survey
 from autoremat.solve.problem import Problem
 
 LITTLE_BYTES = 2048  # a workspace of Python numbers wrapped in tensors
-
-# These choose among algorithms by size, so that no workspace at one size says nothing of another.
-_CHOOSERS = ("attention", "convolution", "mm", "rnn", "linalg", "fft", "sort", "topk")
 
 
 @dataclass(frozen=True)
@@ -95,5 +93,4 @@ def _scales(costs: Costs, kernel: Kernel) -> bool:
     """Also true of the reductions and copies that needed none, which are too many to sample."""
     cost, func = costs[kernel], kernel.func
     modest = costs.knows(kernel) and cost.workspace_bytes <= LITTLE_BYTES and not cost.surplus_bytes
-    chooses = func.namespace != "aten" or any(word in func.__name__ for word in _CHOOSERS)
-    return costs.scales(kernel) or (modest and not chooses)
+    return costs.scales(kernel) or (modest and not traits_of(func).picks_by_size)
