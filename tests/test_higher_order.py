@@ -28,8 +28,8 @@ def penalty(model, x):
 
 def forces(model, x):
     x = x.detach().requires_grad_()
-    energy = model(x).square().mean()
-    return energy + slope(energy, x).square().sum()
+    energy = model(x)
+    return energy.square().mean() + slope(energy, x).square().mean()
 
 
 def burgers(model, x):
@@ -60,7 +60,7 @@ def points(count=2048):
 def test_a_share_bounds_the_whole_step_from_the_first(loss):
     eager, planned = network(nn.Dropout(0.1)), autoremat.optimize(network(nn.Dropout(0.1)), "70%")
     expected, eager_bytes = observe(eager, loss, points())
-    for _ in range(2):
+    for _ in range(3):
         found, peak_bytes = observe(planned, loss, points())
         torch.testing.assert_close(found, expected)
         assert peak_bytes <= autoremat.get_plan(planned).budget_bytes <= 0.72 * eager_bytes
@@ -100,3 +100,83 @@ def test_a_gradient_inside_the_step_follows_paths_outside_it():
         x = points(8).requires_grad_()
         found.append(torch.autograd.grad(function(x, x.exp()), x))
     torch.testing.assert_close(*found)
+
+
+def test_later_steps_do_no_more_work_than_eager():
+    def flops(model):
+        with torch.profiler.profile(with_flops=True) as profile:
+            forces(model, points(64)).backward()
+        return sum(event.flops for event in profile.events() if "mm" in event.name)
+
+    planned = autoremat.optimize(network(), "1GiB")
+    forces(planned, points(64)).backward()
+    forces(planned, points(64)).backward()
+    assert 0 < flops(planned) <= flops(network())
+
+
+def weighted(model, x):
+    x = x.detach().requires_grad_()
+    return slope(model(x) * x[:, :1].detach(), x).square().mean()
+
+
+def plain(model, x):
+    return model(x.detach().requires_grad_()).square().mean()
+
+
+@pytest.mark.parametrize("other", [weighted, plain, weight_penalty])
+def test_another_backward_pass_than_the_expected_one(other):
+    eager, planned = network(nn.Dropout(0.1)), autoremat.optimize(network(nn.Dropout(0.1)), "1GiB")
+    for loss in forces, forces, other, forces:
+        found, expected = (observe(each, loss, points(64))[0] for each in (planned, eager))
+        torch.testing.assert_close(found, expected)
+
+
+class WithFeatures(nn.Sequential):
+    def forward(self, x):
+        features = self[0](x)
+        return self[1](features), features
+
+
+def test_a_penalty_on_the_gradient_of_an_inner_output():
+    def loss(model, x):
+        score, features = model(x)
+        return slope(score, features)[:, 0].square().mean()
+
+    eager, planned = (WithFeatures(network()[:2], network()[2:]) for _ in range(2))
+    expected, eager_bytes = observe(eager, loss, points())
+    autoremat.optimize(planned, budget_bytes := int(0.85 * eager_bytes))
+    found, peak_bytes = observe(planned, loss, points())
+    torch.testing.assert_close(found, expected)
+    assert peak_bytes <= budget_bytes
+
+
+def test_maml():
+    def loss(model, x):
+        weights = dict(model.named_parameters())
+        for _ in range(2):
+            inner = torch.func.functional_call(model, weights, x).square().mean()
+            gradients = torch.autograd.grad(inner, list(weights.values()), create_graph=True)
+            weights = {n: w - 0.1 * g for (n, w), g in zip(weights.items(), gradients, strict=True)}
+        return torch.func.functional_call(model, weights, x).sin().mean()
+
+    planned = autoremat.optimize(network()[-3:], "1GiB")
+    x = torch.randn(64, 48, dtype=torch.float64)
+    for _ in range(2):
+        torch.testing.assert_close(
+            observe(planned, loss, x)[0], observe(network()[-3:], loss, x)[0]
+        )
+
+
+def test_a_frozen_model_that_returns_forces():
+    model = network().requires_grad_(False)
+    planned = autoremat.optimize(lambda x: forces(model, x), "1GiB")
+    torch.testing.assert_close(planned(points(8)), forces(model, points(8)))
+
+
+def test_a_recorded_model_is_never_silently_over(recorded):
+    planned = autoremat.optimize(network(), "5MiB")
+    with pytest.raises(autoremat.BudgetError, match=r"create_graph=True.*inside a function"):
+        forces(planned, points())
+    assert all(weight.grad is None for weight in planned.parameters())
+    with pytest.warns(UserWarning, match="create_graph=True cannot be planned"):
+        forces(autoremat.optimize(network(), "min"), points(64))

@@ -13,7 +13,6 @@ tokens that the delivery nodes got. Later it starts from those nodes, for the we
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -25,7 +24,8 @@ from autoremat.capture.graphs.outputs import Seeds
 from autoremat.compat import _autograd, _torch
 from autoremat.errors import Untraceable
 from autoremat.run.executors import AutogradExecutor, Executor, PlannedExecutor
-from autoremat.run.higher_order import DerivedExecutor
+from autoremat.run.higher_order import differentiate
+from autoremat.run.unplanned import allow_unplanned_graph
 
 if TYPE_CHECKING:
     from autoremat.run.passes import TracedPass
@@ -107,8 +107,11 @@ class Backward:
         seeds = Seeds(frozenset(given.keys() - self._handed), frozenset(stops | self._handed))
         is_batched = any(map(_torch.is_batched, given.values()))
         if torch.is_grad_enabled() and not is_batched:
-            with contextlib.suppress(Untraceable):
-                return DerivedExecutor(state, seeds, given)
+            try:
+                return differentiate(state, seeds, given)
+            except Untraceable as refusal:
+                allow_unplanned_graph(state.graph.session, state.prepared.plan, str(refusal))
+        state.take_ahead(None)
         if torch.is_grad_enabled() or is_batched:
             return AutogradExecutor(state, seeds, given, recorded=False)
         try:

@@ -1,4 +1,4 @@
-"""The two ways to find a traced step's gradients: its planned regions, or ordinary autograd."""
+"""Finds a traced step's gradients with its planned regions, or with ordinary autograd."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
+from autoremat.capture.graphs.derivatives import Replacement
 from autoremat.capture.graphs.outputs import Seeds
 from autoremat.codegen.regions import PARTS, Region
 from autoremat.compat import _torch
@@ -98,35 +99,18 @@ class PlannedExecutor:
         self.kept[self._program.incoming[position]] = gradient
 
 
-class AutogradExecutor:
-    """Runs the whole step again under autograd, as `create_graph=True` and batched gradients need.
+class FinishedExecutor:
+    """Hands over gradients that were found all at once: those of some inputs, then of the stops.
 
-    So does a backward pass that cannot be traced, which keeps to the budget by being `recorded`.
-    It cannot stop, so it counts on each stop's gradient coming back as it was sent.
+    It could not stop, so it counts on each stop's gradient coming back as it was sent.
     """
 
     def __init__(
-        self, state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor], recorded: bool
+        self, inputs: Sequence[int], stops: Sequence[int], found: Sequence[Tensor | None]
     ) -> None:
         self.kept: dict[str, Any] = {}
-        create_graph = torch.is_grad_enabled()
-        state.shed()
-        state.graph.has_rerun = True
-        again = Reforward(state, seeds.roots | seeds.stops, recorded)
-        wanted, outputs = again.inputs, again.outputs
-        for position in seeds.stops.intersection(given):
-            outputs[position].register_hook(_Replacement(given[position]))
-        stops = sorted(seeds.stops.difference(given))
-        found = torch.autograd.grad(
-            [outputs[position] for position in seeds.roots],
-            [*wanted.values(), *(outputs[position] for position in stops)],
-            [given[position] for position in seeds.roots],
-            create_graph=create_graph,
-            allow_unused=True,
-        )
-        again.rejoin()
-        self._found = dict(zip(wanted, found, strict=False))
-        self._sent = dict(zip(stops, found[len(wanted) :], strict=True))
+        self._found = dict(zip(inputs, found, strict=False))
+        self._sent = dict(zip(stops, found[len(inputs) :], strict=True))
 
     def takes(self, position: int, gradient: Tensor | None) -> bool:
         return gradient is self._sent.pop(position, None)
@@ -138,17 +122,35 @@ class AutogradExecutor:
         return () if (gradient := self._sent[position]) is None else (gradient,)
 
     def gradients(self, indices: Sequence[int]) -> Sequence[Tensor | None]:
-        return [self._found.pop(index) for index in indices]
+        return [self._found.pop(index, None) for index in indices]
 
 
-class _Replacement:
-    """A hook for one backward pass. A later one, of a higher order, goes by untouched."""
+class AutogradExecutor(FinishedExecutor):
+    """Runs the whole step again under autograd, for batched gradients and what cannot be traced.
 
-    def __init__(self, gradient: Tensor) -> None:
-        self._gradients = [gradient]
+    Unless it creates a graph, an untraceable backward pass keeps to the budget by being `recorded`.
+    """
 
-    def __call__(self, _: Tensor) -> Tensor | None:
-        return self._gradients.pop() if self._gradients else None
+    def __init__(
+        self, state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor], recorded: bool
+    ) -> None:
+        create_graph = torch.is_grad_enabled()
+        state.shed()
+        state.graph.has_rerun = True
+        again = Reforward(state, seeds.roots | seeds.stops, recorded)
+        wanted, outputs = again.inputs, again.outputs
+        for position in seeds.stops.intersection(given):
+            outputs[position].register_hook(Replacement(given[position]))
+        stops = sorted(seeds.stops.difference(given))
+        found = torch.autograd.grad(
+            [outputs[position] for position in seeds.roots],
+            [*wanted.values(), *(outputs[position] for position in stops)],
+            [given[position] for position in seeds.roots],
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+        again.rejoin()
+        super().__init__(list(wanted), stops, found)
 
 
 def run_region(region: Region, kept: dict[str, Any], inputs: Sequence[Any]) -> Any:

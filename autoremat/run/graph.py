@@ -13,10 +13,8 @@ from torch import Tensor, fx
 from autoremat.budget import Budget
 from autoremat.capture.graphs.ambient import Ambient
 from autoremat.capture.graphs.derivatives import (
-    Derivative,
     differentiated_inputs,
     require_self_contained,
-    with_gradients,
 )
 from autoremat.capture.graphs.exactness import require_eagers_gradients
 from autoremat.capture.graphs.joint import Choose, Joint, trace_joint
@@ -33,6 +31,7 @@ from autoremat.plan.plan import Plan
 from autoremat.planning.options import Options
 from autoremat.run.by_products import ByProducts
 from autoremat.run.draws import Draws
+from autoremat.run.higher_order import Derivatives
 from autoremat.run.passes import TracedPass
 from autoremat.run.programs import Prepared, Programs, Usage
 from autoremat.run.recorded import Reach, Recorded
@@ -83,7 +82,7 @@ class TracedGraph:
         self.leaves = [index for index in self.outputs.trainers if inputs[index].is_leaf]
         self.by_products = ByProducts(self.step, self.outputs)
         self._differentiated = differentiated_inputs(module)
-        self._derived: dict[Derivative, TracedGraph] = {}
+        self.derivatives = Derivatives(self)
         self._is_tight = False
         self.passes = 0
         self.has_rerun = False
@@ -92,10 +91,14 @@ class TracedGraph:
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return self.start(inputs)[0]
 
-    def start(
+    def start(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], TracedPass]:
+        """Runs the forward pass. Returns its outputs, and what it keeps for the backward pass."""
+        return self.derivatives.start_ahead(inputs) or self.start_alone(inputs)
+
+    def start_alone(
         self, inputs: Sequence[Any], draws: Draws | None = None
     ) -> tuple[Sequence[Any], TracedPass]:
-        """Runs the forward pass. Returns its outputs, and what it keeps for the backward pass."""
+        """Like `start`, with no gradients computed ahead, and repeating the given `draws`."""
         sizes = self._sizes(inputs)
         usage, prepared = self._planned(inputs, sizes)
         terms = Terms(self, sizes, usage, current_reserve(), self.session.planner.budget_bytes)
@@ -112,26 +115,11 @@ class TracedGraph:
         programs = self.programs(self._usage(inputs), inputs)
         return programs.baseline_peak_bytes(self._sizes(inputs))
 
-    def derived(self, derivative: Derivative, inputs: Sequence[Any]) -> TracedGraph:
-        """The graph of a backward pass with `create_graph=True`. Raises `Untraceable`."""
-        if derivative not in self._derived:
-            with self.session.planning(), self.ambient.restored(), contained(runs_model=True):
-                module, every = (
-                    with_gradients(self.module, derivative),
-                    range(len(derivative.wanted)),
-                )
-                graph = TracedGraph(module, inputs, self.session, self._options, every)
-            self._derived[derivative] = graph
-        graph = self._derived[derivative]
-        graph.programs(graph._usage(inputs), inputs)  # which checks that its trace holds
-        return graph
-
-    def widen_share(self, inputs: Sequence[Any]) -> None:
-        """A share refers to the whole step, of which a derived graph shows more than the first."""
-        planner = self.session.planner
-        if planner.budget.kind == "share" and planner.budget_bytes and not self.passes:
-            share_bytes = int(planner.budget.amount * self.baseline_peak_bytes(inputs))
-            planner.budget_bytes = max(planner.budget_bytes, share_bytes)
+    def like(
+        self, module: fx.GraphModule, inputs: Sequence[Any], expected: Collection[int]
+    ) -> TracedGraph:
+        """Another graph under the same budget and options."""
+        return TracedGraph(module, inputs, self.session, self._options, expected)
 
     def programs(self, usage: Usage, inputs: Sequence[Any], rerun: bool = False) -> Programs:
         """For a `rerun`, their forward pass serves only the backward pass."""
@@ -226,11 +214,9 @@ class Terms:
             return first
         with self.restored(held_bytes):
             prepared = graph.programs(usage, inputs, rerun=True).at(self.sizes, inputs=inputs)
-        plans = (
-            prepared.plan,
-            first.plan,
-            *((session.latest,) if graph._derived and session.latest else ()),
-        )
+        plans = [prepared.plan, first.plan]
+        if graph.derivatives.derived and session.latest:  # whose step includes this one
+            plans.insert(0, session.latest)
         session.latest = max(plans, key=lambda plan: plan.budget_bytes)
         return prepared
 

@@ -2,24 +2,115 @@
 
 That step computes the gradients from the first one's inputs and the incoming gradients. It is
 traced, chunked and solved like any other, so its own backward pass may create a graph in turn.
+
+This repeats the forward pass, and leaves two steps for the last backward pass to go through. Most
+callers ask for the gradient of a sum, whose incoming gradient is known beforehand. Once one has,
+later calls of the model compute those gradients along with the outputs, in a single step.
 """
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from autoremat.capture.graphs.derivatives import Derivative
+from autoremat.capture.graphs.derivatives import Derivative, with_gradients, with_gradients_of_sum
 from autoremat.capture.graphs.outputs import Seeds
+from autoremat.capture.graphs.own_errors import contained
 from autoremat.compat import _autograd
-from autoremat.errors import Untraceable
+from autoremat.errors import BudgetError, Untraceable
+from autoremat.run.executors import FinishedExecutor
+from autoremat.run.reforward import inner_outputs
 
 if TYPE_CHECKING:
+    from autoremat.run.graph import TracedGraph
     from autoremat.run.passes import TracedPass
+
+Derive = Callable[[fx.GraphModule, Derivative], fx.GraphModule]
+
+
+class Derivatives:
+    """The graphs that are derived from one graph, and what its callers are expected to ask for."""
+
+    def __init__(self, graph: TracedGraph) -> None:
+        self._graph = graph
+        self.derived: dict[tuple[Derive, Derivative], TracedGraph] = {}
+        self.expected: dict[tuple[bool, ...], Derivative | None] = {}
+        """By `_kind` of call. None, for good, once an expectation has failed."""
+
+    def graph(
+        self,
+        derive: Derive,
+        derivative: Derivative,
+        inputs: Sequence[Any],
+        expected: Collection[int],
+    ) -> TracedGraph:
+        """With its `expected` outputs getting gradients at first. Raises `Untraceable`."""
+        source = self._graph
+        if (graph := self.derived.get((derive, derivative))) is None:
+            with source.session.planning(), source.ambient.restored(), contained(runs_model=True):
+                graph = source.like(derive(source.module, derivative), inputs, expected)
+            self.derived[derive, derivative] = graph
+        planner = source.session.planner
+        if planner.budget.kind == "share" and planner.budget_bytes and not graph.passes:
+            # A share is of the whole step, and this graph shows more of that than its source.
+            share_bytes = int(planner.budget.amount * graph.baseline_peak_bytes(inputs))
+            planner.budget_bytes = max(planner.budget_bytes, share_bytes)
+        return graph
+
+    def expect(self, derivative: Derivative, inputs: Sequence[Any]) -> None:
+        self.expected.setdefault(self._kind(inputs), derivative)
+
+    def start_ahead(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], TracedPass] | None:
+        """Runs the forward pass together with the backward pass that is expected, if one is."""
+        if not self.expected or not (derivative := self.expected.get(kind := self._kind(inputs))):
+            return None
+        count = len(self._graph.step.outputs)
+        added = range(count, count + len(derivative.wanted))
+        with contextlib.suppress(BudgetError, Untraceable):
+            graph = self.graph(
+                with_gradients_of_sum, derivative, inputs, [*derivative.roots, *added]
+            )
+            # The roots' nodes will hold the gradients, which therefore must not lead back to them.
+            if not graph.outputs.above(set(added).intersection(graph.outputs.order)):
+                outputs, state = graph.start_alone(inputs)
+                ahead = Ahead(derivative, list(outputs[count:]), self.expected, kind)
+                for position in derivative.roots:
+                    outputs[position].grad_fn.ahead = ahead
+                state.ahead = weakref.ref(ahead)
+                return outputs[:count], state
+        self.expected[kind] = None
+        return None
+
+    def _kind(self, inputs: Sequence[Any]) -> tuple[bool, ...]:
+        """Tells a critic's call on a penalty's samples from that on the generator's output."""
+        return tuple(inputs[index].is_leaf for index in self._graph.outputs.trainers)
+
+
+class Ahead:
+    """Gradients that a forward pass has computed before they were asked for."""
+
+    def __init__(
+        self,
+        derivative: Derivative,
+        gradients: list[Tensor | None],
+        expected: dict[tuple[bool, ...], Derivative | None],
+        kind: tuple[bool, ...],
+    ) -> None:
+        self._derivative, self._expected, self._kind = derivative, expected, kind
+        self._gradients: list[Tensor | None] | None = gradients
+
+    def take(self, asked: Derivative | None) -> list[Tensor | None] | None:
+        """For the first backward pass. If it asks for something else, they are never made again."""
+        gradients, self._gradients = self._gradients, None
+        if gradients is not None and asked != self._derivative:
+            self._expected[self._kind] = None
+            return None
+        return gradients
 
 
 class Family:
@@ -54,44 +145,51 @@ class Family:
         self._passes.add(newest)
 
 
-class DerivedExecutor:
+def differentiate(state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) -> FinishedExecutor:
     """Finds differentiable gradients, all at once. Raises `Untraceable` before it runs anything."""
+    saved, derivatives = state.inputs, state.graph.derivatives
+    if saved.swapped():
+        raise Untraceable("the data of a weight has been replaced since the forward pass")
+    inner, roots = inner_outputs(state), tuple(sorted(seeds.roots))
+    replaced = tuple(sorted(seeds.stops.intersection(given)))
+    incoming = [given[position] for position in (*roots, *replaced)]
+    derivative = Derivative(
+        roots,
+        replaced,
+        differentiable=tuple(gradient.requires_grad for gradient in incoming),
+        wanted=tuple(
+            i for i in state.graph.outputs.trainers if _autograd.needs_gradient(saved.live[i])
+        ),
+        stops=tuple(sorted(seeds.stops.difference(given))),
+        inner=tuple(inner),
+    )
+    is_plain = not (seeds.stops or inner or any(derivative.differentiable))
+    is_of_sum = is_plain and all(bool(gradient.eq(1).all()) for gradient in incoming)
+    gradients = state.take_ahead(derivative if is_of_sum else None)
+    if gradients is None:
+        copies = [gradient.clone(memory_format=torch.contiguous_format) for gradient in incoming]
+        gradients = _run_derived(state, derivative, copies, inner.values())
+        if is_of_sum:
+            derivatives.expect(derivative, saved.live)
+    else:
+        saved.require_unchanged(state.prepared.runnable.saved_inputs)
+    return FinishedExecutor(derivative.wanted, derivative.stops, gradients)
 
-    def __init__(self, state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) -> None:
-        self.kept: dict[str, Any] = {}
-        saved, trainers = state.inputs, state.graph.outputs.trainers
-        if (
-            seeds.stops
-            or saved.swapped()
-            or any(output() is not None for output in state.results.values())
-        ):
-            raise Untraceable("its gradients may lead back to an output inside the step")
-        wanted = tuple(i for i in trainers if _autograd.needs_gradient(saved.live[i]))
-        roots = tuple(sorted(seeds.roots))
-        incoming = [given[at].clone(memory_format=torch.contiguous_format) for at in roots]
-        derivative = Derivative(roots, tuple(x.requires_grad for x in incoming), wanted)
-        graph = state.graph.derived(derivative, [*saved.live, *incoming])
-        held_bytes = state.family.make_room(incoming)
-        state.graph.has_rerun = True
-        inputs = [*_first_inputs(state), *incoming]
-        graph.widen_share(inputs)
-        with state.terms.restored(held_bytes):
-            gradients, newest = graph.start(inputs, state.draws.copy())
-        if graph.outputs.order:
-            state.family.add(newest, sum(inputs[i].nbytes for i in graph.outputs.trainers))
-        self._found = dict(zip(wanted, gradients, strict=True))
 
-    def takes(self, position: int, gradient: Tensor | None) -> bool:
-        return gradient is None
-
-    def stops_at(self, position: int) -> bool:
-        return False
-
-    def toward(self, position: int) -> Sequence[Tensor]:
-        return ()
-
-    def gradients(self, indices: Sequence[int]) -> Sequence[Tensor | None]:
-        return [self._found.pop(index, None) for index in indices]
+def _run_derived(
+    state: TracedPass, derivative: Derivative, given: Sequence[Tensor], inner: Collection[Tensor]
+) -> list[Tensor | None]:
+    every = range(len(derivative.wanted) + len(derivative.stops))
+    examples = [*state.inputs.live, *given, *inner]
+    graph = state.graph.derivatives.graph(with_gradients, derivative, examples, every)
+    held_bytes = state.family.make_room(given)
+    state.graph.has_rerun = True
+    inputs = [*_first_inputs(state), *given, *inner]
+    with state.terms.restored(held_bytes):
+        gradients, newest = graph.start_alone(inputs, state.draws.copy())
+    if graph.outputs.order:
+        state.family.add(newest, sum(inputs[index].nbytes for index in graph.outputs.trainers))
+    return list(gradients)
 
 
 def _first_inputs(state: TracedPass) -> list[Any]:

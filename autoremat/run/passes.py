@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from autoremat.capture.graphs.derivatives import Derivative
 from autoremat.capture.graphs.outputs import Seeds
 from autoremat.codegen.regions import DRAWS
 from autoremat.compat import _autograd, _torch, gradient_hooks
@@ -19,7 +20,7 @@ from autoremat.run.backward import Backward, Receipt
 from autoremat.run.checkpoints import CLEARED
 from autoremat.run.draws import Draws
 from autoremat.run.executors import run_region
-from autoremat.run.higher_order import Family
+from autoremat.run.higher_order import Ahead, Family
 from autoremat.run.inputs import SavedInputs, modified
 from autoremat.run.programs import Prepared
 
@@ -35,6 +36,7 @@ class TracedPass:
         self.draws = draws
         self.family, self.order = Family(self), 0
         """The passes that `create_graph=True` ties this one to, and its place among them."""
+        self.ahead: weakref.ref[Ahead] | None = None
         self._inputs: SavedInputs | None = None
         self.kept: dict[str, Any] | None = None
         """None once a backward pass has taken it, or after `shed`."""
@@ -90,6 +92,11 @@ class TracedPass:
             self.terms.rerun(prepared, self.terms.usage, self._inputs.live, held_bytes)
             self.shed()
         self._more_bytes = more_bytes
+
+    def take_ahead(self, asked: Derivative | None) -> list[Tensor | None] | None:
+        """The gradients that the forward pass has computed already, if they are those `asked`."""
+        ahead = self.ahead and self.ahead()
+        return ahead.take(asked) if ahead else None
 
     def leave_free(self, nbytes: int) -> None:
         """Like `reserve_more` for a pass that is shed, which is planned when backward comes."""

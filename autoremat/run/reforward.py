@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
+from autoremat.capture.graphs.derivatives import Fork, first_giving
 from autoremat.compat import _torch
 
 if TYPE_CHECKING:
@@ -18,8 +19,7 @@ class Reforward:
     """It starts from aliases of the inputs, so that no hook fires and no input leads to another.
 
     Its outputs are twins of those that the caller has. Once `rejoin` is called, a gradient that the
-    graph sends to a twin goes to the caller's output instead. A backward pass of a higher order
-    thus reaches that output, and its hooks, as in eager.
+    graph sends to a twin goes to the caller's output instead.
     """
 
     def __init__(self, state: TracedPass, positions: Collection[int], recorded: bool) -> None:
@@ -27,7 +27,9 @@ class Reforward:
         reads = state.prepared.runnable.program.forward.reads
         saved.require_same_contents(reads)
         inputs, swapped = saved.for_rerun(reads), saved.swapped()
-        originals = _inner_outputs(state) if torch.is_grad_enabled() else {}
+        inner = inner_outputs(state) if torch.is_grad_enabled() else {}
+        results: Any = graph.module.graph.output_node().args[0]
+        originals = {first_giving(graph.module.graph, results[at]): x for at, x in inner.items()}
         self._rejoined = rejoined = list[bool]()
 
         def forward() -> dict[int, Tensor]:
@@ -52,20 +54,17 @@ class Reforward:
         self._rejoined.append(True)
 
 
-def _inner_outputs(state: TracedPass) -> dict[fx.Node, Tensor]:
-    """The outputs that others are computed from, by the node that first gives each.
+def inner_outputs(state: TracedPass) -> dict[int, Tensor]:
+    """The outputs that others are computed from and the caller still holds, by position.
 
-    One that the step writes in place is left out: that node gives it before it is finished.
+    One that the step writes in place is left out: its node gives it before it is finished.
     """
-    graph, found = state.graph, {}
-    nodes = graph.module.graph.nodes
-    results: Any = graph.module.graph.output_node().args[0]
-    written = {after for call in graph.step.calls for _, after in call.writes}
+    step, found = state.graph.step, {}
+    written = {after for call in step.calls for _, after in call.writes} if state.results else ()
     for position, reference in state.results.items():
-        output, is_final = reference(), graph.step.outputs[position].value not in written
+        output, is_final = reference(), step.outputs[position].value not in written
         if output is not None and output.grad_fn is state.nodes[position]() and is_final:
-            example = results[position].meta["example_value"]
-            found[next(n for n in nodes if n.meta.get("example_value") is example)] = output
+            found[position] = output
     return found
 
 
@@ -82,7 +81,7 @@ class _Rerun(fx.Interpreter):
         result = super().run_node(node)
         if node not in self._originals:
             return result
-        forked = _Fork.apply(self._rejoined, result, self._originals[node])
+        forked = Fork.apply(self._rejoined, result, self._originals[node])
         self.twins[id(forked)] = result
         return forked
 
@@ -91,15 +90,3 @@ class _Rerun(fx.Interpreter):
         if target is torch.ops.higher_order.tag_activation_checkpoint:
             return _Rerun(args[0], {}, self._rejoined).run(*args[1:])
         return target(*args, **kwargs)
-
-
-class _Fork(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rejoined: list[bool], twin: Tensor, _original: Tensor) -> Tensor:
-        ctx.rejoined = rejoined
-        ctx.set_materialize_grads(False)
-        return twin.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (None, None, gradient) if ctx.rejoined else (None, gradient, None)

@@ -26,7 +26,7 @@ class Net(nn.Sequential):
         return self.end(x, super().forward(x))
 
 
-def test_a_gradient_taken_inside_the_forward_pass():
+def test_a_gradient_taken_inside_the_forward_pass(capture):
     def force(x, energy):
         return torch.autograd.grad(energy.sum(), x, create_graph=True)[0].square().mean()
 

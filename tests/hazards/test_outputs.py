@@ -149,7 +149,8 @@ def test_a_penalty_on_the_gradient_of_a_hidden_state(models):
         (loss + 1e4 * gradient.square().sum()).backward()
         return gradient.detach()
 
-    eager, planned, x, _ = models
+    eager, _, x, _ = models
+    planned = autoremat.optimize(copy.deepcopy(eager), "90%", exact=True)
     torch.testing.assert_close(observe(planned, x, penalized)[0], observe(eager, x, penalized)[0])
 
 

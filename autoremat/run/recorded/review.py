@@ -28,6 +28,7 @@ from autoremat.run.recorded.ending import Remains, Start, Turn
 from autoremat.run.recorded.fitting import Fitting, Recording
 from autoremat.run.recorded.passes import RecordedPass
 from autoremat.run.recorded.steps import Fit, Unmeasured
+from autoremat.run.unplanned import allow_unplanned_graph
 from autoremat.support.undo import locked
 
 
@@ -70,7 +71,9 @@ class Review:
         self._task = _torch.graph_task_id()
         gradient_hooks.observe(self._hooked)
         run.verify_sources()
-        if not torch.is_grad_enabled():  # the budget does not bound a pass that builds a graph
+        if torch.is_grad_enabled():
+            allow_unplanned_graph(self._session, self._fit.plan, "the model does not trace whole")
+        else:
             self._check_assumptions(first)
 
     def _check_assumptions(self, first: bool) -> None:

@@ -1,0 +1,32 @@
+"""What becomes of a backward pass with `create_graph=True` that no plan can bound."""
+
+from __future__ import annotations
+
+import warnings
+
+from autoremat.budget import format_bytes
+from autoremat.errors import BudgetError
+from autoremat.plan.plan import Plan
+from autoremat.run.session import Session
+
+_LIKELY_GROWTH = 4  # of a step's peak, when its backward pass is differentiated once more
+_REMEDY = "call `torch.autograd.grad` inside a function, and optimize that function"
+
+
+def allow_unplanned_graph(session: Session, plan: Plan, reason: str) -> None:
+    """Raises `BudgetError` if the pass cannot fit, and warns if it may not.
+
+    It holds all that eager saves, so it needs at least the unplanned peak. A share and "min" name
+    no size that the caller has to stay under, so they never end the run.
+    """
+    planner, needed_bytes = session.planner, plan.baseline_peak_bytes
+    budget_bytes = planner.budget_bytes or plan.budget_bytes
+    fact = f"A backward pass with create_graph=True cannot be planned here, because {reason}."
+    if planner.budget.kind not in ("share", "min") and budget_bytes < needed_bytes:
+        raise BudgetError(
+            f"Cannot fit {format_bytes(budget_bytes)}. {fact} Without a plan it needs at least "
+            f"{format_bytes(needed_bytes)}. Raise the budget, or {_REMEDY}.",
+            needed_bytes,
+        )
+    if budget_bytes < _LIKELY_GROWTH * needed_bytes:
+        warnings.warn(f"{fact} To keep it inside autoremat's budget, {_REMEDY}.", stacklevel=1)
