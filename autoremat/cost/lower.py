@@ -138,6 +138,13 @@ class Lowering:
     def seconds(self) -> float:
         return sum(op.seconds for op in self.problem.ops)
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether `seconds` comes from the clock alone, with no kernel's time estimated."""
+        found = map(self.costs.measurements.get, set(self.kernels.values()))
+        own = all(each is not None and each.seconds is not None for each in found)
+        return own and all(body.is_timed for body in self.bodies.values())
+
     @functools.cached_property
     def estimated_seconds(self) -> float:
         """By the roofline. Unlike `seconds`, it does not move with the machine's load."""

@@ -103,6 +103,8 @@ class Loop:
     chunks: int
     sums: frozenset[int]
     """The outputs that add up over the chunks: from zero, or onto a value that the call writes."""
+    resizable: bool = False
+    """Whether the body is right for any number of chunks."""
     name = "chunked loop"
 
 

@@ -37,6 +37,7 @@ from autoremat.passes.tidy import has_effect, without_dead_calls
 
 aten = torch.ops.aten
 
+_NOTE = "Run in chunks, which changes rounding (exact=True forbids it)"
 _LONGEST_SEED = 64  # calls
 _CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
 
@@ -65,6 +66,22 @@ def chunk(step: Step, grain: Grain, evaluate: Evaluate) -> Step | None:
         ]
         knots.update(culprits or list(rewrites))
     return None
+
+
+def in_fewer_chunks(step: Step, evaluate: Evaluate) -> Step | None:
+    """The step with half as many trips in each loop, or None if no loop has over two."""
+
+    def halved(call: Call) -> Call:
+        if not isinstance(loop := call.func, Loop) or not loop.resizable:
+            return call
+        trips = min(loop.chunks, evaluate(loop.rows))
+        return replace(call, func=replace(loop, chunks=-(-trips // 2))) if trips > 2 else call
+
+    calls = list(map(halved, step.calls))
+    if calls == list(step.calls):
+        return None
+    notes = tuple(_note(calls, evaluate) if x.startswith(_NOTE) else x for x in step.notes)
+    return replace(step, calls=tuple(calls), notes=notes)
 
 
 def _with_loops(step: Step, calls: list[Call], evaluate: Evaluate) -> Step:
@@ -333,7 +350,7 @@ def _note(calls: list[Call], evaluate: Evaluate) -> str:
     loops = [loop for loop in loops if loop.forward] or loops
     places = [f"`{_place(x)}` in {min(x.func.chunks, evaluate(x.func.rows))}" for x in loops]
     shown = ", ".join(places if len(places) <= 3 else [places[0], "...", *places[-2:]])
-    return f"Run in chunks, which changes rounding (exact=True forbids it): {shown}."
+    return f"{_NOTE}: {shown}."
 
 
 def _place(loop: Call) -> str:

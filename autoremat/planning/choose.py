@@ -15,6 +15,7 @@ from autoremat.errors import Untraceable
 from autoremat.ir.step import Loop, Step, evaluator
 from autoremat.offload.host import link_to_host
 from autoremat.offload.transfers import Transfer, peak_with, plan_transfers
+from autoremat.passes.chunk import in_fewer_chunks
 from autoremat.planning.baseline import Baseline
 from autoremat.planning.options import Options
 from autoremat.planning.planner import Planner
@@ -25,6 +26,8 @@ from autoremat.solve.timeline import Timeline, highest_bytes
 
 _NEGLIGIBLE = 1.015  # a ratio of times for which no further variant is solved
 _CREDITS = (1, 0.7, 0.5, 0.25, 0)  # shares of what offload could hide, to count on in turn
+_WORTH_HALVING = 1.005  # a ratio of times for which fewer chunks are tried
+_NOISE = 1.1  # a ratio of measured times that may come from the machine's load alone
 _WORTH_SHRINKING = 0.98  # a costlier variant must lower the smallest peak at least to this
 
 
@@ -63,6 +66,7 @@ class Chooser:
         self._eager, self._reserve = Baseline(joint, sizes, costs), current_reserve()
         self._steps = variants(joint, evaluator(sizes), options)
         self._lowerings: list[Lowering] = []
+        self._halved: dict[Lowering, Lowering | None] = {}
         self._link = link_to_host(costs.device) if options.offload and costs.measures else None
         self._baseline_bytes, self._solve_seconds = 0, 0.0
         self._compiles = options.compile
@@ -220,7 +224,7 @@ class Chooser:
     def _saved(self) -> Chosen | None:
         for lowering in self._variants() if self.planner.saved else ():
             if self.planner.recall(lowering.problem) and self._measure(lowering):
-                choice = self._solve(lowering)
+                choice = self._coarsened(self._solve(lowering), saved=True)
                 return choice if choice.fits else None
         return None
 
@@ -229,17 +233,51 @@ class Chooser:
         assert room_bytes is not None
         best: Chosen | None = None
         for lowering in self._promising(room_bytes):
-            if best and self._overhead(lowering) >= best.slowdown:
+            if best and self._least_overhead(lowering) >= best.slowdown:
                 break
             bound_bytes = lower_bound_bytes(lowering.problem) - self._capacity_bytes(lowering)
             if bound_bytes > room_bytes or not self._measure(lowering):
                 continue
-            choice = self._solve(lowering)
+            choice = self._coarsened(self._solve(lowering))
             if choice.fits and (best is None or choice.slowdown < best.slowdown):
                 best = choice
-                if choice.slowdown <= choice.overhead * _NEGLIGIBLE:
+                if choice.slowdown <= self._overhead(choice.lowering) * _NEGLIGIBLE:
                     break
         return best
+
+    def _coarsened(self, choice: Chosen, saved: bool = False) -> Chosen:
+        """Halves the number of chunks for as long as that fits and is faster.
+
+        A `saved` plan's schedule is kept as it is.
+        """
+        slack_bytes = self._slack_bytes(self.sizes, self._baseline_bytes)
+        room_bytes = self.planner.room_bytes(slack_bytes)
+        while room_bytes and choice.fits and (coarser := self._coarser(choice.lowering)):
+            bound_bytes = lower_bound_bytes(coarser.problem) - self._capacity_bytes(coarser)
+            if bound_bytes > room_bytes or not self._measure(coarser):
+                break
+            if saved and not self.planner.recall(coarser.problem, slack_bytes):
+                break
+            if not (other := self._solve(coarser)).fits or other.slowdown >= choice.slowdown:
+                break
+            choice = other
+        return choice
+
+    def _coarser(self, lowering: Lowering) -> Lowering | None:
+        """The variant with half as many chunks, unless that would gain next to nothing."""
+        if self._compiles or self._overhead(lowering) <= _NEGLIGIBLE:
+            return None  # a fused kernel is compiled for one size of chunk
+        if lowering not in self._halved:
+            step = in_fewer_chunks(lowering.step, evaluator(self.sizes))
+            self._halved[lowering] = step and Lowering(step, self.sizes, self.costs, self._reserve)
+        coarser = self._halved[lowering]
+        gains = coarser and self._overhead(coarser) * _WORTH_HALVING < self._overhead(lowering)
+        return coarser if gains else None
+
+    def _least_overhead(self, lowering: Lowering) -> float:
+        while coarser := self._coarser(lowering):
+            lowering = coarser
+        return self._overhead(lowering)
 
     def _promising(self, room_bytes: int) -> Iterator[Lowering]:
         """A variant that must recompute is skipped if the next, which needs less, is as fast."""
@@ -260,6 +298,14 @@ class Chooser:
         """By estimates, since variants are timed one after another and the load may change."""
         plain_seconds = self._lowerings[0].estimated_seconds
         return lowering.estimated_seconds / plain_seconds if plain_seconds else 1.0
+
+    def _timed_overhead(self, lowering: Lowering) -> float:
+        """The estimate, unless the clock clearly shows more. A convolution of one sample, for
+        example, can fall back on a much slower algorithm."""
+        plain, estimate = self._lowerings[0], self._overhead(lowering)
+        if lowering is plain or not (plain.is_timed and lowering.is_timed and plain.seconds):
+            return estimate
+        return max(estimate, lowering.seconds / plain.seconds / _NOISE)
 
     def _smallest(self) -> Chosen:
         best: Chosen | None = None
@@ -302,7 +348,7 @@ class Chooser:
         self, lowering: Lowering, problem: Problem, solution: Solution, slack_bytes: int
     ) -> Chosen:
         slack_bytes += self.planner.rounding_bytes(problem, solution.schedule)
-        return Chosen(lowering, problem, solution, slack_bytes, self._overhead(lowering))
+        return Chosen(lowering, problem, solution, slack_bytes, self._timed_overhead(lowering))
 
     def _capacity_bytes(self, lowering: Lowering) -> int:
         return self._link.capacity_bytes(lowering.problem) if self._link else 0
