@@ -220,8 +220,11 @@ def _nll_loss(call: Call) -> Rule | None:
         return None
     operands, results = _ranks(call)
     weight = argument(call, "weight")
-    batched = [ref is not weight for ref in call.refs]
-    return list(map(_batch_first, operands, batched)), [_batch_first(n, True) for n in results]
+    scores = _except(len(argument(call, "self").layout.shape), [1])
+    by_rank = {len(scores): scores, len(scores) - 1: (scores[0], *scores[2:]), 0: ()}
+    ranked = zip(call.refs, operands, strict=True)
+    labels = [(None,) if ref is weight else by_rank[rank] for ref, rank in ranked]
+    return labels, [by_rank[rank] for rank in results]
 
 
 def _convolution(call: Call) -> Rule:
@@ -255,7 +258,10 @@ _RULES = _table(
     (_elementwise, "_to_copy clone copy_ empty_strided fill_ full masked_fill_ ones zero_ zeros"),
     (_elementwise, "elu_backward gelu gelu_backward hardsigmoid_backward hardswish"),
     (_elementwise, "hardswish_backward hardtanh_backward leaky_relu_backward mish_backward"),
-    (_elementwise, "native_dropout_backward softplus_backward"),
+    (
+        _elementwise,
+        "native_dropout_backward softplus_backward _prelu_kernel _prelu_kernel_backward",
+    ),
     (_elementwise_loss, "binary_cross_entropy_with_logits huber_loss huber_loss_backward"),
     (_elementwise_loss, "mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward"),
     (_along_dim, "_softmax _softmax_backward_data _safe_softmax"),

@@ -15,6 +15,7 @@ from autoremat.passes.chunk import chunk
 from autoremat.passes.compact import compact, narrow_noise
 from autoremat.passes.fuse import fuse
 from autoremat.passes.grains import grains
+from autoremat.passes.slabs import in_slabs, slabbings
 from autoremat.passes.tidy import tidy
 from autoremat.planning.options import Options
 from autoremat.solve.manual import Manual
@@ -84,3 +85,8 @@ class _Passes:
                 if shape not in seen:
                     seen.append(shape)
                     yield chunked
+        for slabbing in slabbings(step, evaluate):
+            if cut := self.run(in_slabs, step, slabbing, evaluate):
+                finest = grains(cut, evaluate)[-1:]
+                rest = (self.run(chunk, cut, grain, evaluate) for grain in finest)
+                yield next(rest, None) or cut
