@@ -180,3 +180,49 @@ def test_a_recorded_model_is_never_silently_over(recorded):
     assert all(weight.grad is None for weight in planned.parameters())
     with pytest.warns(UserWarning, match="create_graph=True cannot be planned"):
         forces(autoremat.optimize(network(), "min"), points(64))
+
+
+class Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x, y := x.tanh())
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, y = ctx.saved_tensors
+        return gradient * (1 - y * x.tanh())
+
+
+class PartlyConstant(Tanh):
+    @staticmethod
+    def backward(ctx, gradient):
+        x, y = ctx.saved_tensors
+        with torch.no_grad():
+            constant = x.tanh()
+        return gradient * (1 - y * constant)
+
+
+class Custom(nn.Sequential):
+    def __init__(self, function):
+        torch.manual_seed(0)
+        super().__init__(nn.Linear(2, 8).double(), nn.Linear(8, 1).double())
+        self.function = function
+
+    def forward(self, x):
+        return self[1](self.function.apply(self[0](x)))
+
+
+@pytest.mark.parametrize("function", [Tanh, PartlyConstant])
+def test_a_custom_backward_is_differentiated(function):
+    """Dynamo traces it with gradients off, which would drop its part of a second derivative."""
+    expected, _ = observe(Custom(function), forces, points(16))
+    model = Custom(function)
+    step = autoremat.optimize(lambda x: forces(model, x), "1GiB")
+    torch.testing.assert_close(observe(model, lambda _, x: step(x), points(16))[0], expected)
+    planned = autoremat.optimize(Custom(function), "1GiB")
+    if function is PartlyConstant:
+        with pytest.raises(RuntimeError, match="run the step again"):
+            forces(planned, points(16))
+    for _ in range(2):
+        torch.testing.assert_close(observe(planned, forces, points(16))[0], expected)

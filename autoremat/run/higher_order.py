@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
+from autoremat.capture.graphs._dynamo_patches import ignores_create_graph
 from autoremat.capture.graphs.derivatives import Derivative, with_gradients, with_gradients_of_sum
 from autoremat.capture.graphs.outputs import Seeds
 from autoremat.capture.graphs.own_errors import contained
@@ -31,6 +32,12 @@ if TYPE_CHECKING:
     from autoremat.run.passes import TracedPass
 
 Derive = Callable[[fx.GraphModule, Derivative], fx.GraphModule]
+
+_GRAD_MODE = (
+    "create_graph=True reaches a custom backward that is once_differentiable, or that reads or "
+    "sets the grad mode, and autoremat has traced it with gradients off. Later calls of this model "
+    "are recorded instead, so run the step again."
+)
 
 
 class Derivatives:
@@ -148,6 +155,9 @@ class Family:
 def differentiate(state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) -> FinishedExecutor:
     """Finds differentiable gradients, all at once. Raises `Untraceable` before it runs anything."""
     saved, derivatives = state.inputs, state.graph.derivatives
+    if not derivatives.derived and ignores_create_graph(state.graph.module):
+        state.graph.refusal = "a custom backward that depends on the grad mode is differentiated"
+        raise RuntimeError(_GRAD_MODE)
     if saved.swapped():
         raise Untraceable("the data of a weight has been replaced since the forward pass")
     inner, roots = inner_outputs(state), tuple(sorted(seeds.roots))

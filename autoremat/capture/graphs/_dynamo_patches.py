@@ -20,7 +20,7 @@ from torch._dynamo import exc, output_graph, symbolic_convert, variables
 from torch._dynamo.utils import get_real_value
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 
-from autoremat.capture.graphs.purity import require_pure
+from autoremat.capture.graphs.purity import names_used, require_pure
 from autoremat.compat._torch import version
 from autoremat.compat.intercept import intercepted
 from autoremat.errors import Untraceable
@@ -34,6 +34,14 @@ _INSTALLS_HOOKS = "transformers.utils.output_capturing.maybe_install_capturing_h
 
 # Only AOTAutograd loses a `requires_grad_()` inside the graph. Earlier releases have no such check.
 _AOT_CHECKS = {"_check_requires_grad_intermediate_outputs"} & vars(output_graph.OutputGraph).keys()
+
+_GRAD_MODE_NAMES = {
+    "enable_grad",
+    "inference_mode",
+    "is_grad_enabled",
+    "no_grad",
+    "set_grad_enabled",
+}
 
 admits_tracing = ContextVar("admits_tracing", default=False)
 """Whether a model that asks if it is being traced is told the truth."""
@@ -110,7 +118,24 @@ def _skip(*_args: Any, **_kwargs: Any) -> None:
 def _trace_backward(trace: Any, function: Any, translator: Any, ctx: Any, *rest: Any) -> Any:
     stored = translator.output.side_effects.store_attr_mutations.get(ctx, {})
     require_pure(function.bwd_fn, {name: list(_types(x)) for name, x in stored.items()})
-    return trace(function, translator, ctx, *rest)
+    traced = trace(function, translator, ctx, *rest)
+    if _GRAD_MODE_NAMES.isdisjoint(names_used(function.bwd_fn)):
+        # Dynamo switches gradients off around it, which would cut it out of a second derivative.
+        graph = next(part for part in traced if isinstance(part, fx.Graph))
+        for switch in graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+            graph.erase_node(switch)
+    return traced
+
+
+def ignores_create_graph(module: fx.GraphModule) -> bool:
+    """Whether the graph has a custom backward that was traced for gradients being off."""
+    apply, switch = torch.ops.higher_order.autograd_function_apply, torch._C._set_grad_enabled
+    return any(
+        part.get_submodule(node.args[1].target).graph.find_nodes(op="call_function", target=switch)
+        for part in module.modules()
+        if isinstance(part, fx.GraphModule)
+        for node in part.graph.find_nodes(op="call_function", target=apply)
+    )
 
 
 def _types(variable: Any) -> Iterator[type]:

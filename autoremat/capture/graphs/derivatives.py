@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from autoremat.capture.graphs._dynamo_patches import ignores_create_graph
 from autoremat.compat import _torch
 from autoremat.errors import Untraceable
 
@@ -167,6 +168,8 @@ def differentiated_inputs(module: fx.GraphModule) -> list[int]:
     targets: list[fx.Node] = []
     for call in module.graph.find_nodes(op="call_function", target=torch.autograd.grad):
         fx.map_arg(call.args[1:2] or call.kwargs["inputs"], targets.append)
+    if targets and ignores_create_graph(module):
+        raise Untraceable("it differentiates a custom backward that depends on the grad mode")
     examples = {id(node.meta["example_value"]) for node in targets}
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
     return [index for index, node in inputs if id(node.meta["example_value"]) in examples]

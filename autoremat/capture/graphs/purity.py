@@ -57,6 +57,13 @@ def require_pure(function: Any, context: Mapping[str, Sequence[type]]) -> None:
         )
 
 
+def names_used(function: Any) -> set[str]:
+    """The globals and attributes that a pure function names, with those of its callees."""
+    functions: set[Any] = set()
+    list(_state(function, set(), functions))
+    return {name for each in functions for name in each.__code__.co_names}
+
+
 def _state(function: Any, attributes: set[str], seen: set[Any]) -> Iterator[tuple[str, str]]:
     """The names of the Python state that a function touches, each with its file and line."""
     function = getattr(function, "__func__", function)
