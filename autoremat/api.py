@@ -134,7 +134,7 @@ def analyze(
 def get_plan(model: object) -> Plan:
     """The plan of the latest training call, or of the examples given to `optimize`."""
     site = _attached(model).latest
-    plan = site.runner.session.latest
+    plan = site.runner.session.described()
     if plan is None:
         raise ValueError(
             "There is no plan yet. Run a training step, or give optimize() example_inputs."

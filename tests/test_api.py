@@ -150,12 +150,6 @@ def test_a_refused_step_has_no_effects(x):
     assert model.blocks[0][1].num_batches_tracked == 0
 
 
-def test_a_share_is_fixed_at_the_first_call(x):
-    model = autoremat.optimize(Net(), "50%", (x,))
-    with pytest.raises(autoremat.BudgetError, match="fixed at the first call"):
-        model(x.repeat(8, 1))
-
-
 def test_changing_batch_sizes_are_traced_twice(x, monkeypatch):
     traces, trace_joint = [], graph.trace_joint
     monkeypatch.setattr(

@@ -35,7 +35,7 @@ class Adapter:
         self._joint, self._planner, self._options = joint, planner, options
         self._choosers: dict[Hashable, Chooser] = {}
         self._refitters: dict[Costs, Refitter] = {}
-        self._solved: set[tuple[Costs, int | None]] = set()
+        self._solved: set[tuple[Costs, Hashable]] = set()
         self._shaping = joint.step.size_symbols
         self._numbers: Sizes | None = None
 
@@ -79,9 +79,8 @@ class Adapter:
             self._numbers = {x: number for x, number in sizes.items() if x not in self._shaping}
         return {**sizes, **self._numbers}
 
-    def _budget_class(self) -> int | None:
-        budget_bytes = self._planner.budget_bytes
-        return budget_bytes and int(math.log(max(budget_bytes, 1), _BUDGET_STEP))
+    def _budget_class(self) -> Hashable:
+        return tuple(x and int(math.log(max(x, 1), _BUDGET_STEP)) for x in self._planner.portion)
 
 
 def _key(sizes: Sizes, costs: Costs) -> Hashable:

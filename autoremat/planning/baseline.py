@@ -42,6 +42,13 @@ class Baseline:
         ops = self._lowering.at(sizes, current_reserve().unplanned).ops
         return timeline(ops, self._profile(ops, self._lowering.storage_bytes(sizes)))
 
+    def saved_bytes(self, sizes: Sizes) -> int:
+        """What eager holds when the backward pass starts, apart from the outputs."""
+        calls, nbytes = self._step.calls, self._lowering.storage_bytes(sizes)
+        levels = zip(calls, self._lifetimes.held_bytes(calls, nbytes), strict=True)
+        held_bytes = next((held for call, held in levels if not call.forward), 0)
+        return max(0, held_bytes - self.callers_bytes(sizes))
+
     def incoming_bytes(self, sizes: Sizes) -> int:
         """The gradients that the caller hands in, and may hold until the backward pass ends."""
         return sum(evaluator(sizes)(call.makes[0].nbytes) for call in self._incoming)

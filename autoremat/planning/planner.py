@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,19 +13,21 @@ from pathlib import Path
 import torch
 
 from autoremat import solve
-from autoremat.budget import Budget, format_bytes
+from autoremat.budget import Budget
 from autoremat.cost.reserve import current_reserve
 from autoremat.cost.rounding import NO_ROUNDING, Rounding, rounding_on
 from autoremat.errors import BudgetError
 from autoremat.plan.plan import Plan
 from autoremat.planning import refusal
 from autoremat.planning.headroom import Headroom
+from autoremat.planning.portion import Portion, with_hold
 from autoremat.planning.refusal import Cause
 from autoremat.solve.limits import require_plannable
 from autoremat.solve.manual import Manual, allows, constrain
 from autoremat.solve.problem import Problem, Schedule, Solution
 from autoremat.solve.simulate import simulate, unplanned_peak_bytes
 from autoremat.support.cache import Cache, digest, source_digest
+from autoremat.support.undo import undoing
 
 _MARGIN_SHARE = 0.002
 _MARGIN_BYTES = 16 << 10  # scalars, and generator states on their way in and out
@@ -31,6 +35,10 @@ _LADDER_STEP = 0.7
 _STRETCH = 1.1  # so that a slightly larger input need not stretch the budget again
 
 _solutions = Cache("schedules", Solution)
+
+
+class _Current(threading.local):
+    portion: Portion | None = None
 
 
 class Planner:
@@ -45,13 +53,21 @@ class Planner:
     ) -> None:
         self.budget, self.saved, self.manual = budget, saved, manual or Manual()
         self._names_checked = self.manual.rooted
-        self.budget_bytes = int(budget.amount) if budget.kind == "bytes" else None
+        self.own_bytes = int(budget.amount) if budget.kind == "bytes" else None
         """None for "min", and until `settle` has been called. It may be changed between steps."""
+        self.raised_bytes = 0
+        """What a share has become, where it was taken of more than this planner's first call."""
+        self.baseline_bytes = 0
+        """The unplanned peak of the pass that was planned last."""
+        self.refused_bytes = 0
+        """The limit that the pass which was refused last would have needed."""
+        self._current = _Current()
+        self._least_holding: set[Schedule] = set()
+        """Schedules that were the best to be had for a portion, and keep more than it asks."""
         self.rounding = NO_ROUNDING
         self.exact = False
         """Whether the user's `exact=True` has kept a step from being chunked."""
         self._settled_on_bytes: int | None = None
-        self._settled_earlier = False
         self.headroom: Headroom | None = None
         """What a total budget leaves for the present call."""
         self._stretches: dict[int, int] = {}
@@ -66,6 +82,32 @@ class Planner:
         self.headroom = headroom
         self.budget_bytes = int(stretched_bytes) if holds else headroom.aim_bytes
 
+    @property
+    def whole_bytes(self) -> int | None:
+        """The budget of the whole step."""
+        return max(self.own_bytes or 0, self.raised_bytes) if self.raised_bytes else self.own_bytes
+
+    @property
+    def portion(self) -> Portion:
+        """What the pass that this thread is planning may take."""
+        return self._current.portion or Portion(self.whole_bytes)
+
+    @property
+    def budget_bytes(self) -> int | None:
+        """The limit of the present portion. Assigning to it sets the budget of the whole step."""
+        return self.portion.limit_bytes
+
+    @budget_bytes.setter
+    def budget_bytes(self, nbytes: int | None) -> None:
+        self.own_bytes = nbytes
+
+    @contextlib.contextmanager
+    def within(self, portion: Portion | None) -> Iterator[None]:
+        """Plan for a part of the budget, or given None for all of it."""
+        with undoing(setattr, self._current, "portion", self._current.portion):
+            self._current.portion = portion
+            yield
+
     def settle(
         self,
         baseline_peak_bytes: int,
@@ -79,7 +121,7 @@ class Planner:
         whole has to cover.
         """
         self.rounding = rounding or rounding_on(device)
-        self._settled_earlier = self._settled_on_bytes is not None
+        self.baseline_bytes = baseline_peak_bytes
         if not self._is_unsettled:
             return
         covered_bytes = baseline_peak_bytes + (doubt_bytes if self.budget.amount >= 1 else 0)
@@ -94,15 +136,18 @@ class Planner:
 
     def stretched(self, solution: Solution, slack_bytes: int) -> Solution:
         """Rather than refuse a smallest plan, a total gives up its precautions and grows to it."""
-        headroom, needed_bytes = (
-            self.headroom,
-            self.needed_bytes(solution.peak_bytes, slack_bytes),
-        )
-        if solution.status != "over budget" or not headroom or needed_bytes > headroom.utmost_bytes:
+        if solution.status != "over budget" or self._current.portion is not None:
             return solution
+        fits = self.stretch_to(self.needed_bytes(solution.peak_bytes, slack_bytes))
+        return replace(solution, status="feasible") if fits else solution
+
+    def stretch_to(self, needed_bytes: int) -> bool:
+        """Whether the budget is a total, and has grown to leave the step so much."""
+        if not (headroom := self.headroom) or needed_bytes > headroom.utmost_bytes:
+            return False
         grown_bytes = min(int(_STRETCH * needed_bytes), headroom.utmost_bytes)
         self.budget_bytes = self._stretches[headroom.aim_bytes] = grown_bytes
-        return replace(solution, status="feasible")
+        return True
 
     @property
     def _is_unsettled(self) -> bool:
@@ -134,7 +179,7 @@ class Planner:
 
     def admits(self, peak_bytes: int, eager_bytes: int) -> bool:
         """Whether a step may do without margins, since the budget would hold without any plan."""
-        if self.budget_bytes is None:
+        if self.budget_bytes is None or self.portion.hold_bytes is not None:
             return False
         return max(peak_bytes, eager_bytes) <= self.budget_bytes
 
@@ -150,8 +195,8 @@ class Planner:
         self.check_names(problem)
         solution = self.recall(problem, slack_bytes)
         if solution is None:
-            solution = self._solve(problem, self.room_bytes(slack_bytes))
-            if self.rounding.leftover_bytes:
+            solution = self._solve_holding(problem, self.room_bytes(slack_bytes))
+            if self.rounding.leftover_bytes or self.portion.hold_bytes is not None:
                 peak_bytes = simulate(problem, solution.schedule).peak_bytes
                 solution = replace(solution, peak_bytes=peak_bytes)
         return solution
@@ -189,18 +234,20 @@ class Planner:
     ) -> Iterator[Solution]:
         """Those of the schedules that keep the budget, and do as `keep=` and `recompute=` ask."""
         largest, room_bytes = self.rounding.at_largest(problem), self.room_bytes(slack_bytes)
+        holding = self._holding(largest, room_bytes)
         for schedule in schedules:
-            run = simulate(largest, schedule)
+            judged = largest if schedule in self._least_holding else holding
+            run = simulate(judged, schedule)
             if room_bytes is not None and run.peak_bytes > room_bytes:
                 continue
             if allows(problem, self.manual, schedule):
-                run = run if largest is problem else simulate(problem, schedule)
+                run = run if judged is problem else simulate(problem, schedule)
                 yield Solution(schedule, run.peak_bytes, run.extra_seconds, "feasible", 0.0, 0.0)
 
     def refuse(self, problem: Problem, smallest: Solution, slack_bytes: int = 0) -> BudgetError:
         """The error for a problem whose `smallest` schedule is over the budget."""
         assert self.budget_bytes is not None
-        needed_bytes = self.needed_bytes(smallest.peak_bytes, slack_bytes)
+        self.refused_bytes = needed_bytes = self.needed_bytes(smallest.peak_bytes, slack_bytes)
         causes = [*refusal.causes(problem, smallest.schedule, needed_bytes), *self._own_causes()]
         if self.headroom:
             footprint = self.headroom.footprint
@@ -209,16 +256,30 @@ class Planner:
 
     def _own_causes(self) -> Iterator[Cause]:
         """Those that lie in what the user asked for."""
-        if self.budget.kind == "share" and self._settled_earlier and self._settled_on_bytes:
-            yield Cause(
-                f"The budget was fixed at the first call, as {self.budget.amount:.0%} of that "
-                f"input's {format_bytes(self._settled_on_bytes)}; a larger input needs more.",
-                "start with the largest batch",
-            )
         if self.manual:
             yield Cause("That is with `keep=` and `recompute=` as given.", "leave those out")
         if self.exact:
             yield Cause("`exact=True` rules out chunking.", "allow chunking")
+
+    def _holding(self, problem: Problem, room_bytes: int | None) -> Problem:
+        hold_bytes = self.portion.hold_bytes
+        if hold_bytes is None or room_bytes is None:
+            return problem
+        return with_hold(problem, hold_bytes, room_bytes)
+
+    def _solve_holding(self, problem: Problem, room_bytes: int | None) -> Solution:
+        """A portion's `hold_bytes` is an aim, and never the reason for a refusal."""
+        holding = self._holding(problem, room_bytes)
+        solution = self._solve(holding, room_bytes)
+        if holding is problem or solution.status != "over budget":
+            return solution
+        run = simulate(self.rounding.at_largest(problem), solution.schedule)
+        if room_bytes is not None and run.peak_bytes <= room_bytes:
+            solution = replace(solution, status="feasible")
+        else:
+            solution = self._solve(problem, room_bytes)
+        self._least_holding.add(solution.schedule)
+        return solution
 
     def _solve(self, problem: Problem, room_bytes: int | None) -> Solution:
         """The solution's peak is that with the allocator's blocks at their largest."""

@@ -35,9 +35,11 @@ from autoremat.compat.stacks import (
 )
 from autoremat.plan.footprint import Footprint
 from autoremat.plan.plan import Plan
+from autoremat.planning.headroom import Headroom
 from autoremat.planning.options import Options
 from autoremat.run.card import Card
 from autoremat.run.forward import Forward, Gate, runs_as_written, site_of
+from autoremat.run.ledger import Ledger
 from autoremat.run.runner import Runner
 from autoremat.run.session import Session
 from autoremat.solve.manual import Manual
@@ -52,8 +54,11 @@ class Attachment:
 
     _card: Card | None = None
 
+    _first_headroom: Headroom | None = None
+
     def __init__(self, owner: Any, options: Options) -> None:
         self.owner, self.options = owner, options
+        self.ledger = Ledger()
         self.sites = [Site(self, method) for method in step_methods(owner)]
         self.sites += [TrainerLookout(self, "train")] if suits_trainers(owner) else []
         self.latest = self.sites[0]
@@ -88,6 +93,18 @@ class Attachment:
         self._card = self._card or Card(self.owner, self.options.budget, examples)
         return self._card
 
+    def for_whole_step(self, headroom: Headroom) -> Headroom:
+        """A call's headroom, counted from the first of the passes that await backward."""
+        if (first := self._first_headroom) is None or not self.ledger.is_waiting:
+            self._first_headroom = headroom
+            return headroom
+        held_bytes = self.ledger.held_bytes()
+        if headroom.aim_bytes + held_bytes >= first.aim_bytes:
+            return first
+        utmost_bytes = min(first.utmost_bytes, headroom.utmost_bytes + held_bytes)
+        aim_bytes = min(utmost_bytes, headroom.aim_bytes + held_bytes)
+        return replace(headroom, aim_bytes=aim_bytes, utmost_bytes=utmost_bytes)
+
     def sessions(self) -> list[Session]:
         return [site.runner.session for site in (*self.sites, *self._parts) if site.has_runner]
 
@@ -116,7 +133,7 @@ class Attachment:
     def __setstate__(self, state: Any) -> None:
         """The owner has no attributes yet. It will get its `Forward`s, but no `Gate`."""
         self.owner, self.options, self.sites, parts = state
-        self.latest, self._parts = self.sites[0], weakref.WeakSet()
+        self.latest, self._parts, self.ledger = self.sites[0], weakref.WeakSet(), Ledger()
         if parts is not None:
             if isinstance(self.owner, nn.Module):
                 vars(self.owner)[_modules.CALL_OVERRIDE] = Gate(self.sites[0], None)
@@ -160,6 +177,7 @@ class Site:
     def runner(self) -> Runner:
         if self._runner is None:
             self._runner = self._new_runner()
+            self._runner.session.ledger = self.attachment.ledger
         return self._runner
 
     def class_method(self) -> Callable[..., Any]:
@@ -197,6 +215,7 @@ class Site:
         session, examples = self.runner.session, (args, kwargs)
         headroom = self.attachment.card(examples).headroom(examples, session.latest, training)
         if training:
+            headroom = self.attachment.for_whole_step(headroom)
             self.footprint = headroom.footprint
         # A training pass may await its backward pass while a call without gradients runs.
         later = headroom if training else session.planner.headroom or headroom
@@ -309,12 +328,9 @@ class Part(Site):
         attachment, budget = self.attachment, self.attachment.options.budget
         if budget.kind != "share":
             return budget
-        sessions = attachment.sessions()
-        if self._is_backbone:
-            sessions = [site.runner.session for site in attachment.sites if site.has_runner]
-        if settled_bytes := max((x.planner.budget_bytes or 0 for x in sessions), default=0):
-            return Budget("bytes", settled_bytes)
-        return budget if self._is_backbone else parse_budget("min")
+        settled = (session.planner.whole_bytes or 0 for session in attachment.sessions())
+        attachment.ledger.share.keep(settled_bytes := max(settled, default=0))
+        return budget if self._is_backbone or settled_bytes else parse_budget("min")
 
     def _manual(self) -> Manual | None:
         """`keep=` and `recompute=`, with names that start at this submodule."""

@@ -91,6 +91,8 @@ class Backward:
         self._delivered.add(indices)
         if self.retained:
             receipts[indices] = token.receipt = Receipt(self, gradients)  # type: ignore[attr-defined]
+        if len(self._delivered) == len(self._state.prepared.runnable.deliveries):
+            self._state.delivered(self)
         return gradients
 
     def _gradients(self, indices: Sequence[int]) -> Sequence[Tensor | None]:

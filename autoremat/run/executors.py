@@ -73,7 +73,11 @@ class PlannedExecutor:
     def gradients(self, indices: Sequence[int]) -> Sequence[Tensor | None]:
         while not self._due.isdisjoint(indices):
             self._advance()
-        return [self._found.pop(index, None) for index in indices]
+        found = [self._found.pop(index, None) for index in indices]
+        if (claim := self._state.claim) is None or claim.is_alone:
+            return found
+        # The engine adds the gradients of several passes in place, unless they are views.
+        return [x if x is None else x.detach() for x in found]
 
     def _advance(self) -> None:
         if (position := self._waiting) is not None:

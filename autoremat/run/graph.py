@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from autoremat.budget import Budget
 from autoremat.capture.graphs.ambient import Ambient
@@ -29,6 +30,7 @@ from autoremat.ir.step import EXPECT, Step, needed_for
 from autoremat.passes.tidy import has_effect
 from autoremat.plan.plan import Plan
 from autoremat.planning.options import Options
+from autoremat.planning.portion import Portion
 from autoremat.run.by_products import ByProducts
 from autoremat.run.draws import Draws
 from autoremat.run.higher_order import Derivatives
@@ -80,6 +82,11 @@ class TracedGraph:
         self._joints = {Usage(self.seeds): joint}
         self._programs: dict[tuple[Usage, bool], Programs] = {}
         self.leaves = [index for index in self.outputs.trainers if inputs[index].is_leaf]
+        self.trained = tuple(x for x in self.leaves if isinstance(inputs[x], nn.Parameter))
+        self._is_whole_step = bool(self.outputs.scalars) or any(
+            value.external for call in self.step.calls for value, _ in call.writes
+        )
+        """Whether a refusal cannot wait for further passes: it has a loss, or updates buffers."""
         self.by_products = ByProducts(self.step, self.outputs)
         self._differentiated = differentiated_inputs(module)
         self.derivatives = Derivatives(self)
@@ -100,15 +107,17 @@ class TracedGraph:
     ) -> tuple[Sequence[Any], TracedPass]:
         """Like `start`, with no gradients computed ahead, and repeating the given `draws`."""
         sizes = self._sizes(inputs)
-        usage, prepared = self._planned(inputs, sizes)
-        terms = Terms(self, sizes, usage, current_reserve(), self.session.planner.budget_bytes)
+        usage, prepared, budget_bytes = self._claimed(inputs, sizes)
+        terms = Terms(self, sizes, usage, current_reserve(), budget_bytes)
         state = TracedPass(terms, prepared, draws or Draws())
         outputs = state.forward(inputs)
         self.passes += 1
+        if (claim := self.session.claim) and self.outputs.order:
+            state.join(claim, outputs)
         return outputs, state
 
     def plan(self, inputs: Sequence[Any]) -> Plan:
-        return self._planned(inputs, self._sizes(inputs), fastest=True)[1].plan
+        return self._claimed(inputs, self._sizes(inputs), fastest=True)[1].plan
 
     def baseline_peak_bytes(self, inputs: Sequence[Any]) -> int:
         """The peak of the unplanned step. Nothing is measured or solved."""
@@ -143,11 +152,25 @@ class TracedGraph:
         return trace_joint(self.module, inputs, choose, self._options.compile, swapped)
 
     def _usage(self, inputs: Sequence[Any]) -> Usage:
+        if (claim := self.session.claim) and claim.adds_gradients:
+            return Usage(self.seeds, self.trained)
         released = tuple(index for index in self.leaves if frees_gradient(inputs[index]))
         return Usage(self.seeds, released)
 
     def _sizes(self, inputs: Sequence[Any]) -> Sizes:
         return {symbol: inputs[index] for index, symbol in self._symbols.items()}
+
+    def _claimed(
+        self, inputs: Sequence[Any], sizes: Sizes, fastest: bool = False
+    ) -> tuple[Usage, Prepared, int | None]:
+        """A plan within what the model's other waiting passes leave, and the limit that it has."""
+        session = self.session
+        if session.claim:
+            session.claim.expect(lambda: self.baseline_peak_bytes(inputs))
+        return session.planned(
+            lambda: (*self._planned(inputs, sizes, fastest), session.planner.budget_bytes),
+            self._is_whole_step,
+        )
 
     def _planned(
         self, inputs: Sequence[Any], sizes: Sizes, fastest: bool = False
@@ -208,9 +231,10 @@ class Terms:
     ) -> Prepared:
         """What runs the forward pass again, while so much is held beyond the `first` plan."""
         graph, session = self.graph, self.graph.session
-        fits = held_bytes <= max(first.spare_bytes, _NEGLIGIBLE_BYTES)
+        gained_bytes = (self.budget_bytes or first.plan.budget_bytes) - first.plan.budget_bytes
+        fits = held_bytes <= max(first.spare_bytes, _NEGLIGIBLE_BYTES) + gained_bytes
         usage = usage._replace(unheld=())
-        if fits and self.serve(usage):
+        if fits and self.serve(usage) and usage.released == self.usage.released:
             return first
         with self.restored(held_bytes):
             prepared = graph.programs(usage, inputs, rerun=True).at(self.sizes, inputs=inputs)
@@ -232,14 +256,10 @@ class Terms:
         """The work that needed `turn_bytes` is over by the time that a backward pass starts."""
         session, before = self.graph.session, self.reserve
         reserve = Reserve(0, before.lasting_bytes + held_bytes, 0, before.deferred_bytes)
-        with session.lock, reserving(reserve):
-            present = session.planner.budget_bytes
-            if session.planner.budget.kind != "share":  # which only ever grows
-                session.planner.budget_bytes = self.budget_bytes
-            try:
-                yield
-            finally:
-                session.planner.budget_bytes = present
+        planner, limit = session.planner, self.budget_bytes
+        then = nullcontext() if limit == planner.budget_bytes else planner.within(Portion(limit))
+        with session.lock, reserving(reserve), then:
+            yield
 
 
 def _require_repeatable(step: Step) -> None:

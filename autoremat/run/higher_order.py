@@ -28,7 +28,7 @@ from autoremat.run.executors import FinishedExecutor
 from autoremat.run.reforward import inner_outputs
 
 if TYPE_CHECKING:
-    from autoremat.run.graph import TracedGraph
+    from autoremat.run.graph import Terms, TracedGraph
     from autoremat.run.passes import TracedPass
 
 Derive = Callable[[fx.GraphModule, Derivative], fx.GraphModule]
@@ -63,10 +63,10 @@ class Derivatives:
                 graph = source.like(derive(source.module, derivative), inputs, expected)
             self.derived[derive, derivative] = graph
         planner = source.session.planner
-        if planner.budget.kind == "share" and planner.budget_bytes and not graph.passes:
+        if planner.budget.kind == "share" and planner.own_bytes and not graph.passes:
             # A share is of the whole step, and this graph shows more of that than its source.
             share_bytes = int(planner.budget.amount * graph.baseline_peak_bytes(inputs))
-            planner.budget_bytes = max(planner.budget_bytes, share_bytes)
+            planner.own_bytes = max(planner.own_bytes, share_bytes)
         return graph
 
     def expect(self, derivative: Derivative, inputs: Sequence[Any]) -> None:
@@ -195,9 +195,17 @@ def _run_derived(
     held_bytes = state.family.make_room(given)
     state.graph.has_rerun = True
     inputs = [*_first_inputs(state), *given, *inner]
-    with state.terms.restored(held_bytes):
-        gradients, newest = graph.start_alone(inputs, state.draws.copy())
+
+    def start(terms: Terms) -> tuple[Sequence[Any], TracedPass]:
+        with terms.restored(held_bytes):
+            return graph.start_alone(inputs, state.draws.copy())
+
+    if state.claim:
+        state.claim.expect(lambda: graph.baseline_peak_bytes(inputs))
+    gradients, newest = state.planned(start)
     if graph.outputs.order:
+        if state.claim:
+            newest.join(state.claim, gradients)
         state.family.add(newest, sum(inputs[index].nbytes for index in graph.outputs.trainers))
     return list(gradients)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,10 +23,13 @@ from autoremat.run.draws import Draws
 from autoremat.run.executors import run_region
 from autoremat.run.higher_order import Ahead, Family
 from autoremat.run.inputs import SavedInputs, modified
-from autoremat.run.programs import Prepared
+from autoremat.run.ledger import Claim, Costing
+from autoremat.run.programs import Prepared, Usage
 
 if TYPE_CHECKING:
     from autoremat.run.graph import Terms
+
+Result = TypeVar("Result")
 
 
 class TracedPass:
@@ -47,10 +51,12 @@ class TracedPass:
         self.freed: set[int] = set()
         """The outputs through which no further backward pass can go."""
         self.receipts = weakref.WeakValueDictionary[tuple[int, ...], Receipt]()
+        self.claim: Claim | None = None
+        """Its part of a budget that other passes may share."""
         self._read_outputs: list[tuple[int, Tensor, int]] = []
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._backwards: dict[int, Backward] = {}
-        self._is_first_backward = True
+        self._is_first_backward = self._has_room = True
         self._more_bytes = 0
 
     @property
@@ -74,9 +80,32 @@ class TracedPass:
         self.graph.session.in_flight.add(self)
         return join(self, outputs)
 
+    def join(self, claim: Claim, outputs: Sequence[Any]) -> None:
+        """Count against the model's budget until the backward pass."""
+        terms, prepared = self.terms, self.prepared
+        programs = self.graph.programs(terms.usage, self.inputs.live)
+        saved_bytes = functools.partial(programs.saved_bytes, terms.sizes)
+        standing_bytes = prepared.plan.problem.reserved_bytes - terms.reserve.lasting_bytes
+        costing = Costing(prepared.plan, prepared.spare_bytes, standing_bytes, saved_bytes)
+        self.claim = claim
+        claim.join(self, costing, [outputs[at] for at in prepared.runnable.made])
+
+    def planned(self, attempt: Callable[[Terms], Result]) -> Result:
+        """`attempt(terms)`, with terms for the room that the model's other passes now leave."""
+        if self.claim is None:
+            return attempt(self.terms)
+        terms, planner = self.terms, self.graph.session.planner
+        return self.claim.planned(
+            lambda: attempt(replace(terms, budget_bytes=planner.budget_bytes))
+        )
+
     def held_bytes(self) -> int:
+        return sum(storage.nbytes() for storage in self.storages())
+
+    def storages(self) -> set[torch.UntypedStorage]:
         parts = [self.kept or {}, *(backward.kept for backward in self._backwards.values())]
-        return _storage_bytes(value for kept in parts for value in kept.values())
+        values = (value for kept in parts for value in kept.values())
+        return {x.untyped_storage() for x in values if isinstance(x, Tensor)}
 
     def shed(self) -> None:
         """Keep only the inputs. The backward pass then runs the forward pass again."""
@@ -89,7 +118,7 @@ class TracedPass:
         prepared, more_bytes = self.prepared, self._more_bytes + lasting_bytes
         if more_bytes > prepared.spare_bytes and self._inputs:
             held_bytes = lasting_bytes + self.outside_bytes()
-            self.terms.rerun(prepared, self.terms.usage, self._inputs.live, held_bytes)
+            self._rerun(self.terms.usage, held_bytes)
             self.shed()
         self._more_bytes = more_bytes
 
@@ -117,6 +146,11 @@ class TracedPass:
         task = _torch.graph_task_id()
         if (found := self._backwards.get(task)) is None:
             live = self.inputs.live
+            if self.claim:
+                beside_bytes = self.outside_bytes() if self.kept is None else self._more_bytes
+                self._has_room = self.claim.start_backward(
+                    self.prepared.needed_bytes + beside_bytes
+                )
             gradient_hooks.observe(live[index] for index in self.graph.leaves)
             # No cycle, so that a backward pass which fails leaves nothing for the collector.
             found = self._backwards[task] = Backward(weakref.proxy(self))
@@ -129,14 +163,16 @@ class TracedPass:
         usage = self.terms.usage._replace(seeds=seeds, swapped=saved.swapped())
         is_first, self._is_first_backward = self._is_first_backward, False
         kept = self._take_kept()
-        crowded = self.outside_bytes() > prepared.holdable_bytes
+        crowded = not self._has_room or self.outside_bytes() > prepared.holdable_bytes
         if is_first and not graph.by_products.held:
             held_bytes = self._by_product_bytes(kept or {})
             graph.by_products.held = held_bytes > 0
             crowded |= bool(usage.unheld) and held_bytes + self._more_bytes > prepared.spare_bytes
         if kept is None or crowded or not self.terms.serve(usage):
             kept, graph.has_rerun = None, True
-            prepared = self.terms.rerun(prepared, usage, saved.live, self.outside_bytes())
+            prepared = self._rerun(usage, self.outside_bytes())
+        elif self.claim:
+            self.claim.note(prepared.plan, prepared.spare_bytes)
         program = prepared.runnable.program
         saved.require_same_contents(program.rereads if kept else program.forward.reads)
         if _autograd.retains_graph():
@@ -148,6 +184,22 @@ class TracedPass:
         if is_first and not graph.outputs.serves(self.terms.usage.seeds, seeds):
             graph.seeds = seeds
         return prepared, kept, [*saved.values, *further]
+
+    def _rerun(self, usage: Usage, held_bytes: int) -> Prepared:
+        """What runs the forward pass again."""
+        claim, live, planner = self.claim, self.inputs.live, self.graph.session.planner
+        if claim and claim.adds_gradients and not (self._has_room and planner.whole_bytes):
+            usage = usage._replace(released=self.graph.trained)
+        prepared = self.planned(lambda terms: terms.rerun(self.prepared, usage, live, held_bytes))
+        if claim:
+            beside_bytes = held_bytes if prepared is self.prepared else 0
+            claim.note(prepared.plan, prepared.spare_bytes, beside_bytes)
+        return prepared
+
+    def delivered(self, backward: Backward) -> None:
+        """The last gradient has been handed over, so the passes before this one get its room."""
+        if self.claim and not (self.claim.is_alone or backward.retained):
+            self._end_backward(_torch.graph_task_id(), retained=False)
 
     def _take_kept(self) -> dict[str, Any] | None:
         """None also if it holds an output that the caller has edited, and eager did not save."""
@@ -178,8 +230,3 @@ class TracedPass:
         freed = self.freed = self.freed | backward.arrived
         if all(at in freed or not freed.isdisjoint(outputs.upstream[at]) for at in outputs.order):
             self.clear()
-
-
-def _storage_bytes(values: Iterable[Any]) -> int:
-    storages = {x.untyped_storage() for x in values if isinstance(x, Tensor)}
-    return sum(storage.nbytes() for storage in storages)

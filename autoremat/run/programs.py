@@ -20,6 +20,7 @@ from autoremat.ir.step import INCOMING, evaluator
 from autoremat.offload.transfers import Transfer
 from autoremat.plan.plan import Plan
 from autoremat.planning.adapt import Adapter
+from autoremat.planning.baseline import Baseline
 from autoremat.planning.choose import Chosen
 from autoremat.planning.options import Options
 from autoremat.run.session import Session
@@ -108,6 +109,10 @@ class Prepared:
     holdable_bytes: float
     """How much of the outputs the caller may still hold when the backward pass starts."""
 
+    @property
+    def needed_bytes(self) -> int:
+        return self.plan.budget_bytes - max(0, self.spare_bytes)
+
 
 class Programs:
     """Plans one `Joint`. Sizes that were seen lately cost one lookup."""
@@ -118,6 +123,8 @@ class Programs:
         self._shaping = tuple(joint.step.size_symbols)  # other numbers need no plan of their own
         self._prepared: OrderedDict[Hashable, Prepared] = OrderedDict()
         self._runnables: dict[Hashable, Runnable] = {}
+        self._baseline: Baseline | None = None
+        self._saved_bytes: dict[Hashable, int] = {}
 
     def at(self, sizes: Sizes, fastest: bool = False, inputs: Sequence[object] = ()) -> Prepared:
         """Under the present budget, reserve and backend settings. Raises `BudgetError`.
@@ -137,9 +144,17 @@ class Programs:
         costs = self._session.costs(self.joint.step.device)
         return highest_bytes(self._adapter.baseline(sizes, costs))
 
+    def saved_bytes(self, sizes: Sizes) -> int:
+        """What the unplanned forward pass keeps, apart from its outputs."""
+        if (key := tuple(map(sizes.get, self._shaping))) not in self._saved_bytes:
+            costs = self._session.costs(self.joint.step.device)
+            self._baseline = self._baseline or Baseline(self.joint, sizes, costs)
+            self._saved_bytes[key] = self._baseline.saved_bytes(sizes)
+        return self._saved_bytes[key]
+
     def _key(self, sizes: Sizes) -> Hashable:
-        budget_bytes = self._session.planner.budget_bytes
-        return *map(sizes.get, self._shaping), current_reserve(), backend_settings(), budget_bytes
+        portion = self._session.planner.portion
+        return *map(sizes.get, self._shaping), current_reserve(), backend_settings(), portion
 
     def _prepare(self, sizes: Sizes, fastest: bool, inputs: Sequence[object]) -> Prepared:
         costs = self._session.costs(self.joint.step.device)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoremat.capture.tape.inputs import tensors_in
 from autoremat.capture.tape.packing import callers_hooks
 from autoremat.capture.tape.sharding import is_sharded
 from autoremat.compat import _torch
@@ -60,7 +61,8 @@ class Runner:
         with _inside():
             if not torch.is_grad_enabled():
                 return self._evaluation.run(args, kwargs, _obstacle(self.session) is None)
-            output = self._either(self.traced, self.recorded, args, kwargs)
+            with self.session.claiming(tensors_in((args, kwargs))):
+                output = self._either(self.traced, self.recorded, args, kwargs)
         self._evaluation.trained(args, kwargs)
         self.session.stats.steps += 1
         return output

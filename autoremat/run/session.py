@@ -7,11 +7,11 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Literal
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Literal, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from autoremat.budget import Budget, format_bytes
 from autoremat.cost.costs import Costs
@@ -21,6 +21,7 @@ from autoremat.cost.settings import backend_settings
 from autoremat.plan.plan import Plan
 from autoremat.planning.planner import Planner
 from autoremat.run.checkpoints import Checkpoints
+from autoremat.run.ledger import Claim, Ledger
 from autoremat.run.stats import Stats
 from autoremat.run.weights import Weights, require_same_model
 from autoremat.solve.manual import Manual
@@ -31,6 +32,12 @@ from autoremat.support.progress import QUIET_SECONDS, spinner
 from autoremat.support.undo import holding, undoing
 
 log = logging.getLogger("autoremat")
+
+Result = TypeVar("Result")
+
+
+class _Open(threading.local):
+    claim: Claim | None = None
 
 
 class Session:
@@ -50,6 +57,9 @@ class Session:
         self.stats = Stats()
         self.latest: Plan | None = None
         self.in_flight: weakref.WeakSet[Checkpoints] = weakref.WeakSet()
+        self.ledger = Ledger()
+        """Shared with the sessions of the model's other methods and submodules."""
+        self._open = _Open()
         self.lock = threading.RLock()
         """Held while planning."""
         self._planning = False
@@ -59,6 +69,27 @@ class Session:
     @property
     def name(self) -> str:
         return getattr(self.model, "__name__", type(self.model).__name__)
+
+    @property
+    def claim(self) -> Claim | None:
+        """That of the training call which this thread is in."""
+        return self._open.claim
+
+    @contextlib.contextmanager
+    def claiming(self, inputs: Sequence[Tensor]) -> Iterator[None]:
+        """Surrounds a training call, which shares the budget with those that await backward."""
+        with undoing(setattr, self._open, "claim", self._open.claim):
+            self._open.claim = claim = Claim(self.ledger, self.planner, self.model, inputs)
+            with claim.forward():
+                yield
+
+    def planned(self, attempt: Callable[[], Result], is_whole_step: bool) -> Result:
+        """`attempt()`, for which the open claim makes room if it raises `BudgetError`."""
+        return attempt() if self.claim is None else self.claim.planned(attempt, is_whole_step)
+
+    def described(self) -> Plan | None:
+        """The latest plan, with the figures of all the forward passes of its step."""
+        return self.latest and self.ledger.described(self.latest, self.planner.whole_bytes)
 
     def costs(self, device: torch.device) -> Costs:
         key = device, backend_settings()

@@ -93,12 +93,6 @@ def test_outputs_and_the_users_line_are_named():
     assert "`exact=True` rules out chunking." in message
 
 
-def test_a_share_says_that_an_earlier_batch_fixed_it():
-    model = autoremat.optimize(deep(), "60%", (torch.randn(256, 64),), exact=True)
-    with pytest.raises(autoremat.BudgetError, match=r"first call, as 60% .* the largest batch"):
-        model(torch.randn(4096, 64))
-
-
 def test_a_device_that_cannot_keep_a_budget_is_refused_by_name():
     with pytest.raises(ValueError, match=r"cannot train on a 'mps' device.* random generator"):
         accelerator.prepare([torch.device("mps")])

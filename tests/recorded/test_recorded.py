@@ -94,14 +94,6 @@ def test_twenty_lengths_hold_the_budget_without_solving_for_each(monkeypatch):
         assert_same_gradients(eager, planned)
 
 
-def test_a_later_input_that_is_too_large_names_the_first_call():
-    model = autoremat.optimize(Net(), "50%")
-    model(torch.randn(512, WIDTH)).backward()
-    with pytest.raises(autoremat.BudgetError, match="fixed at the first call"):
-        model(torch.randn(8192, WIDTH))
-    assert peak(model, torch.randn(512, WIDTH)) <= autoremat.get_plan(model).budget_bytes
-
-
 @pytest.mark.parametrize("budget", ["45%", "min"])
 def test_skipped_layers_hold_the_budget(budget):
     """A pass that began like one known step and ended like another held what both keep."""

@@ -51,6 +51,7 @@ class Room:
         self.line = ""
         """The caller's line that last needed a value."""
         self._plan: Plan | None = None
+        self._claim = self.session.claim
         self._reserve = NO_RESERVE
         self._standing_bytes = 0
         self._closed_in: int | None = None
@@ -83,8 +84,10 @@ class Room:
 
     def hold(self, tensors: Iterable[Any]) -> None:
         """Count these tensors for as long as they live."""
-        plain = (x for x in tensors if type(x) is Tensor and x.layout is torch.strided)
+        plain = [x for x in tensors if type(x) is Tensor and x.layout is torch.strided]
         self._storages.update(x.untyped_storage() for x in plain)
+        if self._claim and self.open:
+            self._claim.hold(plain)
 
     def hold_weight(self, leaf: Leaf) -> None:
         """Count a weight's snapshot, for as long as it lives and is a copy."""
@@ -116,6 +119,18 @@ class Room:
     def _limit_bytes(self) -> int | None:
         return self.session.planner.budget_bytes if self.deferral.strict else None
 
+    @property
+    def _beside_bytes(self) -> int:
+        """What the model's other waiting passes hold. During the call, the limit allows for it."""
+        claim, planner = self._claim, self.session.planner
+        is_whole = planner.budget_bytes is not None and planner.budget_bytes == planner.whole_bytes
+        return claim.others_bytes() if claim and self.open and is_whole else 0
+
+    def make_room(self, needed_bytes: int) -> None:
+        """Have the model's other passes give way, or a share grow, until the step has so much."""
+        if self._claim and self.open:
+            self._claim.make_room(needed_bytes)
+
     def held_bytes(self) -> int:
         own_bytes = self.own_bytes
         if self._inside is not None:
@@ -131,7 +146,7 @@ class Room:
         """What is left of the budget. Where that is not known, what a plan would reserve."""
         budget_bytes = self.session.planner.budget_bytes or (self._plan and self._plan.budget_bytes)
         if budget_bytes and self._is_counted:
-            return budget_bytes - self.held_bytes()
+            return budget_bytes - self.held_bytes() - self._beside_bytes
         reserve = reserve_for(self.heads, budget_bytes or None)
         return reserve.turn_bytes + reserve.lasting_bytes
 
@@ -169,9 +184,13 @@ class Room:
 
     def _require(self, needed_bytes: int, what: str) -> None:
         """With "min", the plan's budget grows to cover what the step really needs."""
+        if self._limit_bytes is not None and needed_bytes + self._beside_bytes > self._limit_bytes:
+            self.make_room(needed_bytes)
         plan, budget_bytes = self._plan, self._limit_bytes
-        if budget_bytes is not None and needed_bytes > budget_bytes:
-            raise self.refusal(what, needed_bytes)
+        if self._claim and self.open:
+            self._claim.note_work(needed_bytes)
+        if budget_bytes is not None and needed_bytes + self._beside_bytes > budget_bytes:
+            raise self.refusal(what, needed_bytes + self._beside_bytes)
         if plan is not None and needed_bytes > plan.budget_bytes:
             self._plan = self.session.latest = replace(plan, budget_bytes=needed_bytes)
 
@@ -199,6 +218,7 @@ def within(rooms: tuple[Room, ...], what: str, attempt: Callable[[int | None], R
         needed_bytes = error.minimum_bytes
     for room in rooms:
         room.shed()
+        room.make_room(room.held_bytes() + needed_bytes)
         if room.open:
             learnt_bytes = min(needed_bytes, int(_LEARNT_SHARE * room.free_bytes()))
             learnt_bytes = learnt_bytes if room.binds else needed_bytes

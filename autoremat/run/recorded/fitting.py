@@ -64,7 +64,8 @@ class Fitting:
         tokens = [entry.token for entry in self._tape.entries]
         steps = [] if untaped_bytes else known.steps(self._inputs.kind, tokens, self._ending)
         for step in steps:
-            if (fit := known.fit(step, self._sizes, self._inputs)) and self._reaches(fit):
+            fit = known.fit(step, self._sizes, self._inputs, self._planner.portion)
+            if fit and self._reaches(fit):
                 return fit
         for step in steps:
             if step.covers(self._sizes, self._planner.budget_bytes is None):
@@ -91,8 +92,7 @@ class Fitting:
     def _reaches(self, fit: Fit) -> bool:
         """Whether this pass can catch up with a known fit inside the budget."""
         step, plan, tape = fit.step, fit.plan, self._tape
-        budget_bytes = self._planner.budget_bytes
-        if fit.reserve != current_reserve() or budget_bytes not in (None, plan.budget_bytes):
+        if fit.reserve != current_reserve():
             return False
         if not missing_slots(step, fit.program.keep, tape):
             return True
@@ -282,7 +282,7 @@ class Fitting:
         fit = Fit(
             step, self._inputs, self._sizes, bare, plan, program, self._run.numels, reserve, kinds
         )
-        fit.unmeasured = self._unmeasured(fit)
+        fit.unmeasured, fit.portion = self._unmeasured(fit), self._planner.portion
         return fit
 
     def _unmeasured(self, fit: Fit) -> dict[int, Unmeasured]:

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 from autoremat.capture.tape.entries import Token
 from autoremat.capture.tape.inputs import Inputs
+from autoremat.planning.portion import Portion
 from autoremat.run.recorded.ending import Ending
 from autoremat.run.recorded.steps import Fit, Outline
 
@@ -28,18 +29,22 @@ class Known:
         alike = (s for s in self._latest if s.kind == kind and s.ending == ending)
         return [step for step in alike if step.tokens == tokens and not step.outdated]
 
-    def fit(self, step: Outline, sizes: tuple[int, ...], inputs: Inputs) -> Fit | None:
-        fits = (*self._fits, *self._latest.values())
+    def fit(
+        self, step: Outline, sizes: tuple[int, ...], inputs: Inputs, portion: Portion
+    ) -> Fit | None:
+        fits = (x for x in (*self._fits, *self._latest.values()) if x.portion == portion)
         alike = (fit for fit in fits if fit.step is step and fit.sizes == sizes)
         return next(
             (fit for fit in alike if fit.inputs.sizes == inputs.sizes and not fit.outdated), None
         )
 
-    def guides(self, inputs: Inputs) -> list[Fit]:
+    def guides(self, inputs: Inputs, portion: Portion | None = None) -> list[Fit]:
         """The fits that a pass on these inputs may resemble, likeliest first."""
         fits = dict.fromkeys((*self._fits, *self._latest.values()))
         alike = [fit for fit in fits if fit.inputs.kind == inputs.kind]
-        return sorted(alike, key=lambda fit: _distance(inputs, fit.inputs))
+        return sorted(
+            alike, key=lambda fit: (_distance(inputs, fit.inputs), fit.portion != portion)
+        )
 
     def habit(self, inputs: Inputs) -> tuple[Fit | None, bool]:
         """The latest fit for exactly these inputs, and whether several passes all had it."""

@@ -23,6 +23,7 @@ from autoremat.compat._higher_order import is_faking, uncompiled
 from autoremat.compat._torch import next_sequence_number, no_dispatch_modes, view_base
 from autoremat.ir.calls import Layout, Ref
 from autoremat.run.checkpoints import CLEARED
+from autoremat.run.ledger import Claim
 from autoremat.run.recorded.playback import Playback
 from autoremat.run.recorded.program import Orders
 from autoremat.run.recorded.replay import Replayer
@@ -56,6 +57,8 @@ class RecordedPass:
         """How many tensors had been saved when the tape started."""
         self.playback: Playback | None = None
         self.review: Review | None = None
+        self.claim: Claim | None = None
+        """Its part of a budget that other passes may share."""
         self.surveyor: Any = None
         """Answers for the handles while the backward pass is surveyed."""
         self.checkpoints: list[Span] = []
@@ -158,6 +161,9 @@ class RecordedPass:
         return [handle() for handle in self._handles]
 
     def held_bytes(self) -> int:
+        return sum(storage.nbytes() for storage in self.storages())
+
+    def storages(self) -> set[UntypedStorage]:
         held: list[UntypedStorage] = []
         if self.playback is not None:
             held += self.playback.replayer.held.values()
@@ -165,7 +171,7 @@ class RecordedPass:
             held += handle.pins[0] if handle.pins else ()
         if self.playback is None:
             held += _storages(self._saved_activations())
-        return sum({id(storage): storage.nbytes() for storage in held}.values())
+        return set(held)
 
     def untaped_bytes(self, inputs: list[Tensor]) -> int:
         """What this pass made before the tape started, and still holds."""
@@ -267,6 +273,8 @@ class RecordedPass:
     def _open(self, handle: Handle, task: int) -> Tensor:
         if self._cleared:
             raise RuntimeError(CLEARED)
+        if self.claim is not None and self.review is None and task >= 0:
+            self.claim.start_backward(self.claim.costing.plan.peak_bytes)
         handle.require_unchanged()
         if handle.tensor is not None:
             return handle.tensor

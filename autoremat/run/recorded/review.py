@@ -24,6 +24,7 @@ from autoremat.compat import _torch, gradient_hooks
 from autoremat.compat._autograd import is_partial_backward, retains_graph
 from autoremat.cost.reserve import Reserve, reserving
 from autoremat.errors import BudgetError
+from autoremat.run.ledger import Claim
 from autoremat.run.recorded.ending import Remains, Start, Turn
 from autoremat.run.recorded.fitting import Fitting, Recording
 from autoremat.run.recorded.passes import RecordedPass
@@ -71,10 +72,23 @@ class Review:
         self._task = _torch.graph_task_id()
         gradient_hooks.observe(self._hooked)
         run.verify_sources()
+        if run.claim is not None:
+            self._claim_room(run.claim)
         if torch.is_grad_enabled():
             allow_unplanned_graph(self._session, self._fit.plan, "the model does not trace whole")
         else:
             self._check_assumptions(first)
+
+    def _claim_room(self, claim: Claim) -> None:
+        """Plan again if the model's other passes and their gradients leave too little."""
+        if not claim.start_backward(self._needed_bytes()):
+            self._revise(Reserve(), [])
+        claim.note(self._fit.plan, self._fit.plan.budget_bytes - self._needed_bytes())
+
+    def _needed_bytes(self) -> int:
+        plan, slack_bytes = self._fit.plan, self.slack_bytes + self._taken_bytes
+        needed_bytes = self._session.planner.needed_bytes(plan.peak_bytes, slack_bytes)
+        return min(needed_bytes, plan.budget_bytes)
 
     def _check_assumptions(self, first: bool) -> None:
         surprising = any(x.edge not in self._expected for x in self._outputs)
@@ -147,16 +161,27 @@ class Review:
         ending = fit.step.ending
         turn = Turn(self._nodes, roots, ending.results | frozenset(fit.step.sources.pins))
         fitting = Fitting(self._recording, run, turn, ending)
+        revise = functools.partial(locked, self._session.lock, fitting.revise, fit)
         with reserving(reserve), _torch.no_function_modes(), opaque.unwatched():
-            self._fit = locked(self._session.lock, fitting.revise, fit)
+            self._fit = revise() if run.claim is None else run.claim.planned(revise)
         self._taken_bytes = 0
         run.follow(self._fit.program)
 
-    def _spare_bytes(self) -> int:
+    @property
+    def slack_bytes(self) -> int:
+        """What the pass may need beyond its plan's peak."""
         planner, plan = self._session.planner, self._fit.plan
         slack_bytes = self._fit.step.incoming_bytes(plan.problem)
-        slack_bytes += planner.rounding_bytes(plan.problem, plan.schedule)
-        return (planner.room_bytes(slack_bytes) or 0) - plan.peak_bytes
+        return slack_bytes + planner.rounding_bytes(plan.problem, plan.schedule)
+
+    def _spare_bytes(self) -> int:
+        room_bytes = self._session.planner.room_bytes(self.slack_bytes + self._others_bytes())
+        return (room_bytes or 0) - self._fit.plan.peak_bytes
+
+    def _others_bytes(self) -> int:
+        """What the model's other waiting passes hold."""
+        run = self._run()
+        return run.claim.others_bytes() if run is not None and run.claim is not None else 0
 
     def _begin_watch(self, number: int) -> Watch | None:
         if (each := self._fit.unmeasured.get(number)) is None or torch.is_grad_enabled():
@@ -164,7 +189,10 @@ class Review:
         planner, shed_bytes = self._session.planner, 0
 
         def free_bytes() -> int:
-            budget_bytes = planner.budget_bytes or self._fit.plan.budget_bytes
+            whole_bytes = planner.budget_bytes
+            budget_bytes = (
+                whole_bytes - self._others_bytes() if whole_bytes else self._fit.plan.budget_bytes
+            )
             return budget_bytes + shed_bytes - each.others_bytes - self._taken_bytes
 
         def make_room(needed_bytes: int) -> int | None:
@@ -172,6 +200,10 @@ class Review:
             self._raise_share(each.unplanned_bytes + needed_bytes)
             if needed_bytes > free_bytes() and (run := self._run()) is not None:
                 shed_bytes += run.shed()
+                if run.claim is not None:
+                    run.claim.make_room(
+                        each.others_bytes + self._taken_bytes + needed_bytes - shed_bytes
+                    )
             if planner.budget_bytes is None:  # "min" takes what it then needs
                 return None
             if needed_bytes > free_bytes():

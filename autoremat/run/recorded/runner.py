@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,12 +15,14 @@ from autoremat.capture.tape import storages
 from autoremat.capture.tape.inputs import Inputs, tensors_in
 from autoremat.capture.tape.opaque import Usages
 from autoremat.capture.tape.rollback import rollback
-from autoremat.capture.tape.roots import Expectation, Reach
+from autoremat.capture.tape.roots import Expectation, Reach, is_scalar
 from autoremat.capture.tape.tape import Tape
 from autoremat.capture.weightless import dry_run
 from autoremat.compat import _torch
 from autoremat.errors import BudgetError
 from autoremat.plan.plan import Plan
+from autoremat.planning.portion import saved_bytes
+from autoremat.run.ledger import Costing
 from autoremat.run.recorded.catch_up import belated, worth_keeping
 from autoremat.run.recorded.ending import Ending, Remains
 from autoremat.run.recorded.fitting import Fitting, Recording
@@ -66,25 +69,40 @@ class Recorded:
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str]) -> Any:
         session, inputs = self._session, Inputs.of(args, kwargs)
         room_bytes = session.planner.room_bytes()
-        rehearsal = Rehearsal.find(self._known, inputs, room_bytes)
-        guides = () if rehearsal else self._known.guides(inputs)
+        claim = session.claim
+        needs_tape = claim is not None and claim.may_give_way
+        rehearsal = None if needs_tape else Rehearsal.find(self._known, inputs, room_bytes)
+        guides = () if rehearsal else self._known.guides(inputs, session.planner.portion)
         guide = Guide(session.model, inputs, guides, room_bytes)
         run = RecordedPass(Tape(guide), session.stats, rehearsal.allows if rehearsal else None)
         with run.running(session.model):
             output = self._forward(*args, **kwargs)
         if rehearsal is not None and run.started_at is None:
             session.latest, run.tape = rehearsal.plan(run.numels), None
+            plan, standing_bytes = session.latest, 0
         else:
             untaped_bytes = (
                 0 if rehearsal is None else run.untaped_bytes(tensors_in((args, kwargs)))
             )
             recording, remains = self._end(run, guide, inputs, output)
-            fit = self._fit(run, recording, remains, notes, untaped_bytes)
+            if claim is not None:
+                claim.expect(run.saved_bytes)
+            fit = session.planned(
+                lambda: self._fit(run, recording, remains, notes, untaped_bytes),
+                is_whole_step=any(map(is_scalar, remains.roots)),
+            )
+            plan, standing_bytes = fit.plan, fit.bare.reserved_bytes - fit.step.standing_bytes
             _report_overshoot(run, fit, untaped_bytes)
             self._prepare(run, fit, remains)
             run.review = Review(run, recording, fit, remains)
             recording.tape.release()
         session.in_flight.add(run)
+        if claim is not None:
+            run.claim, planner = claim, session.planner
+            slack_bytes = 0 if run.review is None else run.review.slack_bytes
+            spare_bytes = plan.budget_bytes - planner.needed_bytes(plan.peak_bytes, slack_bytes)
+            saved = functools.partial(_saved_bytes, plan)
+            claim.join(run, Costing(plan, spare_bytes, standing_bytes, saved), tensors_in(output))
         return output
 
     def plan(
@@ -174,6 +192,11 @@ class Recorded:
             sources.secure(tape, run.handles(), replayer, bool(ending.units))
         run.playback = Playback(program, replayer, self._expectation.widen)
         run.clears_casts = bool(ending.casts)
+
+
+def _saved_bytes(plan: Plan) -> int:
+    """A model's own checkpoints can keep its whole peak below what it would otherwise save."""
+    return min(saved_bytes(plan.problem), plan.baseline_peak_bytes)
 
 
 def _leaving_no_state(action: Callable[..., Any], *args: Any) -> Any:

@@ -16,6 +16,7 @@ from autoremat.capture.tape.work import Work
 from autoremat.cost.rescale import rescale
 from autoremat.cost.reserve import Reserve, current_reserve
 from autoremat.plan.plan import Plan
+from autoremat.planning.portion import Portion
 from autoremat.run.recorded.listing import listing
 from autoremat.run.recorded.lower import TapeLowering
 from autoremat.run.recorded.program import Order, Orders, Stage, work_back
@@ -232,6 +233,8 @@ class Fit:
     """Those of the opaque ops, at these sizes."""
     unmeasured: dict[int, Unmeasured] = field(default_factory=dict)
     """By node, counted from the pass's first."""
+    portion: Portion | None = None
+    """The part of the budget for which it was made."""
     plain: bool = False
     """Whether autograd gets its tensors back, since there is no room for the tape's copies."""
     unexpected_bytes: int = 0

@@ -1,0 +1,67 @@
+"""The bytes that a budget such as "50%" stands for, as steps turn out larger than their first call.
+
+A planner takes the share of the first call that it sees. Through the first step, the share then
+follows the unplanned peak of all the passes so far. Afterwards it keeps its bytes until some pass
+has no plan in them, and then follows that step in the same way.
+"""
+
+from __future__ import annotations
+
+import logging
+
+from autoremat.budget import format_bytes
+from autoremat.errors import BudgetError
+
+log = logging.getLogger("autoremat")
+
+
+class Share:
+    def __init__(self) -> None:
+        self.fraction = 0.0
+        self.is_following = True
+        self.is_proven = False
+        """Whether a step has run within the share. One that is too small from the start is refused,
+        and a proven one grows to whatever a later step needs."""
+        self._kept_bytes = self._followed_bytes = self._needed_bytes = 0
+
+    @property
+    def budget_bytes(self) -> int:
+        return max(self._kept_bytes, self._followed_bytes, self._needed_bytes)
+
+    def keep(self, budget_bytes: int) -> None:
+        self._kept_bytes = max(self._kept_bytes, budget_bytes)
+
+    def follow(self, unplanned_bytes: int) -> None:
+        if self.is_following:
+            self._followed_bytes = max(self._followed_bytes, int(self.fraction * unplanned_bytes))
+
+    def grow_to(self, needed_bytes: int) -> None:
+        """Allow what the smallest plan needs. Further passes may yet raise the share that far."""
+        self._needed_bytes = max(self._needed_bytes, needed_bytes)
+
+    def require_enough(self) -> None:
+        """The step's forward passes are over, so the share of it is known."""
+        share_bytes, needed_bytes = max(self._kept_bytes, self._followed_bytes), self._needed_bytes
+        if needed_bytes <= share_bytes or self.fraction >= 1:
+            return None
+        share, needed = format_bytes(share_bytes), format_bytes(needed_bytes)
+        percent = f"{self.fraction:.0%}"
+        if self.is_proven:
+            message = "No plan fits %s of this step, which is %s. The budget grows to %s."
+            log.warning(message, percent, share, needed)
+            return self.keep(needed_bytes)
+        self._needed_bytes = 0
+        raise BudgetError(
+            f"Cannot fit {share}, which is {percent} of this step's unplanned peak. The smallest "
+            f'plan found needs {needed} ({needed_bytes:,} bytes). Raise the budget or use "min".',
+            needed_bytes,
+        )
+
+    def end_step(self, unplanned_bytes: int | None) -> None:
+        """`unplanned_bytes` is the step's peak, if it was counted with passes that took no part."""
+        if unplanned_bytes is not None and self._followed_bytes:
+            self._followed_bytes = self._needed_bytes = 0
+            self.follow(unplanned_bytes)
+        self.keep(self.budget_bytes)
+        self._followed_bytes = self._needed_bytes = 0
+        self.is_following, self.is_proven = False, True
