@@ -226,3 +226,16 @@ def test_a_custom_backward_is_differentiated(function):
             forces(planned, points(16))
     for _ in range(2):
         torch.testing.assert_close(observe(planned, forces, points(16))[0], expected)
+
+
+def test_forces_without_gradients_outside():
+    def predict(x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(model(x).sum(), x)[0]
+
+    model = network()[:3]
+    planned = autoremat.optimize(predict, "1GiB")
+    for mode in torch.no_grad, torch.enable_grad:
+        with mode():
+            torch.testing.assert_close(planned(points(8)), predict(points(8)))

@@ -62,13 +62,14 @@ def tracing_like_eager() -> Iterator[None]:
             (variables.user_defined, "call_random_fn", _refuse_randomness),
             (AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
             (variables.TensorVariable, "method_backward", _refuse_backward),
-            *((output_graph.OutputGraph, check, _skip) for check in _AOT_CHECKS),
             # A trace draws nothing, and Dynamo's rewinding would repeat other threads' draws.
             (torch.random, "set_rng_state", _skip),
             (torch.cuda, "set_rng_state", _skip),
             (random, "setstate", _skip),
         ):
             stack.enter_context(intercepted(owner, name, handler))
+        for check in _AOT_CHECKS:
+            stack.enter_context(intercepted(output_graph.OutputGraph, check, _skip))
         for translator in _translators(symbolic_convert.InstructionTranslatorBase):
             table = translator.dispatch_table
             stack.enter_context(undoing(setattr, translator, "dispatch_table", table))
@@ -131,7 +132,7 @@ def ignores_create_graph(module: fx.GraphModule) -> bool:
     """Whether the graph has a custom backward that was traced for gradients being off."""
     apply, switch = torch.ops.higher_order.autograd_function_apply, torch._C._set_grad_enabled
     return any(
-        part.get_submodule(node.args[1].target).graph.find_nodes(op="call_function", target=switch)
+        getattr(part, node.args[1].target).graph.find_nodes(op="call_function", target=switch)
         for part in module.modules()
         if isinstance(part, fx.GraphModule)
         for node in part.graph.find_nodes(op="call_function", target=apply)
