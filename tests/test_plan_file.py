@@ -87,7 +87,7 @@ def test_a_plan_saved_by_an_editor_or_a_shell(fields, tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2, "schedule": "in a new form"}, "Upgrade autoremat"),
+        ({"version": 3, "schedule": "in a new form"}, "Upgrade autoremat"),
         ({"format": "other"}, "not a plan"),
         ({"budget_bytes": "8GiB"}, "budget_bytes"),
         ({"extra_seconds": -1}, "extra_seconds"),

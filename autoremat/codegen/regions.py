@@ -2,7 +2,7 @@
 
 Every module is called as `module(kept, *its inputs)`, without autograd or autocast. `kept` is a
 dict through which tensors pass from one module to a later one. A module pops what it uses, so that
-no caller's reference delays the freeing. A backward region holds its own recomputation, and ends
+no caller's reference delays the freeing. Each holds its own recomputation. A backward region ends
 where enough gradients are complete to hand them over.
 """
 
@@ -27,6 +27,7 @@ from autoremat.ir.primitives import get_random_state, set_random_state, zero_if_
 from autoremat.ir.step import INCOMING, Fused, Loop
 from autoremat.offload.splice import Splicer
 from autoremat.offload.transfers import Transfer
+from autoremat.solve.graph import first_steps
 from autoremat.solve.problem import Schedule
 from autoremat.solve.simulate import simulate, unplanned
 
@@ -98,10 +99,10 @@ class _Rewriter:
         self.lowering, self.step, self.splicer = lowering, lowering.step, splicer
         self.exported = exported
         self.calls = [self.step.calls[index] for index in schedule]
-        self.turn = sum(call.forward for call in self.step.calls)
+        self.first_runs = set(first_steps(schedule).values())
         self.runs = Counter(self.calls)
         simulation = simulate(lowering.problem, schedule)
-        values = lowering.values
+        self.turn, values = simulation.turn, lowering.values
         self.overwritten = {at: values[tensor] for at, tensor in simulation.overwritten.items()}
         self.results = set(self.step.results).difference(self.step.let_go)
         self.origins = origins(self.step) if exported else {}
@@ -152,7 +153,7 @@ class _Rewriter:
         calls = (
             self._call_at(at)
             for at, call in enumerate(self.calls)
-            if self._is_replay(at)
+            if (self._is_replay(at) and at >= self.turn)
             or isinstance(call.func, Loop)
             or (isinstance(call.func, Fused) and not call.forward)
         )
@@ -166,7 +167,7 @@ class _Rewriter:
         return slots
 
     def _is_replay(self, at: int) -> bool:
-        return at >= self.turn and self.calls[at].forward
+        return at not in self.first_runs
 
     def _call_at(self, at: int) -> Call:
         call = self.calls[at]

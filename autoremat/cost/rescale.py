@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autoremat.solve.problem import Op, Problem
 
@@ -22,9 +23,10 @@ def rescale(problem: Problem, tensor_bytes: Sequence[int]) -> Problem:
             Op(
                 op.name, op.module, op.forward, op.inputs, op.outputs, op.seconds * factor,
                 workspace_bytes, int(op.flops * factor), op.recomputable, op.overwrites, op.source,
+                op.movable,
             )
         )  # fmt: skip
-    return Problem(tuple(tensor_bytes), tuple(ops), problem.results, problem.reserved_bytes)
+    return replace(problem, tensor_bytes=tuple(tensor_bytes), ops=tuple(ops))
 
 
 def rescaling_slack_bytes(rescaled: Problem) -> int:

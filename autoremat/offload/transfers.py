@@ -52,7 +52,7 @@ def plan_transfers(
 ) -> tuple[Transfer, ...]:
     """Transfers until the peak is within `room_bytes`, or else as many as hide."""
     simulation = simulate(problem, schedule)
-    profile, turn = list(simulation.profile_bytes), sum(op.forward for op in problem.ops)
+    profile, turn = list(simulation.profile_bytes), simulation.turn
     starts = [0.0, *accumulate(problem.ops[index].seconds for index in schedule)]
     transfers = []
     host_bytes, out_free_from, in_free_until = link.host_bytes, 0.0, starts[-1]

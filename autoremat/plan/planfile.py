@@ -16,7 +16,7 @@ from autoremat.solve.simulate import simulate
 from autoremat.support.files import TooLarge, read_json_text, require_within_limit, write_atomically
 
 FORMAT = "autoremat-plan"
-VERSION = 1
+VERSION = 2
 
 _Bytes = Annotated[int, Field(ge=0, lt=2**63)]
 _Seconds = Annotated[float, Field(ge=0, lt=1e15, allow_inf_nan=False)]

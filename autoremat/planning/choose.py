@@ -177,10 +177,8 @@ class Chooser:
     def _letting_go(self, choice: Chosen) -> Chosen | None:
         """The choice, if it fits once the caller has let go of what backward does not read."""
         problem, budget_bytes = choice.problem, self.planner.budget_bytes or 0
-        turn, run = (
-            sum(op.forward for op in problem.ops),
-            simulate(problem, choice.solution.schedule),
-        )
+        run = simulate(problem, choice.solution.schedule)
+        turn = run.turn
         read = {t for index in choice.solution.schedule[turn:] for t in problem.ops[index].inputs}
         unread_bytes = sum(problem.tensor_bytes[tensor] for tensor in problem.outputs - read)
         backward_bytes = max(run.profile_bytes[turn:], default=0) - unread_bytes

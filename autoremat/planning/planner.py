@@ -290,7 +290,7 @@ class Planner:
         else:
             if self._solver is None or self._solver[0] is not problem:
                 self._solver = problem, solve.Solver(constrained)
-            solution = self._solver[1].solve(room_bytes)
+            solution = self._solver[1].solve(room_bytes, solve.quick_limit_seconds(problem))
             _solutions.put(key, solution)
         self.learn(problem, solution.schedule)
         return solution

@@ -157,7 +157,7 @@ class Chain:
         outputs = self.blocks[stop].inputs if stop < len(self.blocks) else ()
         ops.append(Op("", "", True, read(outputs), (), 0.0, recomputable=False))
 
-        ops.append(Op("", "", False, (), (len(sizes),), 0.0))
+        ops.append(Op("", "", False, (), (len(sizes),), 0.0, recomputable=False))
         sizes.append(0)
         for run in self.steps(first, stop):
             background = len(sizes) - 1
@@ -166,7 +166,7 @@ class Chain:
             op = graph.ops[run.start]
             tensors = (background, *read(op.inputs)), (background + 1,)
             overwrites = () if self._reused_bytes(run.start) else read(op.overwrites)
-            ops.append(Op("", "", False, *tensors, 0.0, workspace, overwrites=overwrites))
+            ops.append(Op("", "", False, *tensors, 0.0, workspace, 0, False, overwrites))
         return Problem(tuple(sizes), tuple(ops), ())
 
     def steps(self, first: int, stop: int) -> list[range]:

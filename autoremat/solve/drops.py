@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from autoremat.solve.graph import Graph, insert
+from autoremat.solve.graph import Graph, first_steps, insert
 from autoremat.solve.problem import Schedule
 from autoremat.solve.simulate import simulate
 
@@ -40,6 +40,12 @@ class Timeline:
         self.profile_bytes = self.simulation.profile_bytes
         self.peak_bytes = self.simulation.peak_bytes
         self.extra_seconds = self.simulation.extra_seconds
+        self.turn = self.simulation.turn
+
+    @cached_property
+    def firsts(self) -> dict[int, int]:
+        """The step at which each op first runs."""
+        return first_steps(self.schedule)
 
     @cached_property
     def reads(self) -> dict[int, list[int]]:
@@ -74,7 +80,7 @@ class Timeline:
                     continue
                 at = bisect_right(reads, step)
                 after = max(first, reads[at - 1]) if at else first
-                if after < step and reads[at] >= graph.turn:
+                if after < step and reads[at] >= graph.problem.reruns_from:
                     yield from self._rebuilds(tensor, after, step, reads[at], min_bytes)
 
     def _rebuilds(
@@ -126,7 +132,7 @@ class Timeline:
     def is_owed(self, step: int) -> bool:
         """Whether a recomputation is the first to rebuild a tensor that must be dropped."""
         dropped = self.graph.dropped.intersection(self.graph.ops[self.schedule[step]].outputs)
-        return any(self.copy_before(tensor, step)[0] < self.graph.turn for tensor in dropped)
+        return any(self.copy_before(tensor, step)[0] < self.turn <= step for tensor in dropped)
 
     def gaps_closed_by_skipping(self, step: int) -> Iterator[tuple[slice, int]]:
         """The steps through which, and the bytes that, a recomputation saves holding."""

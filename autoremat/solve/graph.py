@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 from autoremat.solve.problem import Problem, Schedule
+from autoremat.solve.simulate import check, turn_of
 
 Insertions = Mapping[int, Sequence[int]]
-"""For some steps of a schedule, the forward ops to run again just before each."""
+"""For some steps of a schedule, the ops to run again just before each."""
 
 
 class Graph:
@@ -29,20 +31,34 @@ class Graph:
                 readers[tensor].append(index)
         self.rebuildable = frozenset(
             tensor
-            for op in self.ops[: self.turn]
+            for op in self.ops
             if op.recomputable
             for tensor in op.outputs
             if tensor not in self.results
         )
-        self.dropped = self.rebuildable.intersection(problem.dropped)
+        self.dropped = frozenset(
+            t for t in problem.dropped if t in self.rebuildable and self.maker[t] < self.turn
+        )
+
+    @cached_property
+    def places(self) -> list[range]:
+        return self.problem.places()
+
+    @cached_property
+    def step_seconds(self) -> float:
+        """The time of the unplanned step, or 1 if that is nothing."""
+        return self.seconds(range(len(self.ops))) or 1.0
 
     def seconds(self, indices: Iterable[int]) -> float:
         return sum(self.ops[index].seconds for index in indices)
 
     def allows(self, schedule: Schedule) -> bool:
-        """Whether the schedule repeats only what may run again, and drops what it must."""
-        again = (self.ops[index] for index in schedule[self.turn :] if index < self.turn)
-        return all(op.recomputable for op in again) and not self._rebuilds_owed(schedule)
+        """Whether the schedule repeats and moves only what may be, and drops what it must."""
+        try:
+            check(self.problem, schedule)
+        except ValueError:
+            return False
+        return not self._rebuilds_owed(schedule)
 
     def settled(self, schedule: Schedule) -> Schedule:
         """The schedule with the recomputations that it needs, and no others."""
@@ -50,10 +66,11 @@ class Graph:
         return insert(schedule, self._rebuilds_owed(schedule))
 
     def _rebuilds_owed(self, schedule: Schedule) -> Insertions:
-        """What must still run again so that backward reads no first copy of a dropped tensor."""
+        """What must still run again so that backward reads no forward copy of a dropped tensor."""
         owed: dict[int, list[int]] = {}
         missing = set(self.dropped)
-        for step, index in enumerate(schedule[self.turn :] if missing else (), self.turn):
+        turn = turn_of(self.problem, schedule) if missing else len(schedule)
+        for step, index in enumerate(schedule[turn:], turn):
             makers, pending = [], list(self.ops[index].inputs)
             while pending:
                 if (tensor := pending.pop()) in missing:
@@ -68,16 +85,20 @@ class Graph:
     def _without_dead_ops(self, schedule: Schedule) -> Schedule:
         """Leave out every recomputation whose outputs nothing reads."""
         wanted: set[int] = set()
-        kept = []
-        for index in reversed(schedule[self.turn :]):
-            op = self.ops[index]
-            if op.forward:
-                if self.results.issuperset(wanted.intersection(op.outputs)):
-                    continue
-                wanted.difference_update(op.outputs)
+        kept, firsts = [], first_steps(schedule)
+        for step in reversed(range(len(schedule))):
+            op = self.ops[index := schedule[step]]
+            if step > firsts[index] and self.results.issuperset(wanted.intersection(op.outputs)):
+                continue
+            wanted.difference_update(op.outputs)
             wanted.update(op.inputs)
             kept.append(index)
-        return (*schedule[: self.turn], *reversed(kept))
+        return tuple(reversed(kept))
+
+
+def first_steps(schedule: Schedule) -> dict[int, int]:
+    """The step at which each op first runs. Its other steps are recomputations."""
+    return dict(zip(reversed(schedule), reversed(range(len(schedule))), strict=True))
 
 
 def insert(schedule: Schedule, insertions: Insertions) -> Schedule:

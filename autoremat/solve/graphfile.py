@@ -17,7 +17,7 @@ _Bytes = Annotated[int, Field(ge=0, lt=2**50)]
 
 
 class _OpRecord(BaseModel):
-    """Other keys, such as `random` and `shapes`, do not bear on a plan and are ignored."""
+    """Other keys, such as `shapes`, do not bear on a plan and are ignored."""
 
     model_config = ConfigDict(strict=True)
 
@@ -31,6 +31,14 @@ class _OpRecord(BaseModel):
     flops: int = Field(0, ge=0)
     recomputable: bool = True
     overwrites: tuple[int, ...] = ()
+    movable: bool | None = None
+    random: bool = Field(False, exclude=True)
+
+    def op(self) -> Op:
+        """Unless the file says otherwise, an op may move if it has no side effects."""
+        fields = dict(self)
+        pure = not fields.pop("random") and self.recomputable
+        return Op(**fields | {"movable": pure if self.movable is None else self.movable})
 
 
 class GraphRecord(BaseModel):
@@ -41,11 +49,11 @@ class GraphRecord(BaseModel):
     results: tuple[int, ...]
     reserved_bytes: _Bytes = 0
     dropped: tuple[int, ...] = ()
+    reruns_from: int = Field(0, ge=0)
 
     def problem(self) -> Problem:
         """Raises `ValueError` if the ops and tensors do not make a training step."""
-        ops = tuple(Op(**dict(op)) for op in self.ops)
-        problem = Problem(self.tensor_bytes, ops, self.results, self.reserved_bytes, self.dropped)
+        problem = Problem(**dict(self) | {"ops": tuple(op.op() for op in self.ops)})
         _check(problem)
         return problem
 
@@ -89,6 +97,8 @@ def _check(problem: Problem) -> None:
             if tensor in made:
                 raise ValueError(f"{where} makes tensor {tensor}, which is already made")
             made.add(tensor)
+    if problem.reruns_from > sum(op.forward for op in problem.ops):
+        raise ValueError("reruns_from is more than the number of forward ops")
     for key, tensors in (("results", problem.results), ("dropped", problem.dropped)):
         if missing := set(tensors) - made:
             raise ValueError(f"{key} lists tensor {min(missing)}, which no op makes")

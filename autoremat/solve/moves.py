@@ -44,8 +44,6 @@ class Slot:
     move: Move
     sweep_stop: int | None
     """Where the sweep that makes the move ends, or `None` in the forward pass itself."""
-    parent: int | None
-    """The slot before it whose kept bytes, and its ancestors', are held all the while."""
 
 
 class Moves:
@@ -123,18 +121,6 @@ class Moves:
             peak = max(peak, self._bare_peaks[self._kinds[last]][last > first])
             yield Move(first, last + 1, None, 0.0, kept, kept + peak, 0)
 
-    def rivals(self, slot: Slot) -> list[Move]:
-        """The moves that could fill `slot`."""
-        own = slot.move
-        if own.option is None:
-            return [own]
-        return [
-            move
-            for move in self.starting_at[own.first]
-            if move.option and move.stop == own.stop
-            if move.option.cold or slot.sweep_stop != own.stop
-        ]
-
     def need_bytes(self, move: Move, sweep_stop: int | None) -> int:
         """The memory that `move` needs besides what earlier moves keep."""
         blocks = self.chain.blocks
@@ -145,12 +131,6 @@ class Moves:
         else:
             background = blocks[sweep_stop - 1].stage_bytes
         return max(move.backward_peak_bytes, move.forward_peak_bytes + background)
-
-    def peak_bytes(self, slots: Sequence[Slot]) -> int:
-        held: dict[int | None, int] = {None: 0}
-        for at, slot in enumerate(slots):
-            held[at] = held[slot.parent] + slot.move.kept_bytes
-        return max(held[s.parent] + self.need_bytes(s.move, s.sweep_stop) for s in slots)
 
     def schedule(self, slots: Sequence[Slot]) -> Schedule:
         """`slots` are in the order in which their passes reach them."""

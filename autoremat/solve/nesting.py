@@ -88,15 +88,15 @@ class Table:
         lowest = int(np.isfinite(self.seconds).argmax())
         free = min(max(budget_bytes // self.cell_bytes, lowest), len(self.seconds) - 1)
         slots: list[Slot] = []
-        passes: list[tuple[int, int | None, int, int | None]] = [(0, None, free, None)]
+        passes: list[tuple[int, int | None, int]] = [(0, None, free)]
         while passes:
-            first, stop, free, parent = passes.pop()
+            first, stop, free = passes.pop()
             _, left, move = min(self._ways(first, stop, free), key=lambda way: way[0])
             if move.option is None:
-                passes.append((first, move.stop, self._in_sweep(free, stop), parent))
+                passes.append((first, move.stop, self._in_sweep(free, stop)))
             if move.stop < (stop or self._moves.block_count):
-                passes.append((move.stop, stop, left, len(slots)))
-            slots.append(Slot(move, stop, parent))
+                passes.append((move.stop, stop, left))
+            slots.append(Slot(move, stop))
         return slots
 
     def _in_sweep(self, free: int, stop: int | None) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from autoremat.solve.drops import Timeline
-from autoremat.solve.exact import pareto_front
+from autoremat.solve.front import pareto_front
 from autoremat.solve.graph import Graph, insert
 from autoremat.solve.mincut import convex_hull
 from autoremat.solve.polish import Allowance, descend

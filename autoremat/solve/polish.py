@@ -106,7 +106,7 @@ def _spare_steps(timeline: Timeline, budget_bytes: int) -> tuple[set[int], list[
     Leaving an op out also lets its inputs die sooner, which only a simulation settles.
     """
     graph, schedule = timeline.graph, timeline.schedule
-    again = (step for step in range(graph.turn, len(schedule)) if schedule[step] < graph.turn)
+    again = (step for step, index in enumerate(schedule) if step > timeline.firsts[index])
     ops = {step: graph.ops[schedule[step]] for step in again if not timeline.is_owed(step)}
     steps = sorted(ops, key=lambda step: -ops[step].seconds)
     profile = np.array(timeline.profile_bytes)

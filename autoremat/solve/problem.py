@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import pairwise, starmap
 from typing import Literal
 
 Schedule = tuple[int, ...]
 """Indices into `Problem.ops`, in execution order.
 
-Every op runs for the first time in its original order. An index that occurs again is a
-recomputation, which never happens before the forward pass is complete.
+Every op occurs at least once, after the ops that make its inputs. An index that occurs again is a
+recomputation. `Op.recomputable`, `Op.movable` and `Problem.reruns_from` say what else must hold.
 """
 
 
@@ -26,11 +27,16 @@ class Op:
     workspace_bytes: int = 0
     flops: int = 0
     recomputable: bool = True
-    """Whether a forward op may run again. Backward ops never do."""
+    """Whether it may run again."""
     overwrites: tuple[int, ...] = ()
     """Inputs whose memory the first output takes over, if one of them dies at this op."""
     source: str = field(default="", compare=False, repr=False)
     """The user's line, as `file:number`, for messages. Files do not hold it."""
+    movable: bool = False
+    """Whether its first run may change places with those of the movable ops next to it.
+
+    No first run crosses an op that is not movable, or leaves its own pass.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +56,25 @@ class Problem:
     """Held throughout the step, whatever the schedule."""
     dropped: tuple[int, ...] = ()
     """Tensors that the solver must not keep from the forward pass, if they can be made again."""
+    reruns_from: int = 0
+    """No op runs again until this many ops have run, and no first run moves across that point."""
 
     @property
     def outputs(self) -> set[int]:
         """The results that the forward pass makes. The others are gradients."""
         return {t for op in self.ops if op.forward for t in op.outputs}.intersection(self.results)
+
+    def places(self) -> list[range]:
+        """For each op, the positions that it may take in the order of first runs."""
+        ops = self.ops
+        cuts = [
+            index
+            for index, (before, op) in enumerate(pairwise(ops), start=1)
+            if not (before.movable and op.movable and before.forward == op.forward)
+            or index == self.reruns_from
+        ]
+        groups = starmap(range, pairwise([0, *cuts, len(ops)]))
+        return [group for group in groups for _ in group]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +85,7 @@ class Solution:
     peak_bytes: int
     extra_seconds: float
     status: Literal["optimal", "feasible", "over budget"]
-    """Optimal holds only of the space searched. Over budget comes with the lowest peak found."""
+    """Optimal is proved among all schedules. Over budget comes with the lowest peak found."""
     bound_seconds: float
-    """No schedule in the space searched fits the budget and adds less time."""
+    """No schedule at all fits the budget and adds less time."""
     solve_seconds: float

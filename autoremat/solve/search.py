@@ -1,28 +1,29 @@
-"""The search for one budget, and for the floor: lay out, choose, simulate, polish."""
+"""A first plan for one budget, or for the floor: lay out, simulate, polish."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from autoremat.solve.bound import lower_bound_bytes
 from autoremat.solve.chain import Chain
-from autoremat.solve.choice import choose
 from autoremat.solve.drops import Timeline
+from autoremat.solve.graph import Graph
 from autoremat.solve.moves import Moves, Slot
 from autoremat.solve.nesting import Table
 from autoremat.solve.polish import Allowance, descend, trim
+from autoremat.solve.problem import Problem
+from autoremat.solve.refinement import STEPS_PER_PEAK
+from autoremat.solve.simulate import unplanned
 
-STEPS_PER_PEAK = 10
-"""At the floor, 1% of the peak is worth this many percent of the step's time."""
 CORRECTIONS = 4
 LOOSER = (1.03, 1.1, 1.3)
 """Plans for budgets this much larger are also tried, as starts for local search."""
-CP_SAT_WORK = 0.02
 POLISH_PASSES = 300
 POLISH_STEPS = 8_000, 50_000
 """The work of local search: usually, and where much of the peak is unseen by the options."""
@@ -30,52 +31,54 @@ FLOOR_POLISH_STEPS = 50_000, 160_000
 UNSEEN_SHARE = 0.005
 
 
-class Found(NamedTuple):
-    plan: Timeline
-    gap_seconds: float
-    """The most that CP-SAT's model could still save."""
-    optimal: bool
-
-
 class Search:
-    def __init__(self, fastest: Timeline, lower_bound_bytes: int) -> None:
-        self._fastest = fastest
-        self._graph = graph = fastest.graph
-        self._lower_bound_bytes = lower_bound_bytes
-        self._step_seconds = graph.seconds(range(len(graph.ops))) or 1.0
+    """It moves no op, and repeats only forward ops."""
+
+    def __init__(self, problem: Problem) -> None:
+        ops = tuple(
+            replace(op, movable=False, recomputable=op.recomputable and op.forward)
+            if op.movable or (op.recomputable and not op.forward)
+            else op
+            for op in problem.ops
+        )
+        self._graph = graph = Graph(replace(problem, ops=ops))
+        self._fastest = Timeline(graph, graph.settled(unplanned(problem)))
         self._moves = Moves(Chain(graph))
 
-    def within(self, budget_bytes: int, effort: float) -> Found:
+    def within(self, budget_bytes: int) -> Timeline:
         """The best plan found for the budget, or else the floor."""
         table = self._table(budget_bytes)
-        steps = effort * self._polish_steps(budget_bytes, POLISH_STEPS)
-        others = _descents(self._starts(table, budget_bytes), budget_bytes, Allowance(steps))
-        if found := self._best(table, budget_bytes, others, effort):
-            return found
-        plan = self.floor.plan
-        if plan.peak_bytes > budget_bytes:
-            return self.floor
-        plan = trim(plan, budget_bytes, Allowance(steps))
-        return Found(plan, plan.extra_seconds, optimal=False)
+        work = Allowance(self._polish_steps(budget_bytes, POLISH_STEPS))
+        others = _descents(self._starts(table, budget_bytes), budget_bytes, work)
+        if plan := self._best(table, budget_bytes, others):
+            return plan
+        floor = self.floor
+        return floor if floor.peak_bytes > budget_bytes else self.trimmed(floor, budget_bytes)
+
+    def trimmed(self, plan: Timeline, budget_bytes: int) -> Timeline:
+        """A plan that fits the budget, without the recomputations that it can do without."""
+        return trim(plan, budget_bytes, Allowance(self._polish_steps(budget_bytes, POLISH_STEPS)))
 
     @cached_property
-    def floor(self) -> Found:
-        """The plan with the best `_floor_score`. It does not depend on the time limit."""
-        table = self._table(self._lower_bound_bytes * 5 // 4)
+    def floor(self) -> Timeline:
+        """The plan with the best `_floor_score`."""
+        bound_bytes = lower_bound_bytes(self._graph.problem)
+        table = self._table(bound_bytes * 5 // 4)
         peaks = np.arange(len(table.seconds)) * table.cell_bytes
         aim = int(peaks[self._floor_score(peaks, table.seconds).argmin()])
         starts = list(self._starts(table, aim))
         work = Allowance(self._polish_steps(aim, FLOOR_POLISH_STEPS))
-        plans = [*starts, *_descents(starts, self._lower_bound_bytes, work)]
+        plans = [*starts, *_descents(starts, bound_bytes, work)]
         peak = min(plans, key=lambda p: self._floor_score(p.peak_bytes, p.extra_seconds)).peak_bytes
         work = Allowance(self._polish_steps(peak, POLISH_STEPS))
         plans += _descents(self._starts(table, peak), peak, work)
-        found = self._best(table, peak, plans, 1.0)
+        found = self._best(table, peak, plans)
         assert found is not None
         return found
 
     def _floor_score(self, peak_bytes: ArrayLike, extra_seconds: ArrayLike) -> NDArray[np.float64]:
-        return STEPS_PER_PEAK * np.log1p(peak_bytes) + np.divide(extra_seconds, self._step_seconds)
+        steps = np.divide(extra_seconds, self._graph.step_seconds)
+        return STEPS_PER_PEAK * np.log1p(peak_bytes) + steps
 
     def _table(self, budget_bytes: int) -> Table:
         """A table that reaches past the budget, and holds at least one plan."""
@@ -88,28 +91,15 @@ class Search:
         unseen = self._graph.dropped or self._moves.chain.unseen_bytes > UNSEEN_SHARE * peak_bytes
         return min(steps[bool(unseen)], POLISH_PASSES * len(self._graph.ops))
 
-    def _best(
-        self, table: Table, budget_bytes: int, others: Iterable[Timeline], effort: float
-    ) -> Found | None:
-        """The fastest that fits of the table's plan, CP-SAT's and `others`, once trimmed."""
-        plans, bound_seconds, optimal = [], 0.0, False
-        if fitting := self._lay_out(table, budget_bytes):
-            slots, plan = fitting
-            aim = self._moves.peak_bytes(slots) + budget_bytes - plan.peak_bytes
-            choice = choose(self._moves, slots, aim, CP_SAT_WORK * effort)
-            plans = [self._timeline(choice.slots), plan]
-            if not self._graph.dropped:  # the model does not count what rebuilding those costs
-                bound_seconds = plans[0].extra_seconds - choice.gap_seconds
-                optimal = choice.optimal and plans[0].peak_bytes <= budget_bytes
-        distinct = {p.schedule: p for p in (*plans, *others) if p.peak_bytes <= budget_bytes}
-        if not distinct:
-            return None
-        work = Allowance(effort * self._polish_steps(budget_bytes, POLISH_STEPS))
-        plan = min(_trimmed(distinct.values(), budget_bytes, work), key=_slowness)
-        return Found(plan, max(0.0, plan.extra_seconds - bound_seconds), optimal)
+    def _best(self, table: Table, budget_bytes: int, others: Iterable[Timeline]) -> Timeline | None:
+        """The fastest that fits of the table's plans and `others`, once trimmed."""
+        plans = (*self._lay_out(table, budget_bytes), *others)
+        distinct = {p.schedule: p for p in plans if p.peak_bytes <= budget_bytes}
+        work = Allowance(self._polish_steps(budget_bytes, POLISH_STEPS))
+        return min(_trimmed(distinct.values(), budget_bytes, work), key=_slowness, default=None)
 
-    def _lay_out(self, table: Table, budget_bytes: int) -> tuple[list[Slot], Timeline] | None:
-        """The table's best plan whose simulated peak fits."""
+    def _lay_out(self, table: Table, budget_bytes: int) -> list[Timeline]:
+        """The table's best plan whose simulated peak fits, if there is one."""
         aim = budget_bytes
         tried: list[tuple[list[Slot], Timeline]] = []
         for _ in range(CORRECTIONS):
@@ -119,8 +109,8 @@ class Search:
             plan = self._timeline(slots)
             tried.append((slots, plan))
             aim += budget_bytes - plan.peak_bytes
-        fitting = [(slots, plan) for slots, plan in tried if plan.peak_bytes <= budget_bytes]
-        return min(fitting, key=lambda pair: pair[1].extra_seconds, default=None)
+        fitting = (plan for _, plan in tried if plan.peak_bytes <= budget_bytes)
+        return sorted(fitting, key=_slowness)[:1]
 
     def _starts(self, table: Table, budget_bytes: int) -> Iterator[Timeline]:
         """The table's plans for the budget and for looser ones, fit they or not."""

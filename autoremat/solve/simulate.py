@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -22,6 +23,8 @@ class Simulation:
     """Results end at `len(schedule)`."""
     overwritten: dict[int, int]
     """For each step that writes its result into a dying input, that input."""
+    turn: int
+    """The number of steps in the forward pass, which ends with its last op's first run."""
 
     @property
     def peak_bytes(self) -> int:
@@ -44,7 +47,7 @@ def unplanned_peak_bytes(problem: Problem) -> int:
 def simulate(problem: Problem, schedule: Schedule) -> Simulation:
     """Play `schedule` through. Raises `ValueError` if it is not a schedule of `problem`."""
     ops, sizes = problem.ops, problem.tensor_bytes
-    extra_seconds = _recomputation_seconds(problem, schedule)
+    extra_seconds = check(problem, schedule)
     lifetimes = _lifetimes(problem, schedule)
 
     change = [0] * (len(schedule) + 2)
@@ -63,22 +66,33 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
             overwritten.setdefault(last, tensor)
     for step, tensor in overwritten.items():
         profile[step] -= sizes[tensor]
-    return Simulation(profile, extra_seconds, lifetimes, overwritten)
+    return Simulation(profile, extra_seconds, lifetimes, overwritten, turn_of(problem, schedule))
 
 
-def _recomputation_seconds(problem: Problem, schedule: Schedule) -> float:
+def turn_of(problem: Problem, schedule: Schedule) -> int:
+    """The number of steps in the forward pass of a valid schedule."""
+    count = bisect_left(problem.ops, True, key=lambda op: not op.forward)
+    return schedule.index(list(dict.fromkeys(schedule))[count - 1]) + 1 if count else 0
+
+
+def check(problem: Problem, schedule: Schedule) -> float:
+    """The seconds of recomputation. Raises `ValueError` if an op repeats or moves and must not."""
     ops = problem.ops
-    turn = sum(op.forward for op in ops)
-    seconds, done = 0.0, 0
+    places: list[range] = []
+    ran: set[int] = set()
+    seconds = 0.0
     for index in schedule:
-        if index == done < len(ops):
-            done += 1
-        elif 0 <= index < turn <= done and ops[index].recomputable:
+        if index in ran:
+            allowed = ops[index].recomputable and len(ran) >= problem.reruns_from
             seconds += ops[index].seconds
-        else:
-            raise ValueError(f"op {index} cannot run after the first {done} ops")
-    if done != len(ops):
-        raise ValueError(f"the schedule stops before op {done}")
+        elif not (allowed := index == len(ran) < len(ops)) and 0 <= index < len(ops):
+            places = places or problem.places()
+            allowed = len(ran) in places[index]
+        if not allowed:
+            raise ValueError(f"op {index} cannot run after the first {len(ran)} ops")
+        ran.add(index)
+    if len(ran) != len(ops):
+        raise ValueError(f"the schedule stops before op {min(set(range(len(ops))) - ran)}")
     return seconds
 
 
@@ -102,4 +116,8 @@ def _lifetimes(problem: Problem, schedule: Schedule) -> list[Lifetime]:
             if tensor in results:
                 lifetimes.append((tensor, step, step if tensor in made else len(schedule)))
                 made.add(tensor)
+                if last_use.get(tensor, -1) > step:
+                    del last_use[tensor]
+    for tensor in last_use:
+        raise ValueError(f"an op reads tensor {tensor} before it is made")
     return lifetimes

@@ -1,6 +1,6 @@
 """Costed graphs for the solver: five measured on an H100, and made-up ones of other shapes.
 
-Run this file for a table of added time and solve time on each.
+Run this file for a table of added time on each: without CP-SAT, with it, and the bound.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from autoremat.solve import Op, Problem, Solution, Solver, lower_bound_bytes
+from autoremat.solve import Op, Problem, Solution, Solver
 from autoremat.solve.graphfile import read_graph
 from autoremat.solve.simulate import unplanned_peak_bytes
 
@@ -25,6 +25,9 @@ REFERENCE_TIME = {
 }
 """Added time at each of `SHARES` under a simpler planner: min-cut options and CP-SAT."""
 REFERENCE_FLOOR = {"gpt2": 0.430, "llama": 0.270, "bert": 0.101, "vit": 0.106, "resnet50": 0.227}
+
+WITHOUT_CP_SAT = 1e-9
+"""A time limit that leaves CP-SAT no work."""
 
 MIB = 2**20
 _POINTWISE = ("add.", "mul.", "pow.", "relu", "gelu", "silu", "tanh", "threshold_backward")
@@ -95,7 +98,9 @@ class Net:
         outputs = tuple(range(len(self.sizes), len(self.sizes) + len(sizes)))
         self.sizes += sizes
         seconds = cost * sum(self.sizes[t] for t in (*inputs, *outputs)) / 2e12
-        self.ops.append(Op(name, "", forward, tuple(inputs), outputs, seconds))
+        self.ops.append(
+            Op(name, "", forward, tuple(inputs), outputs, seconds, recomputable=forward)
+        )
         return outputs
 
     def layer(
@@ -220,32 +225,31 @@ def added_time(problem: Problem, solution: Solution) -> float:
 def _row(name: str, problem: Problem) -> Iterator[str]:
     """Each budget gets a new solver, so that its time includes making the options."""
     peak_bytes, seconds = unplanned_peak_bytes(problem), []
+    step_seconds = sum(op.seconds for op in problem.ops)
 
-    def solve(share: float | None) -> Solution:
-        start = time.process_time()
-        solution = Solver(problem).solve(int(share * peak_bytes) if share else None)
+    def solve(share: float | None) -> tuple[Solution, Solution]:
+        budget_bytes, start = int(share * peak_bytes) if share else None, time.process_time()
+        solver = Solver(problem)
+        solution = solver.solve(budget_bytes)
         seconds.append(time.process_time() - start)
-        return solution
+        return solver.solve(budget_bytes, WITHOUT_CP_SAT), solution
 
     yield from (name, f"{len(problem.ops):,}")
-    references = iter(REFERENCE_TIME.get(name, ()))
-    for solution in map(solve, SHARES):
-        cell = "" if solution.status == "over budget" else f"{added_time(problem, solution):.1%}"
-        reference = next(references, None)
-        yield f"{cell} ({reference:.1%})" if reference else cell
-    floor, reference = solve(None), REFERENCE_FLOOR.get(name)
-    yield f"{floor.peak_bytes / peak_bytes:.1%}" + (f" ({reference:.1%})" if reference else "")
-    yield f"{added_time(problem, floor):.0%}"
-    yield f"{lower_bound_bytes(problem) / peak_bytes:.1%}"
+    for without, solution in map(solve, SHARES):
+        cell = f"{added_time(problem, without):.2%}, {added_time(problem, solution):.2%}"
+        bound = solution.bound_seconds / step_seconds
+        yield "" if solution.status == "over budget" else f"{cell} ({bound:.2%})"
+    for floor in solve(None):
+        yield f"{floor.peak_bytes / peak_bytes:.1%} +{added_time(problem, floor):.0%}"
     yield f"{max(seconds):.1f} s"
 
 
 def main() -> None:
     problems = {name: measured(name) for name in MEASURED}
-    problems |= {f"llama, {layers} layers": llama(layers) for layers in (32, 320)}
+    problems["llama, 320 layers"] = llama(320)
     problems |= {build.__name__: build() for build in (unet, densenet, encoder_decoder)}
     budgets = [f"{share:.0%}" for share in SHARES]
-    header = ["Graph", "Ops", *budgets, "Floor", "Added there", "Lower bound", "Slowest solve"]
+    header = ["Graph", "Ops", *budgets, "Floor without", "Floor with", "Slowest solve"]
     print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
     for name, problem in problems.items():
         print("|", " | ".join(_row(name, problem)), "|", flush=True)

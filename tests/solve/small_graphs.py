@@ -1,5 +1,6 @@
 """Small random problems, and judges of them that share no code with the solver."""
 
+import functools
 import heapq
 import math
 import random
@@ -84,39 +85,66 @@ def replayed_profile(problem, schedule):
     return profile
 
 
+def with_movable_ops(problem):
+    ops = tuple(replace(op, movable=op.recomputable) for op in problem.ops)
+    return replace(problem, ops=ops)
+
+
+def staged(problem):
+    """Only forward ops run again, and only in the backward pass."""
+    ops = tuple(replace(op, recomputable=op.recomputable and op.forward) for op in problem.ops)
+    return replace(problem, ops=ops, reruns_from=sum(op.forward for op in ops))
+
+
+def may_run_first(problem, done):
+    """The first op that has not run, and the movable ones that follow it with no fence between."""
+    ops = problem.ops
+    start = min(set(range(len(ops))) - done)
+    yield start
+    for index in range(start + 1, len(ops)):
+        alike = ops[index].movable and ops[start].movable
+        if not alike or ops[index].forward != ops[start].forward or index == problem.reruns_from:
+            return
+        if index not in done:
+            yield index
+
+
 def least_extra_seconds(problem, budget_bytes):
     """Shortest paths over (ops done, tensors held): every schedule there is. None if none fits."""
-    turn = sum(op.forward for op in problem.ops)
-    again = [op for op in problem.ops[:turn] if op.recomputable]
-    results = frozenset(problem.results)
-    remade = {tensor for op in again for tensor in op.outputs}
-    read, useful = [], []  # for each number of ops done
-    for done in range(len(problem.ops) + 1):
-        read.append(results.union(*(op.inputs for op in problem.ops[done:])))
-        useful.append(read[-1])
+    ops, results = problem.ops, frozenset(problem.results)
+
+    @functools.cache
+    def outlook(done):
+        """The tensors worth holding, those that may be dropped, and the runs that may come next."""
+        again = [ops[index] for index in sorted(done) if ops[index].recomputable]
+        read = useful = results.union(*(op.inputs for i, op in enumerate(ops) if i not in done))
         for op in reversed(again):
-            if not useful[-1].isdisjoint(op.outputs):
-                useful[-1] = useful[-1].union(op.inputs)
+            if not useful.isdisjoint(op.outputs):
+                useful = useful.union(op.inputs)
+        spare = useful - results - read.difference(*(op.outputs for op in again))
+        if len(done) == len(ops):
+            return useful, spare, []
+        runs = [(ops[index], 0.0, done | {index}) for index in may_run_first(problem, done)]
+        runs += [(op, op.seconds, done) for op in again if len(done) >= problem.reruns_from]
+        return useful, spare, runs
 
     def ways(done, held):
-        spare = held - results - (read[done] - remade)
-        yield from ((0.0, done, held - {tensor}) for tensor in spare)
-        runs = [(problem.ops[done], 0.0, done + 1)]
-        runs += [(op, op.seconds, done) for op in again if done >= turn]
+        _, spare, runs = outlook(done)
+        yield from ((0.0, done, held - {tensor}) for tensor in held & spare)
         for op, seconds, now_done in runs:
             if held.issuperset(op.inputs):
                 for dying in [(), *((t,) for t in op.overwrites if t not in results)]:
-                    after = held.difference(dying).union(op.outputs) & useful[now_done]
+                    after = held.difference(dying).union(op.outputs) & outlook(now_done)[0]
                     if step_bytes(problem, op, held, after) <= budget_bytes:
                         yield seconds, now_done, after
 
-    queue, best = [(0.0, 0, frozenset())], {}
+    queue, best = [(0.0, 0, 0, frozenset(), frozenset())], {}
     while queue:
-        seconds, minus_done, held = heapq.heappop(queue)
-        if -minus_done == len(problem.ops):
+        seconds, _, _, done, held = heapq.heappop(queue)
+        if len(done) == len(ops):
             return seconds
-        for added, done, after in ways(-minus_done, held):
-            if seconds + added < best.get((done, after), math.inf):
-                best[done, after] = seconds + added
-                heapq.heappush(queue, (seconds + added, -done, after))
+        for added, now_done, after in ways(done, held):
+            if seconds + added < best.get((now_done, after), math.inf):
+                best[now_done, after] = seconds + added
+                heapq.heappush(queue, (seconds + added, -len(now_done), len(best), now_done, after))
     return None

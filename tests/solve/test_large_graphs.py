@@ -10,8 +10,16 @@ import pytest
 from benchmarks import solver_graphs as graphs
 from solve.small_graphs import replayed_profile
 
-from autoremat.solve import Op, Problem, Solver, lower_bound_bytes, moves
+from autoremat import solve
+from autoremat.solve import Op, Problem, lower_bound_bytes, moves
 from autoremat.solve.simulate import unplanned_peak_bytes
+
+
+class Solver(solve.Solver):
+    """First plans must be good by themselves, since `optimize` gives CP-SAT little time."""
+
+    def solve(self, budget_bytes, time_limit_seconds=graphs.WITHOUT_CP_SAT):
+        return super().solve(budget_bytes, time_limit_seconds)
 
 
 @pytest.mark.parametrize("name", graphs.MEASURED)
@@ -22,7 +30,7 @@ def test_measured_graphs_beat_the_reference(name):
         solution = solver.solve(int(share * peak_bytes))
         assert solution.peak_bytes <= share * peak_bytes
         assert graphs.added_time(problem, solution) <= reference
-        assert solution.bound_seconds >= 0.99 * solution.extra_seconds
+        assert solution.extra_seconds >= solution.bound_seconds >= 0.7 * solution.extra_seconds
     assert solver.solve(None).peak_bytes <= graphs.REFERENCE_FLOOR[name] * peak_bytes
 
 
@@ -72,6 +80,14 @@ def test_graphs_that_are_no_chains(build, added_at_half):
     assert solver.solve(None).peak_bytes < 1.15 * lower_bound_bytes(problem)
 
 
+def test_cp_sat_improves_on_the_first_plan():
+    problem = graphs.measured("resnet50")
+    solver, budget_bytes = Solver(problem), unplanned_peak_bytes(problem) // 4
+    first, refined = solver.solve(budget_bytes), solver.solve(budget_bytes, 3)
+    assert max(replayed_profile(problem, refined.schedule)) <= budget_bytes
+    assert refined.bound_seconds < refined.extra_seconds < first.extra_seconds
+
+
 def test_overwrites_lower_the_floor():
     plain = graphs.measured("vit")
     problem = graphs.with_overwrites(plain)
@@ -105,12 +121,12 @@ def test_the_plan_depends_on_the_problem_alone():
     solver.solve(None)
     script = (
         "import sys; from benchmarks.solver_graphs import Solver, measured;"
-        f"print(Solver(measured('resnet50')).solve({budget_bytes}).schedule);"
+        f"print(Solver(measured('resnet50')).solve({budget_bytes}, 1).schedule);"
         "assert 'torch' not in sys.modules"
     )
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
-    assert printed.strip() == str(solver.solve(budget_bytes).schedule)
+    assert printed.strip() == str(solver.solve(budget_bytes, 1).schedule)
 
 
 def test_any_time_limit_gives_a_plan():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from autoremat.solve import Problem, Solver
+from autoremat.solve import Problem, Solver, quick_limit_seconds
 from autoremat.solve.simulate import simulate, unplanned
 
 if TYPE_CHECKING:
@@ -40,9 +40,11 @@ def budgets_above(floor_bytes: int, top_bytes: int, points: int) -> list[int]:
 
 def curve_of_graph(problem: Problem, points: int = DEFAULT_POINTS) -> Curve:
     solver, top_bytes = Solver(problem), simulate(problem, unplanned(problem)).peak_bytes
-    floor = solver.solve(None)
+    limit = quick_limit_seconds(problem)
+    floor = solver.solve(None, limit)
     found = [
-        (size, solver.solve(size)) for size in budgets_above(floor.peak_bytes, top_bytes, points)
+        (size, solver.solve(size, limit))
+        for size in budgets_above(floor.peak_bytes, top_bytes, points)
     ]
     found.append((floor.peak_bytes, floor))
     return Curve(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from autoremat.solve.graph import first_steps
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
 
@@ -20,7 +21,7 @@ def holdings_at_peak(problem: Problem, schedule: Schedule) -> list[Holding]:
     if not schedule:
         return []
     run, results = simulate(problem, schedule), set(problem.results)
-    step, turn = run.peak_step, sum(op.forward for op in problem.ops)
+    step, firsts = run.peak_step, first_steps(schedule)
     running = problem.ops[schedule[step]]
     held = [
         Holding(running.workspace_bytes, running.module, running.name, "workspace"),
@@ -32,6 +33,6 @@ def holdings_at_peak(problem: Problem, schedule: Schedule) -> list[Holding]:
             if not op.forward:
                 kind = "weight or input gradient" if tensor in results else "gradient"
             else:
-                kind = "recomputed activation" if first >= turn else "activation"
+                kind = "recomputed activation" if first > firsts[schedule[first]] else "activation"
             held.append(Holding(problem.tensor_bytes[tensor], op.module, op.name, kind))
     return sorted((each for each in held if each.nbytes), key=lambda each: -each.nbytes)

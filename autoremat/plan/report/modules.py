@@ -54,10 +54,11 @@ class Row(NamedTuple):
 def module_tree(name: str, problem: Problem, schedule: Schedule) -> Branch:
     """Each tensor belongs to the module that makes it."""
     root, sizes, runs = Branch(name), problem.tensor_bytes, Counter(schedule)
-    turn = sum(op.forward for op in problem.ops)
-    lifetimes = simulate(problem, schedule).lifetimes
-    kept = {tensor for tensor, first, last in lifetimes if first < turn <= last}
-    for index, op in enumerate(problem.ops[:turn]):
+    run = simulate(problem, schedule)
+    kept = {tensor for tensor, first, last in run.lifetimes if first < run.turn <= last}
+    for index, op in enumerate(problem.ops):
+        if not op.forward and runs[index] == 1:
+            continue
         kept_bytes = sum(sizes[tensor] for tensor in op.outputs if tensor in kept)
         made_bytes = sum(sizes[tensor] for tensor in op.outputs)
         for branch in root.along(op.module):

@@ -117,7 +117,7 @@ def added_time_figure(extra_seconds: float, baseline_seconds: float, reruns: int
 
 
 def solver_figure(solve_seconds: float, status: str, bound_seconds: float) -> Figure:
-    remark = f"{status}; bound on added time {format_seconds(bound_seconds)} in the space searched"
+    remark = f"{status}; the bound on added time is {format_seconds(bound_seconds)}"
     return Figure("Solver", format_seconds(solve_seconds), "measured", remark)
 
 

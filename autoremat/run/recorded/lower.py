@@ -91,6 +91,7 @@ class TapeLowering:
             ops=tuple(ops),
             results=tuple(dict.fromkeys((*results, *gradients))),
             reserved_bytes=self.standing_bytes + (0 if eager else copied_bytes),
+            reruns_from=sum(op.forward for op in ops),  # the user's own Python runs those
         )
 
     @property
