@@ -109,6 +109,7 @@ def analyze(
     device: str | None = None,
     optimizer: str | Optimizer = "adamw",
     accumulation: int = 1,
+    fsdp_ranks: int = 1,
 ) -> Plan:
     """The plan that `optimize` would make for these inputs. Nothing is changed.
 
@@ -117,11 +118,18 @@ def analyze(
 
     `optimizer`, a name or the optimizer itself, and `accumulation`, the batches for each of its
     steps, describe the training loop. They decide what a total or `"auto"` leaves for the step.
+    With `fsdp_ranks`, the figures are estimates for one rank of a model that FSDP2 shards by block.
     """
     unattached = _attachment(
         model, budget, Manual(keep, recompute), compile=compile, exact=exact, offload=offload
     )
-    examples, job = (example_inputs, example_kwargs), Job(optimizer, accumulation)
+    examples, job = (example_inputs, example_kwargs), Job(optimizer, accumulation, fsdp_ranks)
+    if (
+        isinstance(owner := unattached.owner, nn.Module)
+        and (manual := unattached.options.manual) is not None
+    ):
+        manual = dataclasses.replace(manual, sharded=tuple(job.sharded_blocks(owner)))
+        unattached.options = dataclasses.replace(unattached.options, manual=manual)
     footprint, headroom = described(
         unattached.owner, unattached.options.budget, examples, device, job
     )

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,7 @@ from autoremat.plan.plan import Plan
 from autoremat.planning.job import Job
 from autoremat.run.estimate import described
 
+_OF_THE_JOB = "optimizer", "accumulation", "fsdp_ranks"
 _MOST_SECANT_STEPS = 8
 _NEAR = 0.1  # a shorter secant would follow the roughness and not the line
 _ROUGHNESS = 0.01  # how far the floor strays from its line, as chunks and rounding change
@@ -71,8 +73,9 @@ def largest_batch(
     batch_dim: int,
     device: str | None,
     options: Mapping[str, Any],
+    most: int = sys.maxsize,
 ) -> tuple[int, Plan]:
-    """`max_batch_size`, with the plan for that size."""
+    """`max_batch_size`, with the plan for that size. No size above `most` is tried."""
     wanted = parse_budget(budget)
     if wanted.kind == "min":
         raise ValueError('Every batch fits the budget "min". Give a size, such as "8GiB".')
@@ -90,14 +93,14 @@ def largest_batch(
         except BudgetError as refusal:
             return refusal.with_traceback(None)
 
-    job = Job(**{key: options[key] for key in ("optimizer", "accumulation") if key in options})
+    job = Job(**{key: options[key] for key in _OF_THE_JOB if key in options})
     footprint, _ = described(unwrapped(model), wanted, examples, device, job)
 
     def floor(size: int) -> Plan:
         """Under a total, the inputs are part of what grows with the batch."""
         if not wanted.is_total:
             return _accepted(attempt(size, "min"))
-        with accumulating(lambda _: job.accumulation > 1):
+        with accumulating(lambda _: job.holds_gradients):
             plan = _accepted(attempt(size, "min"))
         assert plan.footprint is not None
         return replace(plan, budget_bytes=plan.budget_bytes + plan.footprint.other_bytes)
@@ -109,9 +112,9 @@ def largest_batch(
         unit_bytes = floor(first_size).baseline_peak_bytes if wanted.kind == "share" else 1
         budget_bytes = int(wanted.amount * unit_bytes)
         limit = f"{budget_bytes}B"
-    guess = _secant_guess(floor, budget_bytes, first_size) if limit else 1
+    guess = _secant_guess(floor, budget_bytes, first_size, most) if limit else 1
     limit = limit or budget
-    size = _last_accepted(lambda size: isinstance(attempt(size, limit), Plan), guess)
+    size = _last_accepted(lambda n: n <= most and isinstance(attempt(n, limit), Plan), guess)
     return size, _accepted(attempt(max(size, 1), limit))
 
 
@@ -121,7 +124,7 @@ def _accepted(outcome: Plan | BudgetError) -> Plan:
     return outcome
 
 
-def _secant_guess(floor: Callable[[int], Plan], budget_bytes: int, size: int) -> int:
+def _secant_guess(floor: Callable[[int], Plan], budget_bytes: int, size: int, most: int) -> int:
     """About where the floor crosses the budget. The first line runs through the origin."""
     last_size = last_bytes = 0
     for _ in range(_MOST_SECANT_STEPS):
@@ -135,6 +138,7 @@ def _secant_guess(floor: Callable[[int], Plan], budget_bytes: int, size: int) ->
             guess = max(1, int(min(size + spare_bytes / slope, reach)))
         else:  # weight gradients hold the peak at both sizes
             guess = int(reach) if spare_bytes >= 0 else 1
+        guess = min(guess, most)
         if abs(guess - size) <= max(1, _NEAR * size):
             if last_size:
                 return guess

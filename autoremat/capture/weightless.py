@@ -21,6 +21,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from autoremat.capture.made_up import MadeUpData
 from autoremat.compat._torch import FakeTensor, FakeTensorMode, tree_leaves, tree_map_only
 from autoremat.compat.reachable import weights_of
 
@@ -65,7 +66,9 @@ def dry_run(model: object, examples: Any) -> tuple[AbstractContextManager[None] 
     for tensor in (*tree_leaves(examples), *weights_of(model, examples).parameters()):
         if isinstance(tensor, FakeTensor):
             mode = tensor.fake_mode
-            return _without_data(mode), tree_map_only(_is_real, mode.from_tensor, examples)
+            fakes = tree_map_only(_is_real, mode.from_tensor, examples)
+            pairs = zip(tree_leaves(fakes), tree_leaves(examples), strict=True)
+            return _without_data(mode, MadeUpData(x for x in pairs if _is_real(x[1]))), fakes
     return None, examples
 
 
@@ -74,9 +77,9 @@ def _is_real(leaf: object) -> bool:
 
 
 @contextlib.contextmanager
-def _without_data(mode: FakeTensorMode) -> Iterator[None]:
+def _without_data(mode: FakeTensorMode, data: MadeUpData) -> Iterator[None]:
     log = logging.getLogger(FakeTensor.__module__)  # it repeats each error, with a traceback
-    with mode, _DropsNoLayer(), mock.patch.object(log, "disabled", True):
+    with mode, data, _DropsNoLayer(), mock.patch.object(log, "disabled", True):
         yield
 
 

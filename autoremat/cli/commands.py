@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from enum import StrEnum
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 from autoremat.budget import format_bytes, parse_budget
 from autoremat.cli.failure import InputError, Status, reporting_errors
@@ -27,6 +29,7 @@ from autoremat.cli.options import (
     read_budget,
     require_writable,
     split_target,
+    with_whole_budget,
 )
 from autoremat.cli.terminal import print_curve, print_json, print_plan, print_verdict
 from autoremat.support.files import write_atomically
@@ -35,7 +38,14 @@ if TYPE_CHECKING:
     from autoremat.cli.workload import Workload
     from autoremat.plan.plan import Plan
 
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, with_whole_budget(args))
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Plan what a PyTorch training step recomputes, so that it fits a memory budget.",
     epilog="Exit status: 0 done, 1 verification failed, 2 bad input, 3 does not fit.",
     no_args_is_help=True,
@@ -246,6 +256,8 @@ def _find_largest(
     from autoremat.batch_size import largest_batch
     from autoremat.plan.report.summary import figures
 
+    config = getattr(workload.model, "config", None) if key == "sequence_length" else None
+    most = getattr(config, "max_position_embeddings", None) or sys.maxsize
     with workload.running("plan"), workload.casting():
         size, found = largest_batch(
             workload.model,
@@ -255,6 +267,7 @@ def _find_largest(
             dim,
             workload.stand_in,
             workload.options | workload.job,
+            most,
         )
     if output:
         found.save(output)
@@ -272,7 +285,7 @@ def _find_largest(
         print_verdict(
             f"The {what} that fits in {format_bytes(limit_bytes)} is {size}.",
             figures(found),
-            found.notes,
+            [*found.notes, *["That is all that the model has positions for."] * (size == most)],
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -43,8 +44,8 @@ class Request:
     device: Annotated[
         str | None,
         Option(
-            help="cpu or cuda to measure there, or a name such as H100 to estimate for it, "
-            "without the device or large weights.",
+            help="cpu or cuda to measure there, or a name such as H100 or A100:40GiB to estimate "
+            "for it, without the device or large weights.",
             rich_help_panel=_MODEL,
         ),
     ] = None
@@ -92,6 +93,16 @@ class Request:
         int | None,
         Option(min=1, help="Batches for each optimizer step.", rich_help_panel=_JOB),
     ] = None
+    fsdp_ranks: Annotated[
+        int | None,
+        Option(
+            "--fsdp",
+            min=1,
+            metavar="RANKS",
+            help="Estimate for one of so many ranks, with each block sharded by FSDP2.",
+            rich_help_panel=_JOB,
+        ),
+    ] = None
     lora: Annotated[
         int | None,
         Option(
@@ -105,7 +116,7 @@ class Request:
     @property
     def job(self) -> dict[str, Any]:
         """The keywords for `analyze` that describe the training loop."""
-        names = "optimizer", "accumulation"
+        names = "optimizer", "accumulation", "fsdp_ranks"
         return {name: value for name in names if (value := getattr(self, name))}
 
     @property
@@ -143,6 +154,19 @@ GraphOut = Annotated[
 ]
 BatchDim = Annotated[int, Option(help="The dimension of the inputs that counts samples.")]
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
+
+
+def with_whole_budget(args: list[str]) -> list[str]:
+    """Rejoin a budget that was typed without quotes, as in `-b 24 GiB total`."""
+    joined: list[str] = []
+    in_budget = False
+    for arg in args:
+        if in_budget and re.fullmatch(r"total|in|[kmgt]i?b?", arg, re.IGNORECASE):
+            joined[-1] += f" {arg}"
+            continue
+        in_budget = joined[-1:] in (["-b"], ["--budget"]) or arg.startswith("--budget=")
+        joined.append(arg)
+    return joined
 
 
 def read_budget(text: str) -> str | Plan:

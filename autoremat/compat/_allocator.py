@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -67,6 +67,29 @@ def _is_profiling() -> bool:
 def cuda_settings() -> dict[str, Any]:
     """The settings of CUDA's native allocator, as it parsed them."""
     return torch.cuda.memory._snapshot()["allocator_settings"]
+
+
+def keep_large_blocks_whole() -> Callable[[], None]:
+    """Have CUDA's allocator split no block of 128 MiB or more. Returns what undoes that.
+
+    A small tensor in a large segment keeps all of it from being released. A user's own remedy for
+    that is left alone.
+    """
+    if torch.cuda.get_allocator_backend() != "native":
+        return lambda: None
+    settings, configure = cuda_settings(), torch._C._accelerator_setAllocatorSettings
+    if settings["expandable_segments"] or settings["max_split_size"] > 0:
+        return lambda: None
+    before = settings["PYTORCH_CUDA_ALLOC_CONF"]
+    ours = ",".join(filter(None, (before, "max_split_size_mb:128")))
+
+    def undo() -> None:
+        if cuda_settings()["PYTORCH_CUDA_ALLOC_CONF"] == ours:
+            configure(before)
+
+    torch.cuda.empty_cache()
+    configure(ours)
+    return undo
 
 
 def no_transforms() -> Any:

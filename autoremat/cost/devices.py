@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from autoremat.budget import parse_budget
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,14 @@ ROOFLINES = {
 
 
 def roofline_named(name: str) -> Roofline:
-    """Raises `ValueError` for a device that is not listed."""
-    roofline = ROOFLINES.get(name.lower().replace(" ", ""))
+    """A listed device, or one with other memory, as in `A100:40GiB`. Raises `ValueError`."""
+    kind, sized, size = name.partition(":")
+    roofline = ROOFLINES.get(kind.lower().replace(" ", ""))
     if roofline is None:
         known = ", ".join(roofline.name for roofline in ROOFLINES.values())
         raise ValueError(f"Unknown device {name!r}. The known devices are {known}.")
-    return roofline
+    if not sized:
+        return roofline
+    if not roofline.memory_bytes or (memory := parse_budget(size)).kind != "bytes":
+        raise ValueError(f"Cannot read the device {name!r}. Name a GPU and a size: A100:40GiB.")
+    return replace(roofline, name=f"{roofline.name}:{size}", memory_bytes=int(memory.amount))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from autoremat.budget import Budget
@@ -22,6 +23,8 @@ class Headroom:
     aim_bytes: int
     utmost_bytes: int
     footprint: Footprint
+    crowding: Callable[[], None] | None = None
+    """Called before a step takes more than the aim."""
 
     @classmethod
     def of(cls, footprint: Footprint, capacity_bytes: int, spare_bytes: int = 0) -> Headroom:
@@ -31,6 +34,12 @@ class Headroom:
         safe_bytes = _less_margin(capacity_bytes, footprint.weight_bytes, _USUAL_MARGIN)
         aim_bytes = min(utmost_bytes, safe_bytes - footprint.held_bytes) - spare_bytes
         return cls(max(1, aim_bytes, int(_LEAST_AIM * utmost_bytes)), utmost_bytes, footprint)
+
+
+def is_near_capacity(footprint: Footprint, capacity_bytes: int) -> bool:
+    """Whether the total reaches into the usual margin for fragmentation."""
+    safe_bytes = _less_margin(capacity_bytes, footprint.weight_bytes, _USUAL_MARGIN)
+    return (footprint.total_bytes or 0) > safe_bytes
 
 
 def total_bytes(budget: Budget, capacity_bytes: int, weight_bytes: int) -> int:

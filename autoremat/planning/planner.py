@@ -145,6 +145,8 @@ class Planner:
         """Whether the budget is a total, and has grown to leave the step so much."""
         if not (headroom := self.headroom) or needed_bytes > headroom.utmost_bytes:
             return False
+        if headroom.crowding:
+            headroom.crowding()
         grown_bytes = min(int(_STRETCH * needed_bytes), headroom.utmost_bytes)
         self.budget_bytes = self._stretches[headroom.aim_bytes] = grown_bytes
         return True
@@ -256,7 +258,7 @@ class Planner:
 
     def _own_causes(self) -> Iterator[Cause]:
         """Those that lie in what the user asked for."""
-        if self.manual:
+        if self.manual.keep or self.manual.recompute:
             yield Cause("That is with `keep=` and `recompute=` as given.", "leave those out")
         if self.exact:
             yield Cause("`exact=True` rules out chunking.", "allow chunking")

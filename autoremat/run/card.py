@@ -20,6 +20,7 @@ from torch.optim.optimizer import (
 
 from autoremat.budget import Budget
 from autoremat.compat import _torch, accelerator
+from autoremat.compat._allocator import keep_large_blocks_whole
 from autoremat.compat._optimizers import Appetite, appetite, state_bytes, weights_in
 from autoremat.compat.free_memory import free_bytes
 from autoremat.compat.held import HostTensors, stored_bytes
@@ -28,7 +29,7 @@ from autoremat.compat.stacks import trained_module
 from autoremat.plan.footprint import ADAM_COPIES, Footprint
 from autoremat.plan.plan import Plan
 from autoremat.planning import refusal
-from autoremat.planning.headroom import Headroom, total_bytes
+from autoremat.planning.headroom import Headroom, is_near_capacity, total_bytes
 
 _LOSS_COPIES = 3  # of the widest output, for a loss that the caller computes from it
 _FIRST_SPARE = 0.25  # of what is left, while the outputs' sizes are not known
@@ -49,6 +50,7 @@ class Card:
         self._aims: list[int] = []
         self._headroom: Headroom | None = None
         self._step_bytes = 0
+        self._unlimit: weakref.finalize[Any, Card] | None = None
         gc.collect()  # garbage would count as held
 
     def headroom(self, examples: Any, latest: Plan | None, training: bool) -> Headroom:
@@ -69,6 +71,8 @@ class Card:
 
     def close(self) -> None:
         _cards.discard(self)
+        if self._unlimit is not None:
+            self._unlimit()
 
     def _find_weights(self, inputs: list[Tensor]) -> None:
         """Tensors on the host count only for a model that has none on an accelerator."""
@@ -92,7 +96,15 @@ class Card:
         elif self._budget.kind == "total":
             left_bytes = Headroom.of(footprint, capacity_bytes).utmost_bytes
             spare_bytes = max(spare_bytes, int(_FIRST_SPARE * left_bytes))
-        return Headroom.of(footprint, capacity_bytes, spare_bytes)
+        found = Headroom.of(footprint, capacity_bytes, spare_bytes)
+        is_tight = device.type == "cuda" and is_near_capacity(footprint, capacity_bytes)
+        return replace(found, crowding=self._limit_fragmentation) if is_tight else found
+
+    def _limit_fragmentation(self) -> None:
+        """For a step that only just fits. It lasts until the model is restored or freed."""
+        if self._unlimit is None:
+            self._unlimit = weakref.finalize(self, keep_large_blocks_whole())
+            self._unlimit.atexit = False
 
     def _read(self, device: torch.device) -> tuple[Footprint, int]:
         """What the device holds now, and the most that this process could hold there."""

@@ -43,13 +43,15 @@ def described(
     memory_bytes = roofline_named(device).memory_bytes if device else None
     is_at_hand = not device and place.type not in ("cpu", "meta")
     footprint = job.footprint(holder, gpu=is_at_hand or bool(memory_bytes))
+    if is_at_hand and job.fsdp_ranks > 1:
+        raise ValueError("A sharded job is only estimated. Name its device, such as H100.")
     if is_at_hand:
         accelerator.prepare([place])
         held_bytes = torch.accelerator.memory_allocated(place)
         other_bytes = max(0, held_bytes - footprint.weight_bytes - _made_bytes(holder, job, place))
     else:
         input_bytes = sum(stored_bytes(x) for x in inputs if not isinstance(x, nn.Parameter))
-        other_bytes = input_bytes + (_LIBRARY_BYTES if memory_bytes else 0)
+        other_bytes = footprint.other_bytes + input_bytes + (_LIBRARY_BYTES if memory_bytes else 0)
         held_bytes, place = 0, torch.device("cpu")
     footprint = replace(footprint, other_bytes=other_bytes)
     if not budget.is_total:
@@ -99,9 +101,7 @@ def planning_for(
         try:
             return with_fake_weights(model, examples, plan_hollow)
         except DATA_DEPENDENCE as error:
-            if has_no_weights(model, examples):
-                raise ValueError(
-                    f"What this model runs depends on its data ({error.func}), so it can only be "
-                    "planned with real weights, on the device that will train it."
-                ) from error
-        return plan_with(attachment, examples)
+            raise ValueError(
+                f"What this model runs depends on data that cannot be made up ({error.func}), so "
+                "it can only be planned with real weights, on the device that will train it."
+            ) from error

@@ -111,4 +111,5 @@ def _obstacle(session: Session) -> str | None:
     is_new = session.stats.steps == 0 and isinstance(model, nn.Module)
     if is_new and any(map(nn.parameter.is_lazy, model.parameters())):  # type: ignore[attr-defined]
         return "it has lazy modules to initialize"
-    return "its weights are sharded" if is_sharded(model) else None
+    sharded = is_sharded(model) or session.planner.manual.sharded
+    return "its weights are sharded" if sharded else None

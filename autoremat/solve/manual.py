@@ -27,14 +27,23 @@ class Manual:
     recompute: tuple[str, ...]
     rooted: bool
     """False for a function, whose modules have no common root: a pattern may start at any dot."""
+    sharded: tuple[str, ...]
+    """Modules whose outputs are kept, since FSDP would not gather their weights to remake them."""
 
-    def __init__(self, keep: Patterns = (), recompute: Patterns = (), rooted: bool = True) -> None:
+    def __init__(
+        self,
+        keep: Patterns = (),
+        recompute: Patterns = (),
+        rooted: bool = True,
+        sharded: tuple[str, ...] = (),
+    ) -> None:
+        object.__setattr__(self, "sharded", sharded)
         object.__setattr__(self, "keep", _patterns("keep", keep))
         object.__setattr__(self, "recompute", _patterns("recompute", recompute))
         object.__setattr__(self, "rooted", rooted)
 
     def __bool__(self) -> bool:
-        return bool(self.keep or self.recompute)
+        return bool(self.keep or self.recompute or self.sharded)
 
     def keeps(self, module: str) -> bool:
         return self._covers(self.keep, module)
@@ -100,9 +109,23 @@ def constrain(problem: Problem, manual: Manual) -> Problem:
     if not manual:
         return problem
     keeps = cache(manual.keeps)
-    ops = tuple(replace(op, recomputable=False) if keeps(op.module) else op for op in problem.ops)
+    leaving = _leaving(problem, frozenset(manual.sharded))
+    ops = tuple(
+        replace(op, recomputable=False)
+        if keeps(op.module) or leaving.intersection(op.outputs)
+        else op
+        for op in problem.ops
+    )
     problem = replace(problem, ops=ops)
     return replace(problem, dropped=(*problem.dropped, *_Units(problem, manual).dropped()))
+
+
+def _leaving(problem: Problem, blocks: frozenset[str]) -> set[int]:
+    """The tensors that one of the blocks makes, and that the forward pass reads outside it."""
+    block_of = cache(lambda module: next(filter(blocks.__contains__, _lineage(module)), None))
+    forward = [op for op in problem.ops if op.forward] if blocks else []
+    made_in = {tensor: block_of(op.module) for op in forward for tensor in op.outputs}
+    return {t for op in forward for t in op.inputs if made_in[t] not in (None, block_of(op.module))}
 
 
 class _Units:

@@ -188,12 +188,51 @@ def test_layer_drop_is_planned_with_every_layer():
     assert {op.module for op in plan.problem.ops} >= set("01234")
 
 
-def test_a_model_that_needs_its_data_gets_it_or_says_so(shell):
-    assert shell.json("plan nets.py:choosy -b 70% --device H100")["capture"] == "recorded"
+@pytest.mark.parametrize("rows", [256, 1 << 24])
+def test_a_model_that_needs_its_data_is_planned_without_activations(shell, rows):
+    model, plans = runpy.run_path("nets.py")["choosy"]()[0], []
+    x = torch.empty(rows, 32, device="meta")
+    used_bytes = measure_peak_bytes(
+        lambda: plans.append(autoremat.analyze(model, "70%", (x,), device="H100"))
+    )
+    assert plans[0].capture == "recorded"
+    assert used_bytes < min(plans[0].baseline_peak_bytes / 2, 1 << 20)
+
+
+def test_a_routers_choices_are_made_up():
+    class Routed(nn.ModuleList):
+        def forward(self, x):
+            choice = self[0](x)[:, :2].topk(1).indices[:, 0]
+            chosen = choice.unique().tolist()
+            return sum(self[1 + at](x[torch.where(choice == at)[0]]).sum() for at in chosen)
+
     with torch.device("meta"):
-        model, inputs = runpy.run_path("nets.py")["choosy"]()
-    with pytest.raises(ValueError, match="depends on its data"):
-        autoremat.analyze(model, "70%", inputs)
+        model, x = Routed(nn.Linear(64, 64) for _ in range(3)), torch.empty(512, 64)
+    plan = autoremat.analyze(model, "1GB", (x,), device="H100")
+    assert {op.module for op in plan.problem.ops} >= set("012")
+
+
+def test_the_job_decides_what_a_total_leaves(shell):
+    pytest.importorskip("peft")
+    write_config(TINY_LLAMA | {"num_hidden_layers": 1})
+    line = "plan hf:model -i 4x128 --device A100:8GiB -b 1 GiB total"
+    full = shell.json(f"{line} --optimizer adamw_torch --accumulation 4")["footprint"]
+    assert full["state_bytes"] == 2 * full["held_gradient_bytes"] == 2 * full["update_bytes"] > 0
+    lora = shell.json(f"{line} --optimizer SGD --lora 2")["footprint"]
+    assert (lora["state_bytes"], lora["total_bytes"]) == (0, 1 << 30)
+    assert lora["gradient_bytes"] == 4 * 2 * (4 * (32 + 32) + 3 * (32 + 64))
+    shard = shell.json(f"{line} --fsdp 4")["footprint"]
+    assert shard["state_bytes"] == full["state_bytes"] // 4
+    assert shard["other_bytes"] > full["other_bytes"] + 4 * shard["weight_bytes"]  # gathered
+    assert "Did you mean adamw?" in shell.error(f"{line} --optimizer adanw")
+
+
+def test_the_longest_sequence_fits_and_one_more_token_is_refused(shell):
+    Path("mlp.py").write_text("import torch\nbuild = torch.nn.Linear(32, 32)")
+    found = shell.json("max-sequence-length mlp.py:build -i 4x8x32 -b 1MiB --device CPU")
+    line = "plan mlp.py:build -i 4x{}x32 -b 1MiB --device CPU"
+    shell.run(line.format(found["sequence_length"]))
+    shell.run(line.format(found["sequence_length"] + 1), status=3)
 
 
 def test_weights_that_are_left_out_stay_tied():

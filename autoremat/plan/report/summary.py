@@ -85,7 +85,7 @@ def _device_figures(plan: Plan) -> list[Figure]:
     if not held.optimizer:
         state_bytes = ADAM_COPIES * held.gradient_bytes
         held = replace(held, optimizer="Adam, which is assumed", state_bytes=state_bytes)
-    gradients = "held for accumulation" if held.held_gradient_bytes else "made in the backward pass"
+    gradients = "held through the step" if held.held_gradient_bytes else "made in the backward pass"
     update = f"; its step takes {format_bytes(held.update_bytes)} more" * bool(held.update_bytes)
     limit = f"; the total is {format_bytes(held.total_bytes)}" if held.total_bytes else ""
     rows = (
@@ -93,7 +93,11 @@ def _device_figures(plan: Plan) -> list[Figure]:
         ("Gradients", held.gradient_bytes, gradients),
         ("Optimizer state", held.state_bytes, f"for {held.optimizer}{update}"),
         ("Activations", plan.peak_bytes, "the step's peak, with its new gradients"),
-        ("Other tensors", held.other_bytes, "inputs, other models and workspace"),
+        (
+            "Other tensors",
+            held.other_bytes,
+            "inputs, other models, buffers for communication and workspace",
+        ),
         ("Whole device", held.peak_bytes(plan.peak_bytes), f"the most at one time{limit}"),
     )
     return [Figure(label, format_bytes(size), "predicted", remark) for label, size, remark in rows]
