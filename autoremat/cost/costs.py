@@ -73,6 +73,7 @@ class Costs:
         cost = self._costs.get(kernel) or self._estimates.get(kernel)
         if cost is None:
             workspace_bytes = kernel.likely_workspace_bytes
+            workspace_bytes += 0 if self.measures else kernel.accumulator_bytes
             cost = Cost(self.estimate(kernel), workspace_bytes, kernel.flops, guessed=True)
             self._estimates[kernel] = cost
         return cost

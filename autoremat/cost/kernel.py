@@ -31,6 +31,10 @@ _COPIES = {
     *(aten._to_copy, aten.copy_, aten.fill_, aten.zero_),
     *(aten.empty, aten.empty_strided, aten.full, aten.ones, aten.zeros),
 }
+_ACCUMULATING = {
+    aten._scaled_dot_product_flash_attention_backward,
+    aten._scaled_dot_product_efficient_attention_backward,
+}
 _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm}
 
 
@@ -93,6 +97,11 @@ class Kernel:
     def accelerator(self) -> torch.device | None:
         """The device that runs it, unless that is the CPU."""
         return next((x.device for x in reversed(self.layouts) if x.device.type != "cpu"), None)
+
+    @property
+    def accumulator_bytes(self) -> int:
+        """The float32 buffer in which CUDA's fused attention sums the query's gradient."""
+        return 4 * self.operands[1].numel if self.packet in _ACCUMULATING else 0
 
     @property
     def is_pointwise(self) -> bool:

@@ -31,6 +31,7 @@ from autoremat.run.attachment import Attachment
 Result = TypeVar("Result")
 
 _LIBRARY_BYTES = 64 << 20  # cuBLAS's workspace, on the forward and the backward thread
+_WORKSPACE_SHARE = 0.01  # of a total, for the workspace that only measuring would show
 
 
 def described(
@@ -61,7 +62,8 @@ def described(
         sys.maxsize if is_unlimited else held_bytes + free_bytes(place)
     )
     limit_bytes = total_bytes(budget, capacity_bytes, footprint.weight_bytes)
-    footprint = replace(footprint, total_bytes=limit_bytes)
+    other_bytes += int(_WORKSPACE_SHARE * limit_bytes) if memory_bytes else 0
+    footprint = replace(footprint, total_bytes=limit_bytes, other_bytes=other_bytes)
     return footprint, Headroom.of(footprint, capacity_bytes)
 
 
