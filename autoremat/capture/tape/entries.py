@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autoremat.ir.calls import Call, Value
+from autoremat.ir.calls import Call, Layout, Value
 from autoremat.ir.draws import Draw
 
 CONSTANTS = {
@@ -94,3 +94,7 @@ class Event:
 
 UNSEEN = Event("unseen code")
 PINNED = Event("end of a sharded module")
+
+# These fill the gaps in a tape that is padded to the numbering of a longer one.
+ABSENT_SLOT = TapeSlot(Layout((0,), (1,), 0, torch.uint8, torch.device("cpu")), 0, True, -1)
+ABSENT_ENTRY = Entry(Call(Event("left out"), (), {}, ()), (None, ()), [], [], None, -1)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from autoremat.capture.tape.entries import Entry
 from autoremat.capture.tape.storages import Witness
 from autoremat.compat._torch import next_sequence_number
 from autoremat.ir.calls import Layout, Ref
@@ -41,3 +43,12 @@ class Handle:
     def require_unchanged(self) -> None:
         if self.witness.changed:
             self.witness.require_unchanged(self.layout.shape)
+
+
+def owning_entry(handle: Handle | None, entries: Sequence[Entry]) -> int:
+    """The entry whose autograd node saved it: an operand before the call, or a result after it."""
+    if handle is None:
+        return -1
+    at, number = handle.position, handle.sequence_number
+    is_next = at < len(entries) and entries[at].sequence_number == number
+    return at if is_next and (at == 0 or entries[at - 1].sequence_number != number) else at - 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -120,6 +120,10 @@ class Tape(Recorder, InsideMode):
         for key, watcher in list(self._watchers.items()):
             if (storage := watcher()) is not None:
                 yield self._live[key], storage  # type: ignore[misc]
+
+    def keep(self, slots: Collection[TapeSlot]) -> None:
+        """Keep values that exist now, though the keeper did not ask for them as they were made."""
+        self.kept.update((x, storage) for x, storage in self.live() if x in slots and not x.unique)
 
     def readmit(self, slot: TapeSlot, storage: UntypedStorage) -> None:
         """Follow a value that was made again for a backward pass inside the forward pass."""

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Set
 from autoremat.capture.tape.entries import TapeSlot
 from autoremat.capture.tape.tape import Tape
 from autoremat.run.recorded.ending import Turn
+from autoremat.run.recorded.outline import Outline
 from autoremat.run.recorded.program import Order, route
-from autoremat.run.recorded.steps import Outline
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
 
@@ -54,7 +54,7 @@ def worth_keeping(step: Outline, wanted: Set[int], tape: Tape) -> list[TapeSlot]
 
 def missing_slots(step: Outline, wanted: Set[int], tape: Tape) -> list[TapeSlot]:
     slots = (tape.slots[index] for index in wanted - step.ending.results)
-    return [slot for slot in slots if slot not in tape.kept and slot not in tape.fixed]
+    return [x for x in slots if not (x.external or x in tape.kept or x in tape.fixed)]
 
 
 def _shortfall(

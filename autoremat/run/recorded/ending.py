@@ -39,7 +39,8 @@ class Ending:
     """Held by what the caller's pack hook returned, until autograd lets go of that."""
     upcast: frozenset[int]
     """Returned in half precision, to a caller that will replace them with copies in fp32."""
-    trains: tuple[bool, ...]
+    trains: frozenset[int]
+    """The externals that require a gradient."""
     freed: tuple[bool, ...]
     """For each weight with a hook on its `.grad`, whether that frees the gradient."""
     node_count: int
@@ -47,6 +48,8 @@ class Ending:
     checkpoints: tuple[Span, ...]
     """Those of the model's own that the plan takes over."""
     units: tuple[Unit, ...]
+    root_bytes: int = field(compare=False)
+    """The size of the outputs that are expected to get gradients."""
     lean: bool = False
     """Whether the plan allows nothing for what it does not know. A `Review` keeps it honest."""
     dropped: frozenset[int] = frozenset()
@@ -160,12 +163,13 @@ class Remains:
             casts=self.casts,
             withheld=frozenset(withheld),
             upcast=self.upcast,
-            trains=tuple(slot.trains for slot in tape.slots if slot.external),
+            trains=frozenset(slot.index for slot in tape.slots if slot.trains),
             freed=tuple(map(frees_gradient, self.hooked)),
             node_count=len(self.nodes),
             roots=frozenset(_own_edge(start.edge, self.nodes) for start in self.turn.starts),
             checkpoints=tuple(run.checkpoints),
             units=tuple(run.units),
+            root_bytes=sum(x.numel() * x.element_size() for x in self.roots),
         )
 
     def _slots_of(self, tensor: Tensor) -> list[int]:

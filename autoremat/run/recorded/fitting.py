@@ -21,11 +21,12 @@ from autoremat.cost.reserve import current_reserve
 from autoremat.run.recorded import notes as noting
 from autoremat.run.recorded.catch_up import catch_up_bytes, missing_slots
 from autoremat.run.recorded.ending import Ending, Turn
+from autoremat.run.recorded.fit import Fit, Unmeasured
 from autoremat.run.recorded.known import Known
 from autoremat.run.recorded.lower import TapeLowering
+from autoremat.run.recorded.outline import Outline, sizes_of
 from autoremat.run.recorded.passes import RecordedPass
 from autoremat.run.recorded.sources import Sources
-from autoremat.run.recorded.steps import Fit, Outline, Unmeasured, sizes_of
 from autoremat.run.recorded.survey import Survey
 from autoremat.run.session import Session
 from autoremat.run.weights import Weights

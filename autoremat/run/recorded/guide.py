@@ -11,7 +11,9 @@ from autoremat.capture.tape.origin import Origins
 from autoremat.capture.tape.storages import result_bytes
 from autoremat.capture.tape.tape import Tape
 from autoremat.compat._torch import OpOverload
-from autoremat.run.recorded.steps import MOST_GROWTH_AT_THE_FLOOR, Fit
+from autoremat.run.recorded.alignment import Alignment
+from autoremat.run.recorded.fit import Fit
+from autoremat.run.recorded.outline import MOST_GROWTH_AT_THE_FLOOR
 
 
 class Guide:
@@ -28,6 +30,7 @@ class Guide:
         self._fits = list(fits)
         """Those not ruled out yet, likeliest first."""
         self._fit: Fit | None = None
+        self._alignment: Alignment | None = None
         self._tokens: list[Token] = []
         self._origins: Origins | None = None
         self._resized, self._growth = False, 1.0
@@ -37,22 +40,21 @@ class Guide:
         """When the slots that were kept would have died otherwise."""
 
     def before(self, tape: Tape, entry: Entry) -> None:
-        position, fit = len(self._tokens), self._fit
-        self._tokens.append(entry.token)
-        if fit is None or fit.step.tokens[position : position + 1] != [entry.token]:
-            fit = self._fit = self._next_fit()
-        call = entry.call
+        position = self._match(entry)
+        call, fit = entry.call, self._fit
         if fit is None:
             tape.kept.clear()
             self._origins = self._origins or Origins(self._model)
             call.module, call.source = self._origins.here()
             return
         call.module, call.source = fit.step.labels[position]
+        if self._alignment and not self._alignment.stand_ins.isdisjoint(entry.reads):
+            tape.keep(self._alignment.stand_ins.intersection(entry.reads))
         if self._room_bytes is not None and tape.kept:
-            self._make_room(tape, entry, fit, self._room_bytes)
+            self._make_room(tape, entry, position, fit, self._room_bytes)
 
     def keeps(self, slot: TapeSlot) -> bool:
-        fit, index = self._fit, slot.index
+        fit, index = self._fit, self._index(slot)
         if fit is None or index >= len(fit.sizes) or self._outgrown:
             return False
         self._resized |= slot.nbytes > fit.sizes[index]
@@ -60,6 +62,36 @@ class Guide:
             return False
         self.freed_at[slot] = fit.step.freed_at.get(index, 0)
         return True
+
+    def alignment(self) -> Alignment | None:
+        """Once the pass has ended, how it is a known one with gaps, if it is."""
+        fit, count = self._fit, len(self._tokens)
+        if fit is None or any(x.step.tokens == self._tokens for x in (fit, *self._fits)):
+            return None
+        alignment = self._alignment or Alignment(fit, count)
+        alignment.skip_to(len(fit.step.tokens))
+        return alignment
+
+    def _match(self, entry: Entry) -> int:
+        """Find a fit that has this call next, or after a gap. Returns the call's place in it."""
+        position, fit, earlier = len(self._tokens), self._fit, self._tokens
+        if self._alignment is None:
+            earlier.append(entry.token)
+            if fit is not None and fit.step.tokens[position : position + 1] == [entry.token]:
+                return position
+            self._fit = self._next_fit()
+            if self._fit is not None or fit is None:
+                return position
+            earlier.pop()
+            self._alignment = Alignment(fit, position)
+        alignment = self._alignment
+        matches = alignment.advance(entry, earlier)
+        self._fit, self._alignment = (fit, alignment) if matches else (None, None)
+        earlier.append(entry.token)
+        return alignment.position - 1
+
+    def _index(self, slot: TapeSlot) -> int:
+        return slot.index if self._alignment is None else self._alignment.slot_index(slot.index)
 
     def _next_fit(self) -> Fit | None:
         while self._fits:
@@ -72,9 +104,10 @@ class Guide:
                 return fit
         return None
 
-    def _make_room(self, tape: Tape, entry: Entry, fit: Fit, room_bytes: int) -> None:
+    def _make_room(
+        self, tape: Tape, entry: Entry, position: int, fit: Fit, room_bytes: int
+    ) -> None:
         """Drop the latest values, which are the cheapest to make again, until the call fits."""
-        position = len(self._tokens) - 1
         need_bytes = fit.needs_bytes[position]
         if self._resized and position in fit.step.unscalable:
             measured_bytes = allocation_bytes(
@@ -82,7 +115,7 @@ class Guide:
             )
             need_bytes = fit.step.standing_bytes + (measured_bytes or room_bytes)
         elif self._resized:
-            operands = [s.nbytes / (_size(fit, s) or 1) for s in entry.reads]
+            operands = [s.nbytes / (self._size(fit, s) or 1) for s in entry.reads]
             bound = max([self._growth, *operands]) ** 2  # as for an outer product
             if tape.live_bytes + need_bytes * bound <= room_bytes:
                 return
@@ -92,9 +125,9 @@ class Guide:
         while tape.kept and tape.live_bytes + need_bytes > room_bytes:
             tape.kept.popitem()
 
-
-def _size(fit: Fit, slot: TapeSlot) -> int:
-    return fit.sizes[slot.index] if slot.index < len(fit.sizes) else slot.nbytes
+    def _size(self, fit: Fit, slot: TapeSlot) -> int:
+        index = self._index(slot)
+        return fit.sizes[index] if index < len(fit.sizes) else slot.nbytes
 
 
 def _result_growth(entry: Entry, known_bytes: int) -> float | None:

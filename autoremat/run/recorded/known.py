@@ -9,10 +9,12 @@ from autoremat.capture.tape.entries import Token
 from autoremat.capture.tape.inputs import Inputs
 from autoremat.planning.portion import Portion
 from autoremat.run.recorded.ending import Ending
-from autoremat.run.recorded.steps import Fit, Outline
+from autoremat.run.recorded.fit import Fit
+from autoremat.run.recorded.outline import Outline
 
 _MOST_STEPS = 32
 _MOST_FITS = 32
+_MOST_LOANS = 2  # in a row, to passes with the same gaps
 
 
 class Known:
@@ -21,6 +23,7 @@ class Known:
     def __init__(self) -> None:
         self._fits: list[Fit] = []
         self._latest: dict[Outline, Fit] = {}
+        self._loans: list[tuple[Fit, Hashable]] = []
         self._runs: dict[Inputs, tuple[Fit, int]] = {}
         """For recent inputs, their fit and how many passes had it, or -1 if they have varied."""
 
@@ -42,21 +45,33 @@ class Known:
         """The fits that a pass on these inputs may resemble, likeliest first."""
         fits = dict.fromkeys((*self._fits, *self._latest.values()))
         alike = [fit for fit in fits if fit.inputs.kind == inputs.kind]
-        return sorted(
-            alike, key=lambda fit: (_distance(inputs, fit.inputs), fit.portion != portion)
-        )
+        alike.sort(key=lambda fit: (_distance(inputs, fit.inputs), fit.portion != portion))
+        larger = [fit for fit in alike if inputs.growth(fit.inputs) <= 1]
+        # A loop over a longer input would run past the end of a shorter step.
+        length = len(larger[0].step.tokens) if larger else 0
+        return sorted(alike, key=lambda fit: fit not in larger and len(fit.step.tokens) < length)
 
     def habit(self, inputs: Inputs) -> tuple[Fit | None, bool]:
         """The latest fit for exactly these inputs, and whether several passes all had it."""
         fit, count = self._runs.get(inputs, (None, 0))
         return fit, count > 1
 
-    def remember(self, fit: Fit, inputs: Inputs) -> None:
+    def lend(self, fit: Fit, gaps: Hashable) -> bool:
+        """Whether a shorter pass should use `fit`. One that keeps coming deserves its own plan."""
+        self._loans = [*self._loans[-_MOST_LOANS:], (fit, gaps)]
+        self._put_first(fit)
+        return self._loans.count((fit, gaps)) <= _MOST_LOANS
+
+    def _put_first(self, fit: Fit) -> None:
         step = fit.step
         steps = [step, *(s for s in self._latest if s is not step)][:_MOST_STEPS]
         self._latest = {s: fit if s is step else self._latest[s] for s in steps}
         others = (f for f in self._fits if f is not fit and f.step in self._latest)
         self._fits = [fit, *others][:_MOST_FITS]
+
+    def remember(self, fit: Fit, inputs: Inputs) -> None:
+        self._put_first(fit)
+        self._loans = []
         last, count = self._runs.get(inputs, (fit, 0))
         last, count = (fit, 0) if last.outdated else (last, count)
         count = count + 1 if last is fit and count >= 0 else -1

@@ -66,7 +66,7 @@ class RecordedPass:
         self.hooked: weakref.WeakSet[Hooked] = weakref.WeakSet()
         self.clears_casts = False
         self._stats, self._untaped = stats, untaped
-        self._handles: list[weakref.ref[Handle]] = []
+        self._handles: list[Callable[[], Handle | None]] = []
         self._depth = 0
         """How many dispatch modes are outside the tape."""
         self._lock = threading.RLock()
@@ -133,6 +133,16 @@ class RecordedPass:
         for handle in filter(None, self.handles()):
             if handle.tensor is None:
                 handle.tensor = storages.window(replayer.get(slot_of(handle)), handle.layout)
+
+    def renumber(self, numbers: list[int], count: int, position: Callable[[int], int]) -> None:
+        """Give the handles these `numbers` among `count`, and their positions on a padded tape."""
+        handles: list[Callable[[], Handle | None]] = [lambda: None] * count
+        numels = [0] * count
+        for index, number in enumerate(numbers):
+            handles[number], numels[number] = self._handles[index], self.numels[index]
+            if number != index and (handle := handles[number]()) is not None:
+                handle.index, handle.position = number, position(handle.position)
+        self._handles, self.numels = handles, numels
 
     def follow(self, program: Orders) -> None:
         """Change to a revised plan's program."""

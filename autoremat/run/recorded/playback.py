@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 
 from torch import UntypedStorage
 
 from autoremat.capture.tape import storages
-from autoremat.capture.tape.entries import TapeSlot
-from autoremat.run.recorded.program import Orders, ancestry
+from autoremat.capture.tape.entries import ABSENT_ENTRY, TapeSlot
+from autoremat.run.recorded.program import Order, Orders, Stage, ancestry
 from autoremat.run.recorded.replay import Replayer
 
 _NO_BACKWARD = -1
@@ -21,8 +21,11 @@ class Playback:
     Whatever else is missing is made on the spot, so only memory and time depend on the program.
     """
 
-    def __init__(self, program: Orders, replayer: Replayer, surprised: Callable[[], None]) -> None:
-        self.replayer = replayer
+    def __init__(
+        self, program: Orders, replayer: Replayer, surprised: Callable[[], None], absent: Set[int]
+    ) -> None:
+        """The program may be a longer pass's, and name `absent` handles."""
+        self.replayer, self._absent = replayer, absent
         self._program, self._surprised = program, surprised
         self._position = -1
         self._task = _NO_BACKWARD
@@ -76,21 +79,35 @@ class Playback:
 
     def _go(self, position: int, alive: Callable[[], Iterable[tuple[int, TapeSlot]]]) -> None:
         self._release()
-        jumps, self._astray = self._astray or position != self._position + 1, True
+        skipped = self._program.stages[self._position + 1 : position]
+        in_order = position > self._position and all(x.handles <= self._absent for x in skipped)
+        jumps, self._astray = self._astray or not in_order, True
         if jumps:
             self._jump(position, alive())
+        for stage in () if jumps else skipped:
+            self._pass_over(stage)
         stage = self._program.stages[position]
         self._position, self._unopened = position, set(stage.handles)
-        orders = stage.orders
+        self._carry_out(stage.orders)
+        self._astray = False
+
+    def _carry_out(self, orders: tuple[Order, ...]) -> None:
         if self._useful is not None:
             orders = tuple(order for order in orders if order.entry in self._useful)
         self.replayer.carry_out(orders)
-        self._astray = False
+
+    def _pass_over(self, stage: Stage) -> None:
+        """A stage whose node this pass lacks may still make and drop values of the others."""
+        for order in stage.orders:
+            if self.replayer.entries[order.entry] is ABSENT_ENTRY:
+                self.replayer.drop(order.drops)
+            else:
+                self._carry_out((order,))
+        self.replayer.drop(stage.drops)
 
     def _release(self) -> None:
         if self._position >= 0:
-            for index in self._program.stages[self._position].drops:
-                self.replayer.held.pop(index, None)
+            self.replayer.drop(self._program.stages[self._position].drops)
 
     def _jump(self, position: int, alive: Iterable[tuple[int, TapeSlot]]) -> None:
         replayer, stage_of = self.replayer, self._program.stage_of

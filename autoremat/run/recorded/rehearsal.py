@@ -7,8 +7,8 @@ from dataclasses import replace
 from autoremat.capture.tape.inputs import Inputs
 from autoremat.cost.reserve import current_reserve
 from autoremat.plan.plan import Plan
+from autoremat.run.recorded.fit import Fit
 from autoremat.run.recorded.known import Known
-from autoremat.run.recorded.steps import Fit
 from autoremat.solve.simulate import simulate
 
 _AMPLE = 2  # a step that varies runs without a tape only if this many of it would fit

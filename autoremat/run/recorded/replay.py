@@ -11,7 +11,7 @@ from torch import UntypedStorage
 
 from autoremat.capture.checksums import Checksums
 from autoremat.capture.tape import storages
-from autoremat.capture.tape.entries import Entry, TapeSlot
+from autoremat.capture.tape.entries import ABSENT_ENTRY, Entry, TapeSlot
 from autoremat.capture.tape.storages import Witness
 from autoremat.compat._torch import no_autocast, no_function_modes, no_vmap
 from autoremat.ir.calls import Call, Layout, Ref, leaves, map_operands
@@ -73,6 +73,10 @@ class Replayer:
                 self.held[slot.index] = storage
         self.carry_out(route(self.entries, targets, self.has))
 
+    def drop(self, slots: Sequence[int]) -> None:
+        for index in slots:
+            self.held.pop(index, None)
+
     def within_reach(self, targets: Collection[TapeSlot]) -> list[TapeSlot]:
         """The targets that can be had without a weight that FSDP has freed for now."""
         lost = {i for i, held in self.externals.items() if held.nbytes() < self.slots[i].nbytes}
@@ -86,7 +90,6 @@ class Replayer:
         if not orders:
             return
         self._stats.regions_recomputed += 1
-        self._stats.ops_recomputed += len(orders)
         # Nothing here requires a gradient. The mode is on for kernels that keep less without it.
         with no_autocast(), no_function_modes(), no_vmap(), torch.enable_grad():
             for order in orders:
@@ -97,7 +100,9 @@ class Replayer:
                     raise
 
     def _run(self, order: Order) -> None:
-        entry = self.entries[order.entry]
+        if (entry := self.entries[order.entry]) is ABSENT_ENTRY:
+            return self.drop(order.drops)
+        self._stats.ops_recomputed += 1
         if (call := entry.again) is None:
             raise RuntimeError(_CHANGED.format(what="A result that cannot be computed again"))
         operands: dict[Any, UntypedStorage] = {slot: self._operand(slot) for slot in entry.reads}
@@ -112,13 +117,13 @@ class Replayer:
         for slot, leaf in zip(call.outputs, leaves(result), strict=True):
             if slot is not None:
                 made[slot] = leaf.untyped_storage()
-        for index in order.drops:
-            self.held.pop(index, None)
+        self.drop(order.drops)
         for slot, storage in made.items():
             if storage.nbytes() < slot.nbytes:
                 raise RuntimeError("An operator gave a smaller result when it ran a second time.")
             if slot.index in order.keeps:
                 self.held[slot.index] = storage
+        return None
 
     def _operand(self, slot: TapeSlot) -> UntypedStorage:
         if not slot.external:

@@ -26,9 +26,9 @@ from autoremat.cost.reserve import Reserve, reserving
 from autoremat.errors import BudgetError
 from autoremat.run.ledger import Claim
 from autoremat.run.recorded.ending import Remains, Start, Turn
+from autoremat.run.recorded.fit import Fit, Unmeasured
 from autoremat.run.recorded.fitting import Fitting, Recording
 from autoremat.run.recorded.passes import RecordedPass
-from autoremat.run.recorded.steps import Fit, Unmeasured
 from autoremat.run.unplanned import allow_unplanned_graph
 from autoremat.support.undo import locked
 
@@ -42,7 +42,7 @@ class Review:
         self._outputs, self._expected = remains.outputs, {x.edge for x in remains.turn.starts}
         self._dropped = [weakref.ref(remains.storages[i]) for i in fit.step.ending.dropped]
         self._task: int | None = None
-        self._taken_bytes = 0
+        self._taken_bytes = fit.stand_in_bytes
         """What the caller holds in the room that the plan had to spare."""
         this = weakref.ref(self)
         for node in remains.output_nodes:
@@ -150,7 +150,9 @@ class Review:
     def _revise(self, more: Reserve, roots: list[tuple[Node, Start]]) -> None:
         run, fit, taken_bytes = self._run(), self._fit, self._taken_bytes + more.lasting_bytes
         assert run is not None
-        if not roots and taken_bytes <= self._spare_bytes():
+        if not roots and fit.has_room_for(
+            taken_bytes + self._others_bytes(), self._session.planner
+        ):
             self._taken_bytes = taken_bytes
             return
         reserve = replace(
@@ -170,13 +172,7 @@ class Review:
     @property
     def slack_bytes(self) -> int:
         """What the pass may need beyond its plan's peak."""
-        planner, plan = self._session.planner, self._fit.plan
-        slack_bytes = self._fit.step.incoming_bytes(plan.problem)
-        return slack_bytes + planner.rounding_bytes(plan.problem, plan.schedule)
-
-    def _spare_bytes(self) -> int:
-        room_bytes = self._session.planner.room_bytes(self.slack_bytes + self._others_bytes())
-        return (room_bytes or 0) - self._fit.plan.peak_bytes
+        return self._fit.slack_bytes(self._session.planner)
 
     def _others_bytes(self) -> int:
         """What the model's other waiting passes hold."""

@@ -25,6 +25,7 @@ from autoremat.planning.portion import saved_bytes
 from autoremat.run.ledger import Costing
 from autoremat.run.recorded.catch_up import belated, worth_keeping
 from autoremat.run.recorded.ending import Ending, Remains
+from autoremat.run.recorded.fit import Fit
 from autoremat.run.recorded.fitting import Fitting, Recording
 from autoremat.run.recorded.guide import Guide
 from autoremat.run.recorded.known import Known
@@ -33,8 +34,8 @@ from autoremat.run.recorded.playback import Playback
 from autoremat.run.recorded.rehearsal import Rehearsal
 from autoremat.run.recorded.review import Review
 from autoremat.run.recorded.running import running_pass
+from autoremat.run.recorded.shorter import Shortening
 from autoremat.run.recorded.sources import watch_results
-from autoremat.run.recorded.steps import Fit
 from autoremat.run.session import Session
 from autoremat.support.undo import locked, undoing
 
@@ -87,10 +88,16 @@ class Recorded:
             recording, remains = self._end(run, guide, inputs, output)
             if claim is not None:
                 claim.expect(run.saved_bytes)
-            fit = session.planned(
-                lambda: self._fit(run, recording, remains, notes, untaped_bytes),
-                is_whole_step=any(map(is_scalar, remains.roots)),
-            )
+            if shortening := session.planned(lambda: self._shortening(run, guide, remains)):
+                shortening.apply()
+                remains = Remains(recording.tape, output, self._expectation, remains.nodes)
+                fit = shortening.fit(remains.ending(recording.tape, run))
+                session.latest = fit.plan
+            else:
+                fit = session.planned(
+                    lambda: self._fit(run, recording, remains, notes, untaped_bytes),
+                    is_whole_step=any(map(is_scalar, remains.roots)),
+                )
             plan, standing_bytes = fit.plan, fit.bare.reserved_bytes - fit.step.standing_bytes
             _report_overshoot(run, fit, untaped_bytes)
             self._prepare(run, fit, remains)
@@ -136,6 +143,22 @@ class Recorded:
         recording = Recording(session, self._usages, self._expectation, tape, inputs)
         return recording, Remains(tape, output, self._expectation, nodes)
 
+    def _shortening(self, run: RecordedPass, guide: Guide, remains: Remains) -> Shortening | None:
+        """For a pass that a longer one's plan covers, the way to run it under that plan."""
+        alignment, planner = guide.alignment(), self._session.planner
+        if alignment is None or self._expectation.lean:
+            return None
+        fit, tape = alignment.fit, run.tape
+        assert tape is not None
+        if not fit.can_be_lent(planner):
+            return None
+        shortening = Shortening(alignment, run, tape, remains.ending(tape, run))
+        excess_bytes = shortening.excess_bytes()
+        if excess_bytes is None or (excess_bytes and not fit.has_room_for(excess_bytes, planner)):
+            return None
+        is_lent = locked(self._session.lock, self._known.lend, fit, tuple(alignment.gaps))
+        return shortening if is_lent else None
+
     def _fit(
         self,
         run: RecordedPass,
@@ -175,7 +198,7 @@ class Recorded:
         program = fit.program
         if ending.units:
             program = fit.step.program(belated(fit.step, fit.plan.schedule, tape, remains.turn))
-        wanted = program.keep | set(sources.pins)
+        wanted = program.keep.union(sources.pins, sources.stand_ins)
         if fit.plain:
             wanted = frozenset(index for index in ending.saved if index is not None)
         tape.kept = {slot: tape.kept[slot] for slot in worth_keeping(fit.step, wanted, tape)}
@@ -190,7 +213,9 @@ class Recorded:
                 replayer.held[index] = storages.copy(replayer.held[index])
             watch_results(remains, replayer)
             sources.secure(tape, run.handles(), replayer, bool(ending.units))
-        run.playback = Playback(program, replayer, self._expectation.widen)
+            for index in program.keep.intersection(sources.stand_ins):
+                replayer.held[index] = replayer.borrowed[index]
+        run.playback = Playback(program, replayer, self._expectation.widen, fit.absent)
         run.clears_casts = bool(ending.casts)
 
 

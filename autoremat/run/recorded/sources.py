@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from autoremat.capture.tape import storages
@@ -30,6 +30,8 @@ class Sources:
     """Externals that are copied, since the caller may change them."""
     watched: frozenset[int]
     """Externals whose change is an error."""
+    stand_ins: dict[int, int] = field(default_factory=dict)
+    """Under a longer pass's plan, the values that cross a gap. They are held as pins are."""
 
     @classmethod
     def of(cls, tape: Tape, handles: Sequence[Handle | None], ending: Ending) -> Sources:
@@ -72,10 +74,10 @@ class Sources:
 
     def _hand_pins_over(self, handles: Sequence[Handle | None], replayer: Replayer) -> None:
         """Each pin goes to the first handle that needs it and all later, and dies with them."""
-        if not self.pins:
+        if not (self.pins or self.stand_ins):
             return
         firsts: dict[int, list[int]] = {}
-        for index, first in self.pins.items():
+        for index, first in (self.stand_ins | self.pins).items():
             firsts.setdefault(first, []).append(index)
         chain: Any = None
         for handle in filter(None, handles):

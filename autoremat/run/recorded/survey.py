@@ -33,7 +33,7 @@ from autoremat.capture.tape.gradients import (
     strided_like,
     summed,
 )
-from autoremat.capture.tape.handles import Handle
+from autoremat.capture.tape.handles import Handle, owning_entry
 from autoremat.capture.tape.meter import Meter
 from autoremat.capture.tape.opaque import Kind, Usages
 from autoremat.capture.tape.roots import Node, dependencies
@@ -73,6 +73,7 @@ class Survey:
         """The names of the nodes that were estimated."""
         self.leaves: dict[Value, int] = {}
         """For each result that goes to a `.grad`, the identity of its leaf."""
+        self._handles = handles
         self._tape, self.nodes, self._number = tape, nodes, sys.maxsize
         self._usages, self._setting, self._lean = usages, setting, lean
         self._entries: dict[int, list[Entry]] = defaultdict(list)
@@ -85,6 +86,12 @@ class Survey:
         self._first_call = 0
         self._before_unpacking: list[Value] | None = None
         self._arrivals = itertools.count()
+
+    @property
+    def owners(self) -> list[int]:
+        """For each handle, the entry whose node saved it. A dead one goes with the one before."""
+        found = (owning_entry(handle, self._tape.entries) for handle in self._handles)
+        return list(itertools.accumulate(found, max))
 
     def run(self, roots: Sequence[tuple[Node, Start]]) -> None:
         """Survey a backward pass in which each of `roots` gets a gradient."""

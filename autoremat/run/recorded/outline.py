@@ -1,26 +1,30 @@
-"""A step's structure, which serves for any sizes, and its plan for one set of sizes."""
+"""What one survey has shown of a recorded step's structure, which serves for any sizes."""
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
+from typing import Any
 
 from autoremat.capture.tape.checkpoints import own_recomputations
 from autoremat.capture.tape.entries import TapeSlot
 from autoremat.capture.tape.inputs import Inputs
-from autoremat.capture.tape.opaque import Allocations, Kind
+from autoremat.capture.tape.opaque import Allocations
 from autoremat.capture.tape.sharding import groups_around
 from autoremat.capture.tape.work import Work
 from autoremat.cost.rescale import rescale
-from autoremat.cost.reserve import Reserve, current_reserve
-from autoremat.plan.plan import Plan
-from autoremat.planning.portion import Portion
+from autoremat.cost.reserve import current_reserve
+from autoremat.ir.operators import traits_of
+from autoremat.run.recorded.ending import Ending
 from autoremat.run.recorded.listing import listing
 from autoremat.run.recorded.lower import TapeLowering
 from autoremat.run.recorded.program import Order, Orders, Stage, work_back
 from autoremat.run.recorded.resample import LITTLE_BYTES, Resampler
+from autoremat.run.recorded.sources import Sources
 from autoremat.run.weights import Weights
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
@@ -63,6 +67,14 @@ class Outline:
             if self.problem.ops[op].workspace_bytes > LITTLE_BYTES
         )
         """The entries whose workspace may be much larger at other sizes."""
+        self.fixed_shapes = _fixed_shapes(lowering, self.resampler)
+        self.owners = lowering.survey.owners
+        """For each handle, the entry whose autograd node saved it."""
+        met = (max([-1, *(slot.index for slot in e.reads + e.makes)]) + 1 for e in tape.entries)
+        self.first_slots = list(accumulate(met, max, initial=0))
+        """For each entry, and for the end, how many slots there were before it."""
+        self._results = self.ending.results
+        self._unholdable = self.ending.withheld.union(self.sources.pins)
         self._reserved_slots = lowering.reserved_slots
         self._slots = [value.index for value in lowering.values if isinstance(value, TapeSlot)]
         self._openings = {
@@ -75,6 +87,12 @@ class Outline:
         self._needs, self._offers = self._windows()
         self._programs: dict[Schedule, Orders] = {}
         self._listings: dict[Schedule, str] = {}
+
+    def ending_otherwise(self, ending: Ending, sources: Sources) -> Outline:
+        """The same problem and orders, for a shorter pass that has been padded to this one."""
+        other = copy.copy(self)
+        other.ending, other.sources = ending, sources
+        return other
 
     def unplanned_peak_bytes(self, problem: Problem) -> int:
         """The peak of the model's own schedule, with the work beside it as eager would run it."""
@@ -181,7 +199,7 @@ class Outline:
         for index in reversed(schedule[sum(op.forward for op in ops) :]):
             reads = self._holdable(ops[index].inputs)
             if ops[index].forward:
-                makes = set(self._holdable(ops[index].outputs)) - self.ending.results
+                makes = set(self._holdable(ops[index].outputs)) - self._results
                 stages[-1][0].insert(0, work_back(self.entry_of[index], reads, makes, needed))
             elif index in self._openings:
                 stages.append(([], index, work_back(index, reads, (), needed)))
@@ -195,82 +213,20 @@ class Outline:
     def _holdable(self, tensors: Sequence[int]) -> list[int]:
         """The slots among a problem's tensors, except those that autograd's packed objects hold."""
         slots = (self._slots[tensor] for tensor in tensors if tensor < len(self._slots))
-        return [
-            slot
-            for slot in slots
-            if slot not in self.sources.pins and slot not in self.ending.withheld
-        ]
-
-
-@dataclass(frozen=True)
-class Unmeasured:
-    """A node whose memory is a guess, or is scaled from other sizes."""
-
-    name: str
-    module: str
-    kind: Kind
-    others_bytes: int
-    """What the plan holds while the node runs, apart from what that allocates."""
-    unplanned_bytes: int
-    """The same without a plan."""
-
-
-@dataclass(eq=False)
-class Fit:
-    """A step's plan for one set of sizes."""
-
-    step: Outline
-    inputs: Inputs
-    sizes: tuple[int, ...]
-    bare: Problem
-    """The plan's problem without the reserve."""
-    plan: Plan
-    program: Orders
-    numels: list[int]
-    """Those of the tensors that autograd saved, with zero for a weight."""
-    reserve: Reserve
-    kinds: dict[int, Kind]
-    """Those of the opaque ops, at these sizes."""
-    unmeasured: dict[int, Unmeasured] = field(default_factory=dict)
-    """By node, counted from the pass's first."""
-    portion: Portion | None = None
-    """The part of the budget for which it was made."""
-    plain: bool = False
-    """Whether autograd gets its tensors back, since there is no room for the tape's copies."""
-    unexpected_bytes: int = 0
-    """Of the outputs that the plan expects no gradient for."""
-    outdated: bool = False
-
-    def needs_no_review(self, room_bytes: int) -> bool:
-        """Whether a pass keeps to the budget even if the plan's assumptions are wrong."""
-        dropped_bytes = sum(self.sizes[index] for index in self.step.ending.dropped)
-        spare_bytes = max(0, room_bytes - self.plan.peak_bytes)
-        return not self.unmeasured and 2 * self.unexpected_bytes + dropped_bytes <= spare_bytes
-
-    @cached_property
-    def keep(self) -> frozenset[int]:
-        """The slots to hold from the moment they are made."""
-        return self.program.keep | self.step.ending.until_return | set(self.step.sources.pins)
-
-    @cached_property
-    def made_bytes(self) -> list[int]:
-        """What each entry allocates for its results."""
-        problem = self.plan.problem
-        ops = (problem.ops[index] for index in self.step.entry_of)
-        return [
-            sum(problem.tensor_bytes[t] for t in op.outputs[len(op.overwrites) :]) for op in ops
-        ]
-
-    @cached_property
-    def needs_bytes(self) -> list[int]:
-        """The same with the workspace."""
-        ops = (self.plan.problem.ops[index] for index in self.step.entry_of)
-        pairs = zip(ops, self.made_bytes, strict=True)
-        return [self.step.standing_bytes + op.workspace_bytes + made for op, made in pairs]
+        return [slot for slot in slots if slot not in self._unholdable]
 
 
 def sizes_of(slots: Sequence[TapeSlot]) -> tuple[int, ...]:
     return tuple([slot.nbytes for slot in slots])
+
+
+def _fixed_shapes(lowering: TapeLowering, resampler: Resampler) -> dict[int, list[Any]]:
+    """The operands' shapes, for the entries that might need more memory at smaller ones."""
+    entries = lowering.tape.entries
+    opaque = {work.node for work in lowering.survey.works if work.kind}
+    found = [i for i in resampler.entries.values() if traits_of(entries[i].call.func).picks_by_size]
+    found += [i for i, entry in enumerate(entries) if entry.sequence_number in opaque]
+    return {index: [ref.layout.shape for ref in entries[index].call.refs] for index in found}
 
 
 def _likes(lowering: TapeLowering) -> list[frozenset[int]]:
