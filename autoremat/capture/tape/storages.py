@@ -44,7 +44,10 @@ def has_subclass(types: Sequence[type[Tensor]]) -> bool:
 
 def takes_nested(args: Sequence[Any]) -> bool:
     """Whether one of the leading operands is a nested tensor of the strided layout."""
-    return any(type(x) is Tensor and x.is_nested for x in args[:2])
+    for x in args[:2]:  # noqa: SIM110 (a generator would double the cost, at every operator)
+        if type(x) is Tensor and x.is_nested:
+            return True
+    return False
 
 
 def parts(tensor: Tensor) -> list[Tensor]:

@@ -34,6 +34,8 @@ class Guide:
         self._tokens: list[Token] = []
         self._origins: Origins | None = None
         self._resized, self._growth = False, 1.0
+        self._grown = False
+        """Whether any input or result has been larger than the fit's."""
         self._outgrown = False
         """Whether the budget is "min", and the fit's floor is that of smaller inputs."""
         self.freed_at: dict[TapeSlot, int] = {}
@@ -57,7 +59,8 @@ class Guide:
         fit, index = self._fit, self._index(slot)
         if fit is None or index >= len(fit.sizes) or self._outgrown:
             return False
-        self._resized |= slot.nbytes > fit.sizes[index]
+        if slot.nbytes > fit.sizes[index]:
+            self._resized = self._grown = True
         if index not in fit.keep:
             return False
         self.freed_at[slot] = fit.step.freed_at.get(index, 0)
@@ -99,6 +102,7 @@ class Guide:
             if fit.step.tokens[: len(self._tokens)] == self._tokens:
                 self._resized |= fit.inputs.sizes != self._inputs.sizes
                 self._growth = max(1.0, self._inputs.growth(fit.inputs))
+                self._grown |= self._growth > 1
                 grown = self._inputs.growth(fit.step.inputs) > MOST_GROWTH_AT_THE_FLOOR
                 self._outgrown = grown and self._room_bytes is None
                 return fit
@@ -114,7 +118,7 @@ class Guide:
                 entry.call, fit.step.costs, room_bytes - tape.live_bytes
             )
             need_bytes = fit.step.standing_bytes + (measured_bytes or room_bytes)
-        elif self._resized:
+        elif self._grown:
             operands = [s.nbytes / (self._size(fit, s) or 1) for s in entry.reads]
             bound = max([self._growth, *operands]) ** 2  # as for an outer product
             if tape.live_bytes + need_bytes * bound <= room_bytes:

@@ -14,7 +14,7 @@ from autoremat.capture.tape import storages
 from autoremat.capture.tape.entries import ABSENT_ENTRY, Entry, TapeSlot
 from autoremat.capture.tape.storages import Witness
 from autoremat.compat._torch import no_autocast, no_function_modes, no_vmap
-from autoremat.ir.calls import Call, Layout, Ref, leaves, map_operands
+from autoremat.ir.calls import Call, Layout, Ref, leaves
 from autoremat.ir.draws import redraw
 from autoremat.run.recorded.program import Order, ancestry, route
 from autoremat.run.stats import Stats
@@ -146,13 +146,18 @@ _CHANGED = (
 
 
 def _call(entry: Entry, call: Call, operands: dict[Any, UntypedStorage]) -> Any:
-    def tensor(operand: Any) -> Any:
-        if type(operand) is Ref:
-            return storages.window(operands[operand.value], operand.layout)
-        return storages.stand_in(operand) if type(operand) is Layout else operand
-
-    args, kwargs = map_operands(tensor, (call.args, call.kwargs))
+    args = [_argument(operand, operands) for operand in call.args]
+    kwargs = {name: _argument(operand, operands) for name, operand in call.kwargs.items()}
     return redraw(entry.draw, call.func, *args, **kwargs)
+
+
+def _argument(operand: Any, operands: dict[Any, UntypedStorage]) -> Any:
+    kind = type(operand)
+    if kind is Ref:
+        return storages.window(operands[operand.value], operand.layout)
+    if kind is tuple:
+        return [_argument(item, operands) for item in operand]
+    return storages.stand_in(operand) if kind is Layout else operand
 
 
 def _whereabouts(call: Call) -> str:

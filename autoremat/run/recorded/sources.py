@@ -11,6 +11,7 @@ from autoremat.capture.tape.entries import Entry, TapeSlot
 from autoremat.capture.tape.handles import Handle
 from autoremat.capture.tape.storages import Witness
 from autoremat.capture.tape.tape import Tape
+from autoremat.compat._torch import view_base
 from autoremat.ir.externals import protect
 from autoremat.run.recorded.ending import Ending, Remains
 from autoremat.run.recorded.replay import Replayer
@@ -63,7 +64,9 @@ class Sources:
         """Leave `replayer`, which holds the pins, only with sources that it can trust."""
         externals = {index: replayer.externals[index] for index in self.watched}
         watched = {id(storage): index for index, storage in externals.items()}
-        for (key, _), tensor in tape.externals.items():
+        # The views of one tensor, such as the steps of a sequence, share its version counter.
+        distinct = {(key, id(view_base(x))): x for (key, _), x in tape.externals.items()}
+        for (key, _), tensor in distinct.items():
             if key in watched:
                 replayer.witnesses.setdefault(watched[key], []).append(Witness(tensor))
         copies = {index: storages.copy(replayer.externals[index]) for index in self.copied}
