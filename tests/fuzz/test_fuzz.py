@@ -91,3 +91,7 @@ def test_a_retained_hidden_state_under_a_head_that_is_sliced_twice():
     case = case_with(loss="{x}[:, :-2].logsumexp(-1).mean() + {x}[:, 2:].square().mean()")
     result = "{loss} + {hidden}.mean(), {hidden}"
     assert check(replace(case, result=result, use="retain the outputs' gradients")) is None
+
+
+def test_min_covers_the_workspace_of_a_pass_that_kept_what_an_outdated_plan_keeps():
+    assert check(draw(4354)) is None

@@ -62,6 +62,8 @@ class Tape(Recorder, InsideMode):
         self.copies: list[TapeSlot] = []
         """Externals that were copied because the step overwrote them after reading them."""
         self._live_bytes = self.peak_bytes = 0
+        self.foreseen_bytes = 0
+        """The peak with the kernels' workspace, as far as the keeper has known that."""
         self._checksums: dict[TapeSlot, Tensor] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

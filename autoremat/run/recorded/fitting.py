@@ -234,9 +234,8 @@ class Fitting:
         peak_bytes = catch_up_bytes(step, problem, solution.schedule, self._tape, self._turn)
         if self._planner.budget_bytes is not None:
             return peak_bytes
-        return max(
-            peak_bytes, max(self._tape.peak_bytes, self._measuring_bytes) + step.standing_bytes
-        )
+        past_bytes = max(self._tape.peak_bytes, self._tape.foreseen_bytes, self._measuring_bytes)
+        return max(peak_bytes, past_bytes + step.standing_bytes)
 
     def _ceiling(self, step: Outline, baseline_bytes: int, slack_bytes: int) -> int:
         """The slack that also keeps the plan below what the model's own checkpoints would need."""

@@ -54,6 +54,9 @@ class Guide:
             tape.keep(self._alignment.stand_ins.intersection(entry.reads))
         if self._room_bytes is not None and tape.kept:
             self._make_room(tape, entry, position, fit, self._room_bytes)
+        elif tape.kept:
+            need_bytes = (fit.needs_bytes[position] - fit.step.standing_bytes) * self._growth
+            tape.foreseen_bytes = max(tape.foreseen_bytes, tape.live_bytes + int(need_bytes))
 
     def keeps(self, slot: TapeSlot) -> bool:
         fit, index = self._fit, self._index(slot)
@@ -101,7 +104,7 @@ class Guide:
             fit = self._fits.pop(0)
             if fit.step.tokens[: len(self._tokens)] == self._tokens:
                 self._resized |= fit.inputs.sizes != self._inputs.sizes
-                self._growth = max(1.0, self._inputs.growth(fit.inputs))
+                self._growth = self._inputs.growth(fit.inputs)
                 self._grown |= self._growth > 1
                 grown = self._inputs.growth(fit.step.inputs) > MOST_GROWTH_AT_THE_FLOOR
                 self._outgrown = grown and self._room_bytes is None
@@ -120,7 +123,7 @@ class Guide:
             need_bytes = fit.step.standing_bytes + (measured_bytes or room_bytes)
         elif self._grown:
             operands = [s.nbytes / (self._size(fit, s) or 1) for s in entry.reads]
-            bound = max([self._growth, *operands]) ** 2  # as for an outer product
+            bound = max([1.0, self._growth, *operands]) ** 2  # as for an outer product
             if tape.live_bytes + need_bytes * bound <= room_bytes:
                 return
             need_bytes = int(
