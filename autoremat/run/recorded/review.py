@@ -150,9 +150,8 @@ class Review:
     def _revise(self, more: Reserve, roots: list[tuple[Node, Start]]) -> None:
         run, fit, taken_bytes = self._run(), self._fit, self._taken_bytes + more.lasting_bytes
         assert run is not None
-        if not roots and fit.has_room_for(
-            taken_bytes + self._others_bytes(), self._session.planner
-        ):
+        beside_bytes = taken_bytes + self._others_bytes()
+        if not roots and fit.has_room_for(beside_bytes, self._session.planner):
             self._taken_bytes = taken_bytes
             return
         reserve = replace(

@@ -88,16 +88,16 @@ class Recorded:
             recording, remains = self._end(run, guide, inputs, output)
             if claim is not None:
                 claim.expect(run.saved_bytes)
-            if shortening := session.planned(lambda: self._shortening(run, guide, remains)):
+            is_whole_step = any(map(is_scalar, remains.roots))
+            shorten = functools.partial(self._shortening, run, guide, remains)
+            if shortening := session.planned(shorten, is_whole_step):
                 shortening.apply()
                 remains = Remains(recording.tape, output, self._expectation, remains.nodes)
                 fit = shortening.fit(remains.ending(recording.tape, run))
                 session.latest = fit.plan
             else:
-                fit = session.planned(
-                    lambda: self._fit(run, recording, remains, notes, untaped_bytes),
-                    is_whole_step=any(map(is_scalar, remains.roots)),
-                )
+                find = functools.partial(self._fit, run, recording, remains, notes, untaped_bytes)
+                fit = session.planned(find, is_whole_step)
             plan, standing_bytes = fit.plan, fit.bare.reserved_bytes - fit.step.standing_bytes
             _report_overshoot(run, fit, untaped_bytes)
             self._prepare(run, fit, remains)
