@@ -97,6 +97,18 @@ def test_layers_that_update_the_edges_do_not_repeat_all_before_them():
     check(Network(depth=8, updates_edges=True), "25%", *graph(), rounding=1e-4)
 
 
+class Forces(Network):
+    def forward(self, positions, edges):
+        moving = positions.detach().requires_grad_()
+        (force,) = torch.autograd.grad(super().forward(moving, edges), moving, create_graph=True)
+        return force.square().sum()
+
+
+def test_a_loss_on_forces_holds_less_than_two_tensors_of_the_edges():
+    _, ours, _ = check(Forces(), "min", *graph(), rounding=1e-4)
+    assert ours < 2 * EDGE_BYTES
+
+
 def test_graphs_of_changing_size():
     model, plain = Network(), Network()
     plain.load_state_dict(model.state_dict())

@@ -41,6 +41,9 @@ _KEEP_INTEGERS = {aten.clone, aten.masked_fill, aten.masked_fill_, aten.where}
 
 def accepts_made_up(kernel: Kernel) -> bool:
     """Whether the kernel can be given `Operands` without risk to the process."""
+    if kernel.packet is aten.mkldnn_rnn_layer_backward:
+        # A fake forward kernel leaves the last argument empty, and oneDNN would read past its end.
+        return kernel.operands[-1].numel != 0
     if kernel.accelerator is None:
         return True
     if not isinstance(kernel.func, OpOverload):

@@ -78,13 +78,22 @@ def test_tensors_that_the_caller_offloads_are_outside_the_budget():
 
 
 class Recurrent(nn.ModuleList):
-    def __init__(self, **options):
-        super().__init__(nn.LSTM(128, 128, **options) for _ in range(8))
+    def __init__(self, depth=8, **options):
+        super().__init__(nn.LSTM(128, 128, **options) for _ in range(depth))
 
     def forward(self, x):
         for rnn in self:
             x = rnn(x)[0]
         return x.square().mean()
+
+
+def test_a_long_sequence_goes_through_cudnn_in_chunks():
+    with mockgpu.shapes_only():
+        model, x = Recurrent(depth=1).cuda(), torch.randn(1024, 64, 128)
+        eager_bytes = [peak(model, x) for _ in range(2)][-1]
+        autoremat.optimize(model, "min")
+        peaks = [peak(model, x) for _ in range(2)]
+        assert max(peaks) <= autoremat.get_plan(model).budget_bytes < 0.5 * eager_bytes
 
 
 def test_cudnns_rnns_are_recomputed():

@@ -116,7 +116,7 @@ class Watched:
     """Calls a function with its heads deferred. Calls like those that had none are not watched."""
 
     def __init__(self, deferral: Deferral, forward: Callable[..., Any], exact: bool) -> None:
-        self.deferral, self._forward = deferral, forward
+        self.deferral, self._forward, self.exact = deferral, forward, exact
         self._off = exact or not _may_have_head(deferral.session.model)
         self._idle: set[Hashable] = set()
 
@@ -166,7 +166,7 @@ class DeferringRecorded:
 
     def __init__(self, watched: Watched) -> None:
         self._watched, self._session = watched, watched.deferral.session
-        self._recorded = Recorded(self._session, self._forward)
+        self._recorded = Recorded(self._session, self._forward, exact=watched.exact)
 
     def __call__(self, args: Any, kwargs: Any, notes: Sequence[str] = ()) -> Any:
         call = _Call()

@@ -31,6 +31,7 @@ from autoremat.run.recorded.guide import Guide
 from autoremat.run.recorded.known import Known
 from autoremat.run.recorded.passes import RecordedPass, replayer_for
 from autoremat.run.recorded.playback import Playback
+from autoremat.run.recorded.recurrences import TimeChunks
 from autoremat.run.recorded.rehearsal import Rehearsal
 from autoremat.run.recorded.review import Review
 from autoremat.run.recorded.running import running_pass
@@ -51,9 +52,13 @@ class Recorded:
     """The user's `forward` runs for real, once for each call, and under ordinary autograd."""
 
     def __init__(
-        self, session: Session, forward: Callable[..., Any], reach: Reach = Reach.LOSSES
+        self,
+        session: Session,
+        forward: Callable[..., Any],
+        reach: Reach = Reach.LOSSES,
+        exact: bool = True,
     ) -> None:
-        self._session, self._forward = session, forward
+        self._session, self._forward, self._exact = session, forward, exact
         self._known, self._usages, self._expectation = Known(), Usages(), Expectation(reach)
 
     def __call__(
@@ -77,7 +82,7 @@ class Recorded:
         guide = Guide(session.model, inputs, guides, room_bytes)
         run = RecordedPass(Tape(guide), session.stats, rehearsal.allows if rehearsal else None)
         with run.running(session.model):
-            output = self._forward(*args, **kwargs)
+            output, notes = self._in_time_chunks(args, kwargs, notes)
         if rehearsal is not None and run.started_at is None:
             session.latest, run.tape = rehearsal.plan(run.numels), None
             plan, standing_bytes = session.latest, 0
@@ -128,8 +133,16 @@ class Recorded:
                 journal = rollback(undo, session.model, self._forward, args, kwargs)
                 modes.enter_context(fake or journal)  # a fake mode writes to no real tensor
                 with torch.enable_grad(), run.running(session.model):
-                    output = self._forward(*args, **kwargs)
+                    output, notes = self._in_time_chunks(args, kwargs, notes)
             return self._fit(run, *self._end(run, guide, inputs, output), notes, 0).plan
+
+    def _in_time_chunks(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str]
+    ) -> tuple[Any, Sequence[str]]:
+        """The forward pass's result, and the notes with one more if an RNN ran in chunks."""
+        chunks = TimeChunks(self._session.planner, self._exact)
+        with chunks.diverting():
+            return self._forward(*args, **kwargs), (*notes, *chunks.notes)
 
     def _end(
         self, run: RecordedPass, guide: Guide, inputs: Inputs, output: Any
