@@ -89,7 +89,7 @@ class Recurrent(nn.ModuleList):
 
 def test_a_long_sequence_goes_through_cudnn_in_chunks():
     with mockgpu.shapes_only():
-        model, x = Recurrent(depth=1).cuda(), torch.randn(1024, 64, 128)
+        model, x = Recurrent(depth=1, num_layers=4).cuda(), torch.randn(256, 64, 128)
         eager_bytes = [peak(model, x) for _ in range(2)][-1]
         autoremat.optimize(model, "min")
         peaks = [peak(model, x) for _ in range(2)]

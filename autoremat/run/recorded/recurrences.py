@@ -30,12 +30,19 @@ _FEWEST_STATES = 1 << 17  # elements over all steps and layers; fewer are not wo
 _ONEDNN_WIDTH, _CUDNN_WIDTH = 24, 12
 
 
+def may_recur(model: object) -> bool:
+    """Whether a model has a recurrent layer. A function may call any."""
+    if not isinstance(model, nn.Module):
+        return True
+    return any(isinstance(module, nn.RNNBase) for module in model.modules())
+
+
 class TimeChunks:
     """Diverts the calls of recurrent layers during one forward pass."""
 
-    def __init__(self, planner: Planner, exact: bool) -> None:
+    def __init__(self, planner: Planner, wanted: bool) -> None:
         # A share is of the peak with whole calls, which a pass in chunks would not reveal.
-        self._planner, self._off = planner, exact or planner.budget.kind == "share"
+        self._planner, self._off = planner, not wanted or planner.budget.kind == "share"
         self._hooks: object = None
         self.notes: tuple[str, ...] = ()
 

@@ -31,7 +31,7 @@ from autoremat.run.recorded.guide import Guide
 from autoremat.run.recorded.known import Known
 from autoremat.run.recorded.passes import RecordedPass, replayer_for
 from autoremat.run.recorded.playback import Playback
-from autoremat.run.recorded.recurrences import TimeChunks
+from autoremat.run.recorded.recurrences import TimeChunks, may_recur
 from autoremat.run.recorded.rehearsal import Rehearsal
 from autoremat.run.recorded.review import Review
 from autoremat.run.recorded.running import running_pass
@@ -58,7 +58,8 @@ class Recorded:
         reach: Reach = Reach.LOSSES,
         exact: bool = True,
     ) -> None:
-        self._session, self._forward, self._exact = session, forward, exact
+        self._session, self._forward = session, forward
+        self._chunks_time = not exact and may_recur(session.model)
         self._known, self._usages, self._expectation = Known(), Usages(), Expectation(reach)
 
     def __call__(
@@ -140,7 +141,7 @@ class Recorded:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str]
     ) -> tuple[Any, Sequence[str]]:
         """The forward pass's result, and the notes with one more if an RNN ran in chunks."""
-        chunks = TimeChunks(self._session.planner, self._exact)
+        chunks = TimeChunks(self._session.planner, self._chunks_time)
         with chunks.diverting():
             return self._forward(*args, **kwargs), (*notes, *chunks.notes)
 
