@@ -308,8 +308,8 @@ class Claim:
         if self._is_share and ledger.share.fraction >= 1 and ledger.share.is_following:
             ledger.share.grow_to(self.others_bytes() + nbytes)
             self._follow(0)
-        spare_bytes = (self._budget_bytes or 0) - self._coming_bytes - self._callers_bytes()
-        ledger.shed(self, spare_bytes - nbytes)
+        callers_bytes = 0 if self._is_foreseen else self._callers_bytes()  # a forecast leaves them
+        ledger.shed(self, (self._budget_bytes or 0) - self._coming_bytes - callers_bytes - nbytes)
 
     def _portion(self) -> Portion | None:
         if self.is_alone or (budget_bytes := self._budget_bytes) is None:
@@ -326,7 +326,7 @@ class Claim:
             limit_bytes = max(limit_bytes, floor_bytes)
         if not self._is_followed:
             return Portion(limit_bytes)
-        free_bytes += self._coming_bytes
+        free_bytes += self._coming_bytes - ledger.others_output_bytes(self)
         position = self._position or 0
         return Portion(limit_bytes, ledger.forecast.hold_bytes(position, budget_bytes, free_bytes))
 

@@ -55,11 +55,13 @@ class Forecast:
         self._peak_bytes = max(x.peak_bytes + 2 * x.output_bytes for x in largest)
         *earlier, _ = largest
         self._saved_from = _sums_from([x.saved_bytes for x in earlier])
+        self._fixed_bytes = sum(x.fixed_bytes for x in earlier)
+        # The outputs count again for their gradients, which the caller may make all at once.
         self._fixed_from = _sums_from([x.fixed_bytes + x.output_bytes for x in earlier])
 
     def working_bytes(self, budget_bytes: int) -> int:
         """The room for the pass that is running, with the gradients of those before it."""
-        room_bytes = max(0, budget_bytes - self._fixed_from[0] - self.gradient_bytes)
+        room_bytes = max(0, budget_bytes - self._fixed_bytes - self.gradient_bytes)
         return self.gradient_bytes + min(self._peak_bytes, int(_WORKING_SHARE * room_bytes))
 
     def hold_bytes(self, position: int, budget_bytes: int, free_bytes: int) -> int | None:

@@ -160,7 +160,7 @@ class Ledger:
         if (excess_bytes := self.others_bytes(claim) - most_bytes) <= 0:
             return
         for other in self.others(claim):
-            if other.shed():
+            if self._held.get(other, 0) > other.costing.standing_bytes and other.shed():
                 self.count(other)
                 excess_bytes = self.others_bytes(claim) - most_bytes
             if excess_bytes <= 0:
