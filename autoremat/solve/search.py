@@ -20,6 +20,7 @@ from autoremat.solve.polish import Allowance, descend, trim
 from autoremat.solve.problem import Problem
 from autoremat.solve.refinement import STEPS_PER_PEAK
 from autoremat.solve.simulate import unplanned
+from autoremat.solve.skips import forward_alone, unrolled
 
 CORRECTIONS = 4
 LOOSER = (1.03, 1.1, 1.3)
@@ -29,6 +30,8 @@ POLISH_STEPS = 8_000, 50_000
 """The work of local search: usually, and where much of the peak is unseen by the options."""
 FLOOR_POLISH_STEPS = 50_000, 160_000
 UNSEEN_SHARE = 0.005
+SKIP_GAIN = 1.25
+"""Skips are made again if that lowers the peak of the forward pass alone by this factor."""
 
 
 class Search:
@@ -63,13 +66,36 @@ class Search:
     def floor(self) -> Timeline:
         """The plan with the best `_floor_score`."""
         bound_bytes = lower_bound_bytes(self._graph.problem)
+        plan = self._chain_floor(bound_bytes)
+        return min([plan, *self._without_skips(plan.peak_bytes, bound_bytes)], key=self._score)
+
+    def _without_skips(self, peak_bytes: int, bound_bytes: int) -> Iterator[Timeline]:
+        """A floor with long skips made again, if they take up much of `peak_bytes`."""
+        graph = self._graph
+        if graph.problem.reruns_from or graph.turn in (0, len(graph.ops)):
+            return
+        start = forward_alone(graph)
+        if start.peak_bytes < max(peak_bytes / 2, SKIP_GAIN * bound_bytes):
+            return
+        work = Allowance(self._polish_steps(peak_bytes, FLOOR_POLISH_STEPS))
+        lean = min(_descents([start], bound_bytes, work), key=self._score)
+        if SKIP_GAIN * lean.peak_bytes <= start.peak_bytes:
+            problem, originals = unrolled(graph, lean.schedule)
+            schedule = tuple(originals[index] for index in Search(problem).floor.schedule)
+            plan = Timeline(graph, graph.settled(schedule))
+            yield self.trimmed(plan, plan.peak_bytes)
+
+    def _score(self, plan: Timeline) -> float:
+        return float(self._floor_score(plan.peak_bytes, plan.extra_seconds))
+
+    def _chain_floor(self, bound_bytes: int) -> Timeline:
         table = self._table(bound_bytes * 5 // 4)
         peaks = np.arange(len(table.seconds)) * table.cell_bytes
         aim = int(peaks[self._floor_score(peaks, table.seconds).argmin()])
         starts = list(self._starts(table, aim))
         work = Allowance(self._polish_steps(aim, FLOOR_POLISH_STEPS))
         plans = [*starts, *_descents(starts, bound_bytes, work)]
-        peak = min(plans, key=lambda p: self._floor_score(p.peak_bytes, p.extra_seconds)).peak_bytes
+        peak = min(plans, key=self._score).peak_bytes
         work = Allowance(self._polish_steps(peak, POLISH_STEPS))
         plans += _descents(self._starts(table, peak), peak, work)
         found = self._best(table, peak, plans)

@@ -9,7 +9,7 @@ A first plan keeps the ops in order. The forward pass is cut into blocks (`block
 each short run of blocks gets options: schedules that trade time for the bytes kept until backward
 and for the run's own peaks (`options`). Dynamic programming picks options, and the segments that
 keep only their inputs and are gone over again (`moves`, `nesting`). Local search then drops or
-keeps single tensors, such as long skips, in either pass (`polish`).
+keeps single tensors in either pass (`polish`), and a floor may make long skips again (`skips`).
 
 CP-SAT improves on that plan, with one model (`model`). On a small graph it is offered every op in
 every place (`exact`). On a large one it is offered a few runs around the peak, again and again

@@ -33,4 +33,4 @@ def test_the_floor_is_below_the_skips_and_results_are_eagers():
     forward = plan.schedule[: simulate(plan.problem, plan.schedule).turn]
     assert plan.capture == "traced"
     assert len(forward) > len(set(forward))
-    assert peak_bytes < DEPTH * SKIP_BYTES
+    assert peak_bytes < 0.6 * DEPTH * SKIP_BYTES
