@@ -14,6 +14,7 @@ from autoremat.capture.tape.tape import Tape
 from autoremat.compat._torch import view_base
 from autoremat.ir.externals import protect
 from autoremat.run.recorded.ending import Ending, Remains
+from autoremat.run.recorded.program import ancestry
 from autoremat.run.recorded.replay import Replayer
 
 _CHECKSUM_BYTES = 192  # a weight's sums from both passes, and their comparison
@@ -112,15 +113,15 @@ def _trace_back(
     """The entries that lead to a handle, and the pins at which the search stops."""
     replayed: set[int] = set()
     pins: dict[int, int] = {}
+
+    def stops(slot: TapeSlot) -> bool:
+        return slot.maker in replayed or slot.maker in barred
+
     for handle, index in enumerate(saved):
-        pending = [] if index is None else [slots[index]]
-        while pending:
-            slot = pending.pop()
-            if slot.external or slot.maker in replayed:
-                continue
-            if slot.maker in barred:
-                pins.setdefault(slot.index, handle)
-            else:
-                replayed.add(slot.maker)
-                pending += entries[slot.maker].reads
+        if index is not None:
+            makers = ancestry(entries, [slots[index]], stops)
+            replayed |= makers
+            for slot in (slots[index], *(x for maker in makers for x in entries[maker].reads)):
+                if slot.maker in barred and not slot.external:
+                    pins.setdefault(slot.index, handle)
     return replayed, pins
