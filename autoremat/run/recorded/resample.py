@@ -10,18 +10,21 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 
+import torch
+
 from autoremat.capture.tape.roots import Node
 from autoremat.capture.tape.tape import Tape
 from autoremat.capture.tape.work import Work
 from autoremat.cost.costs import Costs
 from autoremat.cost.kernel import Kernel
-from autoremat.ir.calls import Layout
+from autoremat.ir.calls import Call, Layout
 from autoremat.ir.operators import traits_of
 from autoremat.run.recorded.lower import TapeLowering, kernels_of, workspace_bytes
 from autoremat.run.recorded.survey import Survey
 from autoremat.solve.problem import Problem
 
 LITTLE_BYTES = 2048  # a workspace of Python numbers wrapped in tensors
+_MOST_SAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Resampler:
             for op, call in calls.items()
             if call in lowering.kernels and not scales(lowering.kernels[call])
         }
+        self._sampled: dict[Hashable, Work | None] = {}
+        """Earlier samples, since new inputs often leave the shapes in most layers as they were."""
         self._samples: dict[int, _Sample] = {}
         for op, work in lowering.work_of.items():
             kernels = [lowering.kernels[call] for call, _ in work.calls if call in lowering.kernels]
@@ -66,23 +71,36 @@ class Resampler:
         calls = {op: tape.entries[index].call for op, index in self.entries.items()}
         forward = {op: Kernel.of(call) for op, call in calls.items()}
         kernels = kernels_of(call for work in set(works.values()) for call, _ in work.calls)
-        wanted = [*forward.values(), *(k for k in kernels.values() if not k.is_simple)]
+        seen = {op: self._seen_bytes(call, forward[op]) for op, call in calls.items()}
+        wanted = [kernel for op, kernel in forward.items() if seen[op] is None]
+        wanted += [kernel for kernel in kernels.values() if not kernel.is_simple]
         self._costs.measure(wanted, limit_bytes, timed=False, required=True)
 
         found = {op: self._costs[kernel].workspace_bytes for op, kernel in forward.items()}
+        found |= {op: nbytes for op, nbytes in seen.items() if nbytes is not None}
         found |= {op: workspace_bytes(work, kernels, self._costs) for op, work in works.items()}
         ops = list(problem.ops)
         for op, nbytes in found.items():
             ops[op] = replace(ops[op], workspace_bytes=nbytes)
         return replace(problem, ops=tuple(ops))
 
+    def _seen_bytes(self, call: Call, kernel: Kernel) -> int | None:
+        """The workspace of a call that was measured, with its results, just before it ran."""
+        costs, unborn = self._costs, replace(kernel, outputs=())
+        if costs.knows(kernel) or not costs.knows(unborn) or costs[unborn].guessed:
+            return None
+        if torch.Tag.dynamic_output_shape in call.func.tags or traits_of(call.func).extension:
+            return costs[unborn].workspace_bytes  # made-up data may have given smaller results
+        return max(0, costs[unborn].workspace_bytes - sum(x.nbytes for x in call.outputs if x))
+
     def _works(self, nodes: Mapping[int, Node], survey: Survey) -> dict[int, Work]:
-        alike: dict[Hashable, Work | None] = {}
-        works = {}
+        if len(self._sampled) > _MOST_SAMPLES:
+            self._sampled.clear()
+        alike, works = self._sampled, {}
         with survey.faking():
             for op, sample in self._samples.items():
                 node = nodes[sample.node]
-                if (key := (sample.kind, survey.kind_of(node))) not in alike:
+                if (key := (sample.kind, survey.shapes_of(node))) not in alike:
                     alike[key] = survey.sample(node, sample.gradients)
                 if (work := alike[key]) is not None:
                     works[op] = work

@@ -42,6 +42,7 @@ from autoremat.capture.tape.work import Work
 from autoremat.compat import _torch
 from autoremat.compat.gradient_hooks import frees_gradient
 from autoremat.compat.intercept import intercepted
+from autoremat.cost.kernel import Kernel
 from autoremat.ir.calls import Layout, Value, leaves
 from autoremat.run.recorded.ending import Start
 
@@ -130,6 +131,14 @@ class Survey:
 
     def kind_of(self, node: Node) -> Kind:
         return Kind.of(node.name(), self.foreign.entries_of(node), self._setting)
+
+    def shapes_of(self, node: Node) -> Hashable:
+        """What decides the kernels of one of PyTorch's own nodes: its call and its gradients."""
+        edges = [(node, at) for at in range(_torch.input_count(node))]
+        edges += [edge for edge in node.next_functions if edge[0] is not None]
+        wanted = (_torch.expected_gradient(*edge) for edge in edges)
+        shapes = [self._setting if x.is_nested_tensor else tuple(x.shape) for x in wanted]
+        return *shapes, *(Kernel.of(entry.call) for entry in self.foreign.entries_of(node))
 
     def unpack(self, packed: packing.Packed) -> Tensor:
         """Stands in for the pass's own hook."""
