@@ -38,7 +38,8 @@ class _OpRecord(BaseModel):
         """Unless the file says otherwise, an op may move if it has no side effects."""
         fields = dict(self)
         pure = not fields.pop("random") and self.recomputable
-        return Op(**fields | {"movable": pure if self.movable is None else self.movable})
+        fields["movable"] = pure if self.movable is None else self.movable
+        return Op(**fields)
 
 
 class GraphRecord(BaseModel):
@@ -53,7 +54,9 @@ class GraphRecord(BaseModel):
 
     def problem(self) -> Problem:
         """Raises `ValueError` if the ops and tensors do not make a training step."""
-        problem = Problem(**dict(self) | {"ops": tuple(op.op() for op in self.ops)})
+        fields = dict(self)
+        fields["ops"] = tuple(op.op() for op in self.ops)
+        problem = Problem(**fields)
         _check(problem)
         return problem
 

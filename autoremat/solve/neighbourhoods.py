@@ -214,7 +214,7 @@ class _Neighbourhood:
 
     def _runs(self) -> list[Run]:
         plan, ops, schedule = self._plan, self._graph.ops, self._plan.schedule
-        offered = defaultdict(list)
+        offered: dict[int, list[int]] = defaultdict(list)
         moving = {schedule[step] for step in self._optional if step == plan.firsts[schedule[step]]}
         for step, index in sorted(self._offers):
             if offered[step] or schedule[step : step + 1] != (index,):

@@ -14,9 +14,25 @@ GRAPH = {"tensor_bytes": [4, 4], "ops": [FORWARD, BACKWARD], "results": [1]}
 
 @pytest.mark.parametrize("name", ["graph.json", "graph.json.gz"])
 def test_round_trip(tmp_path, name):
-    problem = replace(random_problem(0, forward_ops=30), dropped=(1, 2))
+    problem = replace(random_problem(0, forward_ops=30), dropped=(1, 2), reruns_from=9)
     write_graph(problem, tmp_path / name)
     assert read_graph(tmp_path / name) == problem
+
+
+@pytest.mark.parametrize(
+    ("keys", "movable"),
+    [
+        ({}, True),
+        ({"random": True}, False),
+        ({"recomputable": False}, False),
+        ({"movable": False}, False),
+        ({"recomputable": False, "movable": True}, True),
+    ],
+)
+def test_an_op_may_move_unless_the_file_says_otherwise(tmp_path, keys, movable):
+    graph = GRAPH | {"ops": [FORWARD | keys, BACKWARD]}
+    (path := tmp_path / "graph.json").write_text(json.dumps(graph))
+    assert read_graph(path).ops[0].movable == movable
 
 
 @pytest.mark.parametrize(
@@ -30,6 +46,7 @@ def test_round_trip(tmp_path, name):
         ({"ops": [FORWARD | {"overwrites": [0]}]}, "not its input"),
         ({"results": [7]}, "results lists tensor 7"),
         ({"dropped": [7]}, "dropped lists tensor 7"),
+        ({"reruns_from": 2}, "reruns_from is more"),
     ],
 )
 def test_a_bad_graph_is_refused_with_the_cause(tmp_path, change, cause):
