@@ -196,6 +196,20 @@ def test_gpt2_as_it_is_called_returns_its_loss_and_logits(tmp_path, driver, capl
         in_cpp(driver, tmp_path / "libtorch", case, {1: torch.ones(4, 128, 2048)})
 
 
+def test_message_passing_in_chunks_of_edges(tmp_path, driver):
+    def loss(self, x, edges):
+        nodes, targets = self.embed(x), edges[1][:, None].expand(-1, 32)
+        messages = self.message(nodes[edges[0]]).tanh()
+        nodes = nodes.index_add(0, edges[1], messages / 100)
+        return nodes.scatter_reduce(0, targets, messages, "mean", include_self=False).square().sum()
+
+    model = Around(loss, embed=nn.Linear(3, 32), message=nn.Linear(32, 32))
+    inputs = torch.randn(256, 3), torch.randint(256, (2, 32768))
+    export_both(model, tmp_path, inputs, budget="min")
+    peak_bytes = require_as_eager(model, tmp_path, driver, Case(inputs, used=(0,)))
+    assert program(tmp_path / "python")["budget_bytes"] < 0.25 * peak_bytes
+
+
 def test_llama_in_chunks_takes_any_mask(tmp_path, driver):
     config = transformers.LlamaConfig(
         vocab_size=4096,
