@@ -239,3 +239,18 @@ def test_forces_without_gradients_outside():
     for mode in torch.no_grad, torch.enable_grad:
         with mode():
             torch.testing.assert_close(planned(points(8)), predict(points(8)))
+
+
+def test_a_critic_with_a_gradient_penalty_holds_half():
+    def loss(critic, x):
+        real, fake = x, x.flip(0).sin()
+        mixed = (0.3 * real + 0.7 * fake).requires_grad_()
+        distance = critic(fake).mean() - critic(real).mean()
+        return distance + 10 * (slope(critic(mixed), mixed).norm(dim=1) - 1).square().mean()
+
+    expected, eager_bytes = observe(network(), loss, points())
+    planned = autoremat.optimize(network(), "50%")
+    for _ in range(3):
+        found, peak_bytes = observe(planned, loss, points())
+        torch.testing.assert_close(found, expected)
+        assert peak_bytes <= 0.51 * eager_bytes
