@@ -254,3 +254,16 @@ def test_a_critic_with_a_gradient_penalty_holds_half():
         found, peak_bytes = observe(planned, loss, points())
         torch.testing.assert_close(found, expected)
         assert peak_bytes <= 0.51 * eager_bytes
+
+
+def test_a_step_that_calls_backward_runs_its_hooks():
+    def step(x):
+        model(x).sum().backward()
+        return model(x).square().mean()
+
+    model, seen = network()[:3], []
+    model[0].weight.register_post_accumulate_grad_hook(seen.append)
+    planned = autoremat.optimize(step, "1GiB")
+    planned(points(8))
+    assert len(seen) == 1
+    assert autoremat.get_plan(planned).capture == "recorded"
