@@ -62,6 +62,7 @@ def tracing_like_eager() -> Iterator[None]:
             (variables.user_defined, "call_random_fn", _refuse_randomness),
             (AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
             (variables.TensorVariable, "method_backward", _refuse_backward),
+            (variables.TensorVariable, "call_method", _list_constants),
             # A trace draws nothing, and Dynamo's rewinding would repeat other threads' draws.
             (torch.random, "set_rng_state", _skip),
             (torch.cuda, "set_rng_state", _skip),
@@ -110,6 +111,18 @@ def _refuse_backward(*_args: Any, **_kwargs: Any) -> None:
     """Stop the trace at `backward()`. A graph would fill `.grad` without running the hooks, and
     again with each rerun."""
     raise Untraceable("it calls `backward()`")
+
+
+def _list_constants(
+    call: Any, tensor: Any, translator: Any, name: str, *rest: Any, **kw: Any
+) -> Any:
+    """A list such as `torch.arange(2, x.dim()).tolist()` is known without any data."""
+    node = tensor.as_proxy().node
+    constant = name == "tolist" and node.target is torch.arange and not node.all_input_nodes
+    if not constant or version(node.meta["example_value"]) > 0:
+        return call(tensor, translator, name, *rest, **kw)
+    numbers = get_real_value(node, translator.output.current_tracer).tolist()
+    return variables.base.VariableTracker.build(translator, numbers)
 
 
 def _skip(*_args: Any, **_kwargs: Any) -> None:
