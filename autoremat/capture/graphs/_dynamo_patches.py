@@ -61,8 +61,7 @@ def tracing_like_eager() -> Iterator[None]:
             (variables.RandomVariable, "__init__", _refuse_randomness),
             (variables.user_defined, "call_random_fn", _refuse_randomness),
             (AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
-            (variables.TensorVariable, "method_backward", _refuse_backward),
-            (variables.TensorVariable, "call_method", _list_constants),
+            (variables.TensorVariable, "call_method", _call_tensor_method),
             # A trace draws nothing, and Dynamo's rewinding would repeat other threads' draws.
             (torch.random, "set_rng_state", _skip),
             (torch.cuda, "set_rng_state", _skip),
@@ -107,10 +106,12 @@ def _refuse_randomness(*_args: Any, **_kwargs: Any) -> None:
     raise Untraceable(PYTHON_RANDOMNESS)
 
 
-def _refuse_backward(*_args: Any, **_kwargs: Any) -> None:
-    """Stop the trace at `backward()`. A graph would fill `.grad` without running the hooks, and
-    again with each rerun."""
-    raise Untraceable("it calls `backward()`")
+def _call_tensor_method(
+    call: Any, tensor: Any, translator: Any, name: str, *rest: Any, **kw: Any
+) -> Any:
+    if name == "backward":  # a graph would fill `.grad` without running the hooks
+        raise Untraceable("it calls `backward()`")
+    return _list_constants(call, tensor, translator, name, *rest, **kw)
 
 
 def _list_constants(
