@@ -73,6 +73,17 @@ def test_sgd_trains_where_adams_state_is_refused_with_nothing_lost():
     assert not adam.state
 
 
+def test_a_refused_call_leaves_buffers_and_gradients_as_they_were(capture):
+    model, x = Mean(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Linear(64, 64)), torch.randn(8, 64)
+    autoremat.optimize(model, f"{held_bytes() + 3 * MIB} total")
+    model(x).backward()
+    state = [*model.state_dict().values(), *(weight.grad for weight in model.parameters())]
+    before = [tensor.clone() for tensor in state]
+    with pytest.raises(autoremat.BudgetError, match="in total"):
+        model(x.repeat(1024, 1))
+    torch.testing.assert_close(state, before, rtol=0, atol=0)
+
+
 def test_weights_that_do_not_fit_are_named_and_the_minimum_would_do():
     model, x = deep(4, 512), torch.randn(4, 512)
     with pytest.raises(autoremat.BudgetError, match=r"weights alone .* take 4\.0 MiB") as caught:

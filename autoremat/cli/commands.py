@@ -140,7 +140,7 @@ def sweep(
 
         name, curve = curve_of_file(path, points)
     else:
-        workload = _load(request)
+        workload = _load(_without_job(request))
         from autoremat.cli.sweep import curve_of_workload
 
         name, curve = curve_of_workload(workload, points)
@@ -158,7 +158,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Run real steps with and without the plan, and compare peak, time and gradients."""
-    checked, workload = read_budget(budget), _load(request, runs=True)
+    checked, workload = read_budget(budget), _load(_without_job(request), runs=True)
     from autoremat.cli.verify import compare, print_comparison
 
     found = compare(workload, checked, steps)
@@ -189,7 +189,10 @@ def export(
     """Write the planned model as a folder that trains without autoremat, in Python or C++."""
     if request.compile or request.offload:
         raise InputError("An export calls PyTorch's own kernels, without --compile or --offload.")
-    checked, workload = read_budget(budget), _load(request, runs=True, pretrained=pretrained)
+    checked, workload = (
+        read_budget(budget),
+        _load(_without_job(request), runs=True, pretrained=pretrained),
+    )
     from autoremat import export, optimize
     from autoremat.cli.hubs import HUBS, return_loss_alone
 
@@ -287,6 +290,15 @@ def _find_largest(
             figures(found),
             [*found.notes, *["That is all that the model has positions for."] * (size == most)],
         )
+
+
+def _without_job(request: Request) -> Request:
+    if request.job:
+        raise InputError(
+            "This command looks at one forward and backward pass. --optimizer, --accumulation and "
+            "--fsdp are for plan, max-batch-size and max-sequence-length."
+        )
+    return request
 
 
 def _load(request: Request, **needs: bool) -> "Workload":

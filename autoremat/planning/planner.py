@@ -256,6 +256,11 @@ class Planner:
             return refusal.of_total(problem, smallest.schedule, footprint, needed_bytes, causes)
         return refusal.of_step(problem, smallest.schedule, self.budget_bytes, needed_bytes, causes)
 
+    def refuse_work(self, what: str, needed_bytes: int, advice: str) -> BudgetError:
+        """The error for work that has no schedule to choose, and takes more than the budget."""
+        self.refused_bytes, footprint = needed_bytes, self.headroom and self.headroom.footprint
+        return refusal.of_work(what, needed_bytes, self.budget_bytes or 0, footprint, advice)
+
     def _own_causes(self) -> Iterator[Cause]:
         """Those that lie in what the user asked for."""
         if self.manual.keep or self.manual.recompute:

@@ -72,6 +72,21 @@ def of_update(footprint: Footprint, step_bytes: int) -> BudgetError:
     return _error(opening, [culprit, _contents(footprint)], [culprit.remedy], needed_bytes)
 
 
+def of_work(
+    what: str, needed_bytes: int, budget_bytes: int, footprint: Footprint | None, advice: str
+) -> BudgetError:
+    """For work that turns out too large while it runs. `what` is the subject of a sentence."""
+    scope, contents = "", ""
+    if footprint and footprint.total_bytes:
+        needed_bytes, budget_bytes = footprint.peak_bytes(needed_bytes), footprint.total_bytes
+        scope, contents = " in total", f" {_contents(footprint).fact}"
+    return BudgetError(
+        f"{what} needs {format_bytes(needed_bytes)} ({needed_bytes:,} bytes){scope}, and the "
+        f"budget is {format_bytes(budget_bytes)} ({budget_bytes:,} bytes).{contents} {advice}",
+        needed_bytes,
+    )
+
+
 def _culprit(footprint: Footprint) -> Cause | None:
     """The first of the device's contents with which it is over the total, whatever the batch."""
     fewer, held_bytes = "train fewer weights, as with LoRA", 0

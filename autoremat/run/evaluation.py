@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoremat.budget import Budget, format_bytes
+from autoremat.budget import Budget
 from autoremat.capture.tape.inputs import Inputs, contents, tensors_in
 from autoremat.capture.tape.opaque import Watch
 from autoremat.capture.tape.sharding import is_sharded
@@ -125,14 +125,11 @@ class Evaluation:
         costs = self._session.costs(next(devices, torch.device("cpu")))
         with Watch(costs, budget_bytes, lambda _: None) as watch:
             output = self._as_written(args, kwargs)
-        if watch.reached_bytes > budget_bytes:
-            needed_bytes = self._session.planner.needed_bytes(watch.reached_bytes)
-            raise BudgetError(
-                f"{_UNTRAINED} It takes {format_bytes(needed_bytes)} ({needed_bytes:,} bytes), the "
-                f"budget is {format_bytes(budget_bytes)} ({budget_bytes:,} bytes), and it cannot "
-                "be split into chunks. Shrink its batch, or raise the budget.",
-                needed_bytes,
-            )
+        planner = self._session.planner
+        needed_bytes = planner.needed_bytes(watch.reached_bytes)
+        if watch.reached_bytes > budget_bytes and not planner.stretch_to(needed_bytes):
+            advice = "It cannot be split into chunks, so shrink its batch or raise the budget."
+            raise planner.refuse_work(f"{_UNTRAINED} It", needed_bytes, advice)
         self._watched_peaks.append((inputs, watch.reached_bytes))
         return output
 

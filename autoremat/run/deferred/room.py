@@ -179,7 +179,9 @@ class Room:
             body.reserve_more(more_bytes)
         except BudgetError as error:
             what = f"Keeping {format_bytes(nbytes)} of logits or their gradients"
-            raise self.refusal(what, error.minimum_bytes) from None
+            planner = self.session.planner  # the error of a total budget gives a total
+            needed_bytes = planner.refused_bytes if planner.headroom else error.minimum_bytes
+            raise self.refusal(what, needed_bytes) from None
         self._plan = self.session.latest
 
     def _require(self, needed_bytes: int, what: str) -> None:
@@ -189,20 +191,20 @@ class Room:
         plan, budget_bytes = self._plan, self._limit_bytes
         if self._claim and self.open:
             self._claim.note_work(needed_bytes)
-        if budget_bytes is not None and needed_bytes + self._beside_bytes > budget_bytes:
-            raise self.refusal(what, needed_bytes + self._beside_bytes)
+        step_bytes = needed_bytes + self._beside_bytes
+        is_over = budget_bytes is not None and step_bytes > budget_bytes
+        if is_over and not self.session.planner.stretch_to(step_bytes):
+            raise self.refusal(what, step_bytes)
         if plan is not None and needed_bytes > plan.budget_bytes:
             self._plan = self.session.latest = replace(plan, budget_bytes=needed_bytes)
 
     def refusal(self, what: str, needed_bytes: int) -> BudgetError:
-        budget_bytes, line = self.session.planner.budget_bytes or 0, self.line or callers_line()
-        return BudgetError(
-            f"{what}, at {line}, needs {format_bytes(needed_bytes)} ({needed_bytes:,} bytes), and "
-            f"the budget is {format_bytes(budget_bytes)} ({budget_bytes:,} bytes). Logits stay "
-            "within a small budget while they are only reduced token by token, as by a loss, "
-            "`log_softmax` and `gather`, or `argmax`. Read them whole after `backward()`, raise "
-            "the budget, or shrink the batch.",
+        return self.session.planner.refuse_work(
+            f"{what}, at {self.line or callers_line()},",
             needed_bytes,
+            "Logits stay within a small budget while they are only reduced token by token, as by a "
+            "loss, `log_softmax` and `gather`, or `argmax`. Read them whole after `backward()`, "
+            "raise the budget, or shrink the batch.",
         )
 
 
@@ -223,6 +225,9 @@ def within(rooms: tuple[Room, ...], what: str, attempt: Callable[[int | None], R
             learnt_bytes = min(needed_bytes, int(_LEARNT_SHARE * room.free_bytes()))
             learnt_bytes = learnt_bytes if room.binds else needed_bytes
             room.deferral.turn_bytes = max(room.deferral.turn_bytes, learnt_bytes)
+    for room in rooms:
+        if room.binds and needed_bytes > room.free_bytes():  # a total may have more to give
+            room.session.planner.stretch_to(needed_bytes + room.held_bytes())
     binding = tuple(room for room in rooms if room.binds)
     try:
         return attempt(_free_bytes(rooms, binding))

@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 
-from autoremat.budget import format_bytes
 from autoremat.capture.tape import opaque
 from autoremat.capture.tape.opaque import Allocations, Watch
 from autoremat.capture.tape.roots import Node, dependencies
@@ -24,6 +23,7 @@ from autoremat.compat import _torch, gradient_hooks
 from autoremat.compat._autograd import is_partial_backward, retains_graph
 from autoremat.cost.reserve import Reserve, reserving
 from autoremat.errors import BudgetError
+from autoremat.planning.planner import Planner
 from autoremat.run.ledger import Claim
 from autoremat.run.recorded.ending import Remains, Start, Turn
 from autoremat.run.recorded.fit import Fit, Unmeasured
@@ -203,7 +203,7 @@ class Review:
                 return None
             if needed_bytes > free_bytes():
                 self._measured(each, Allocations(unmet_bytes=needed_bytes))
-                raise _refusal(each, needed_bytes - free_bytes(), planner.budget_bytes)
+                raise _refusal(each, needed_bytes - free_bytes(), planner)
             return free_bytes()
 
         usage = self._recording.usages.get(each.kind)  # of a like node, earlier in this pass
@@ -235,13 +235,11 @@ def _is_the_callers(hook: Any) -> bool:
     return not getattr(hook, "func", hook).__module__.startswith("autoremat.")
 
 
-def _refusal(each: Unmeasured, missing_bytes: int, budget_bytes: int) -> BudgetError:
-    needed_bytes = budget_bytes + missing_bytes
+def _refusal(each: Unmeasured, missing_bytes: int, planner: Planner) -> BudgetError:
     where = f"`{each.module}`" if each.module else "the top module"
-    return BudgetError(
-        f"Cannot fit {format_bytes(budget_bytes)}. The custom backward `{each.name}` in {where} "
-        f"needs at least {format_bytes(needed_bytes)} ({needed_bytes:,} bytes), which could not be "
-        "known before it ran. This backward pass was stopped, so clear its gradients. Raise the "
-        'budget, use "min" or shrink the batch.',
-        needed_bytes,
+    return planner.refuse_work(
+        f"The custom backward `{each.name}` in {where}",
+        (planner.budget_bytes or 0) + missing_bytes,
+        "It may need more still, which could not be known before it ran. This backward pass was "
+        'stopped, so clear its gradients. Raise the budget, use "min" or shrink the batch.',
     )

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from autoremat.errors import BudgetError
 from autoremat.plan.plan import Plan
 from autoremat.planning.portion import saved_bytes
 from autoremat.run.ledger import Costing
+from autoremat.run.recorded.buffers import restored_on_refusal
 from autoremat.run.recorded.catch_up import belated, worth_keeping
 from autoremat.run.recorded.ending import Ending, Remains
 from autoremat.run.recorded.fit import Fit
@@ -61,6 +63,8 @@ class Recorded:
         self._session, self._forward = session, forward
         self._chunks_time = not exact and may_recur(session.model)
         self._known, self._usages, self._expectation = Known(), Usages(), Expectation(reach)
+        self._fitted: deque[object] = deque(maxlen=64)
+        """Input sizes that have had a plan, each with its budget."""
 
     def __call__(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str] = ()
@@ -71,7 +75,14 @@ class Recorded:
         if _torch.inside_func_transform():
             warnings.warn(_TRANSFORMED, stacklevel=1)
             return self._forward(*args, **kwargs)
-        return _leaving_no_state(self._run, args, kwargs, notes)
+        planner = self._session.planner
+        setting = Inputs.of(args, kwargs).sizes, planner.budget_bytes
+        if planner.budget.kind == "min" or setting in self._fitted:
+            return _leaving_no_state(self._run, args, kwargs, notes)
+        with restored_on_refusal(self._session.model):
+            output = _leaving_no_state(self._run, args, kwargs, notes)
+        self._fitted.append((setting[0], planner.budget_bytes))
+        return output
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str]) -> Any:
         session, inputs = self._session, Inputs.of(args, kwargs)
