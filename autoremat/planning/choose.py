@@ -267,7 +267,9 @@ class Chooser:
             return None  # a fused kernel is compiled for one size of chunk
         if lowering not in self._halved:
             step = in_fewer_chunks(lowering.step, evaluator(self.sizes))
-            self._halved[lowering] = step and Lowering(step, self.sizes, self.costs, self._reserve)
+            self._halved[lowering] = (
+                None if step is None else Lowering(step, self.sizes, self.costs, self._reserve)
+            )
         coarser = self._halved[lowering]
         gains = coarser and self._overhead(coarser) * _WORTH_HALVING < self._overhead(lowering)
         return coarser if gains else None
