@@ -1,11 +1,12 @@
 """Runs a step that does not trace: its own Python, under a recorder that can replay any part.
 
-`tape` writes down the forward pass, and `handles` stand in for what autograd saves. `survey` finds
-what the backward pass will need, `lower` makes the solver's problem, and `program` turns a schedule
-into the orders that `replay` carries out. `known` remembers steps, and `guide` follows one of them
-through the next forward pass. `checkpoints` and `sharding` fit the model's own checkpoints and FSDP
-into the same plan. `review` checks the plan's assumptions when the backward pass starts, and
-`opaque` measures the nodes that a survey cannot call.
+`capture/tape` writes down the forward pass, and gives autograd handles in place of what it saves.
+Here `survey` finds what the backward pass will need, `lower` makes the solver's problem, `outline`
+keeps both for other sizes, and `fitting` finds a schedule. `program` turns that into orders, which
+`playback` and `replay` carry out during backward. `review` checks the plan's assumptions then.
+
+`known` caches plans, and `guide` follows one through the next forward pass to decide what to keep.
+`alignment` and `shorter` let a pass with calls left out use the plan of a longer one.
 """
 
 from autoremat.capture.tape.roots import Reach

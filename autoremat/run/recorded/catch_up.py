@@ -1,4 +1,7 @@
-"""Makes the values that the plan keeps and the forward pass dropped, before it knew the plan."""
+"""Catching up: recomputing the values that a plan keeps, and that the forward pass has dropped.
+
+A forward pass runs before its plan is known, so it may have kept other values than the plan does.
+"""
 
 from __future__ import annotations
 

@@ -17,10 +17,10 @@ from autoremat.run.recorded.outline import MOST_GROWTH_AT_THE_FLOOR
 
 
 class Guide:
-    """Keeps what a known step keeps, for as long as the pass looks like it and there is room.
+    """Keeps the values that a cached plan keeps, while the pass makes that plan's calls.
 
-    A pass that looks like none keeps nothing. A wrong guess costs time only, because what is
-    missing is made again when the forward pass ends.
+    It drops some if the budget is short, and keeps nothing once the pass matches no plan. A wrong
+    guess costs time only, because what is missing is recomputed when the forward pass ends.
     """
 
     def __init__(

@@ -159,7 +159,11 @@ class TapeLowering:
         return Op("del", module, forward, self._slots(slots), (), 0.0, recomputable=False)
 
     def _pins_by_work(self) -> dict[Work | None, list[int]]:
-        """A pin lasts as long as any handle from its first on. None is the end of the step."""
+        """The values that cannot be recomputed, by the last work that may need them.
+
+        Each is held until autograd has opened the first handle that depends on it, and all that
+        were saved after that one. None stands for the end of the step.
+        """
         works: list[Work | None] = [*self.survey.works, None]
         opened = {h: i for i, work in enumerate(self.survey.works) for h in work.handles}
         last, end = {}, 0

@@ -1,4 +1,4 @@
-"""Walks a program in step with autograd, whatever order autograd takes."""
+"""Runs a plan's recomputation as autograd asks for saved tensors, in whatever order it asks."""
 
 from __future__ import annotations
 

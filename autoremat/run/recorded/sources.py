@@ -27,7 +27,7 @@ class Sources:
     barred: frozenset[int]
     """The entries that must not run again once the forward pass has returned."""
     pins: dict[int, int]
-    """For each of their results that a handle depends on, the first such handle."""
+    """Those entries' results that recomputation needs, each with the first handle that does."""
     copied: frozenset[int]
     """Externals that are copied, since the caller may change them."""
     watched: frozenset[int]
