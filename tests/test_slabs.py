@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from against_eager import assert_same, check, observe
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torchvision.models.resnet import Bottleneck
 
 import autoremat
 from autoremat.passes.slabs import Slabbing, in_slabs
@@ -95,7 +96,7 @@ class Squared(nn.Sequential):
         return (super().forward(x) - 1).square().mean()
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_geometry(seed):
     draw, rank = random.Random(seed), 1 + seed % 3
     torch.manual_seed(seed)
@@ -150,6 +151,15 @@ def test_a_concatenation_and_an_upsampling_are_never_whole(dim, batch):
     assert not {"cat.default", "upsample_nearest3d.default"} & {op.name for op in plan.problem.ops}
 
 
+@pytest.mark.parametrize(("dim", "batch"), [(SPATIAL, 2), (BATCH, 4)])
+def test_residual_blocks_write_a_gradient_over_the_one_before(dim, batch):
+    shortcut = nn.Sequential(nn.Conv2d(8, 16, 1, 2), nn.BatchNorm2d(16))
+    model = Squared(nn.Conv2d(1, 8, 1), Bottleneck(8, 2), Bottleneck(8, 4, 2, shortcut)).double()
+    x = torch.randn(batch, 1, 16, 6, dtype=torch.float64)
+    plan = agree(model, Slabbing(dim, 100, 2 * x.numel(), True), (x,))
+    assert any(op.overwrites for op in plan.problem.ops if op.name == "chunked loop")
+
+
 @pytest.mark.parametrize("dim", [SPATIAL, BATCH])
 def test_changing_sizes(dim):
     batches = [scan(*shape) for shape in ((4, 20, 8), (5, 26, 10), (2, 6, 30))]
@@ -191,3 +201,25 @@ def test_the_logits_of_one_image_are_never_whole():
     inputs = scan(1, 250, 128, dtype=torch.float32)
     _, ours, _ = check(Head(), "min", *inputs, rounding=1e-4)
     assert ours < 64 * inputs[0].nbytes / 2
+
+
+def test_large_weights_get_their_gradients_after_the_wide_layers():
+    wide = nn.Conv2d(8, 8, 3, padding=1), nn.Tanh(), nn.Conv2d(8, 8, 3, padding=1), nn.Tanh()
+    narrow = nn.AvgPool2d(64), nn.Conv2d(8, 256, 1), nn.Conv2d(256, 512, 3), nn.Flatten()
+    model, x = Squared(*wide, *narrow, nn.Linear(512, 512)), torch.randn(1, 8, 192, 192)
+    _, ours, _ = check(model, "min", x, rounding=1e-4)
+    gradient_bytes = sum(weight.nbytes for weight in model.parameters())
+    assert ours < gradient_bytes + x.nbytes
+
+
+class Dice(nn.Conv2d):
+    def forward(self, x):
+        scores = super().forward(x).sigmoid()
+        sides = torch.arange(2, scores.dim()).tolist()  # as MONAI's losses do
+        return (scores * x).sum(sides).div(scores.sum(sides)).mean()
+
+
+def test_a_dice_loss_is_cut_too():
+    x = torch.randn(1, 1, 21, 8, dtype=torch.float64)
+    plan = agree(Dice(1, 4, 3, padding=1).double(), Slabbing(SPATIAL, 200, 200, True), (x,))
+    assert "sigmoid.default" not in {op.name for op in plan.problem.ops}

@@ -15,6 +15,7 @@ from autoremat.passes.chunk import chunk
 from autoremat.passes.compact import compact, narrow_noise
 from autoremat.passes.fuse import fuse
 from autoremat.passes.grains import grains
+from autoremat.passes.postpone import postpone
 from autoremat.passes.slabs import in_slabs, slabbings
 from autoremat.passes.tidy import tidy
 from autoremat.planning.options import Options
@@ -86,7 +87,8 @@ class _Passes:
                     seen.append(shape)
                     yield chunked
         for slabbing in slabbings(step, evaluate):
-            if cut := self.run(in_slabs, step, slabbing, evaluate):
+            late = slabbing.thorough and self.run(postpone, step, evaluate)
+            if cut := self.run(in_slabs, late or step, slabbing, evaluate):
                 finest = grains(cut, evaluate)[-1:]
                 rest = (self.run(chunk, cut, grain, evaluate) for grain in finest)
                 yield next(rest, None) or cut

@@ -69,6 +69,18 @@ class Placement:
     def is_used(self, value: Value) -> bool:
         return bool(self.readers[value]) or value in self.results
 
+    def dies_in(self, value: Value, sweep: Sweep) -> bool:
+        """Whether a loop of the backward pass is the last to need a value of that pass."""
+        if value.external or value in self.results or self.makers[value].forward:
+            return False
+        return self._last_use(value) <= self.positions[sweep.sinks[-1]]
+
+    def _last_use(self, value: Value) -> int:
+        """An inlined value's sources are read wherever it is."""
+        readers = self.readers[value]
+        inlined = (made for reader in readers for made in reader.makes if made in self.inlined)
+        return max([*map(self.positions.__getitem__, readers), *map(self._last_use, inlined)])
+
     def exported(self, call: Call) -> list[Value]:
         return [value for value in call.makes if value not in self.inlined and self.is_used(value)]
 

@@ -39,53 +39,70 @@ def loop_over_slabs(
     """A loop that makes the results of the sweep's sinks, and the casts of its sums."""
     last = sweep.sinks[-1]
     rows = placement.cuts.of[last].rows
-    trip, outputs, sums = _Trip(placement, sizes), [], set[int]()
+    trip, count = _Trip(placement, sizes), ceil_div(rows, slabs)
+    outputs: list[Value] = []
+    sums: list[Value] = []
     casts: list[Call] = []
-    count = ceil_div(rows, slabs)
     for sink in sweep.sinks:
         for value in placement.exported(sink):
-            output, dtype = value, value.layout.dtype
             if value in placement.cuts.of[sink].results:
                 trip.write(value, rows, count)
+                outputs.append(value)
             else:
-                wider = torch.promote_types(dtype, torch.float32)
-                if dtype.is_floating_point and wider != dtype:
-                    output = new_value(value.layout._replace(dtype=wider))
-                    Builder(casts, sink).cast(Ref.whole(output), dtype, value)
-                sums.add(len(outputs))
-                trip.add(value, output, rows, count)
-            outputs.append(output)
+                sums.append(_total(value, Builder(casts, sink)))
+                trip.add(value, sums[-1], rows, count)
+                outputs.append(sums[-1])
+    # Only the last output may replace an operand, since nothing in a trip comes after it.
+    spent = outputs[-1] not in sums and trip.spent(outputs[-1], sweep, rows, count)
+    writes = ((spent, outputs.pop()),) if spent else ()
+    filled = [*(new for _, new in writes), *outputs]
+    body, args = trip.body(filled)
+    loop = Loop(body, rows, slabs, frozenset(map(filled.index, sums)))
+    call = replace(last, func=loop, args=args, kwargs={}, outputs=(*outputs,), writes=writes)
+    return [call, *casts]
 
-    operands = [value for value in trip.mirrors if value not in outputs]
-    symbols = sorted(free_symbols(trip.sizes_used()) - {START, ROWS}, key=str)
-    body = Step(
-        inputs=(START, ROWS, *symbols, *(trip.mirrors[value] for value in (*operands, *outputs))),
-        input_names=(
-            *("start", "rows", *map(str, symbols)),
-            *(f"in_{n}" for n in range(len(operands))),
-            *(f"out_{n}" for n in range(len(outputs))),
-        ),
-        calls=tuple(trip.calls),
-    )
-    loop, args = Loop(body, rows, slabs, frozenset(sums)), (*symbols, *map(Ref.whole, operands))
-    return [replace(last, func=loop, args=args, kwargs={}, outputs=(*outputs,), writes=()), *casts]
+
+def _total(value: Value, after: Builder) -> Value:
+    """Where a sum over slabs is kept. It has at least single precision, and is cast `after`."""
+    dtype = value.layout.dtype
+    wider = torch.promote_types(dtype, torch.float32)
+    if not dtype.is_floating_point or wider == dtype:
+        return value
+    total = new_value(value.layout._replace(dtype=wider))
+    after.cast(Ref.whole(total), dtype, value)
+    return total
 
 
 class _Trip:
     def __init__(self, placement: Placement, sizes: Assumptions) -> None:
         self._placement, self._sizes, self._cuts = placement, sizes, placement.cuts
-        self.calls: list[Call] = []
-        self.mirrors: dict[Value, Value] = {}
+        self._calls: list[Call] = []
+        self._mirrors: dict[Value, Value] = {}
         """The whole values as the body sees them, which is as externals."""
+        self._windows: dict[Value, set[Layout]] = defaultdict(set)
+        """What a trip reads of each whole value."""
         self._slabs: dict[Value, dict[Span, Ref]] = defaultdict(dict)
 
-    def sizes_used(self) -> list[object]:
-        operands = [x for c in self.calls for x in leaves((c.args, (*c.kwargs.values(),), c.makes))]
-        return [getattr(x, "layout", x) for x in (*operands, *self.mirrors.values())]
+    def body(self, outputs: list[Value]) -> tuple[Step, tuple[object, ...]]:
+        """The calls so far as a loop's body, and the arguments of that loop."""
+        operands = [value for value in self._mirrors if value not in outputs]
+        used = [x for c in self._calls for x in leaves((c.args, (*c.kwargs.values(),), c.makes))]
+        sizes = [getattr(x, "layout", x) for x in (*used, *self._mirrors.values())]
+        symbols = sorted(free_symbols(sizes) - {START, ROWS}, key=str)
+        body = Step(
+            inputs=(START, ROWS, *symbols, *(self._mirrors[v] for v in (*operands, *outputs))),
+            input_names=(
+                *("start", "rows", *map(str, symbols)),
+                *(f"in_{n}" for n in range(len(operands))),
+                *(f"out_{n}" for n in range(len(outputs))),
+            ),
+            calls=tuple(self._calls),
+        )
+        return body, (*symbols, *map(Ref.whole, operands))
 
     def write(self, value: Value, rows: Size, count: Size) -> None:
         maker, first = self._placement.makers[value], _first_row(rows, count)
-        target = _rows(self._whole(Ref.whole(value)), self._extent(value), first, count)
+        target = self._whole(_rows(Ref.whole(value), self._extent(value), first, count))
         self._build(maker).write(aten.copy_.default, target, self._slab(value, first, count))
 
     def add(self, value: Value, total: Value, rows: Size, count: Size) -> None:
@@ -101,21 +118,39 @@ class _Trip:
             share = self._run(maker, slabs, count if even else ROWS)[value]
         self._build(maker).write(aten.add_.Tensor, self._whole(Ref.whole(total)), share)
 
+    def spent(self, value: Value, sweep: Sweep, rows: Size, count: Size) -> Value | None:
+        """An operand that `value` can overwrite, since each trip reads just the rows it writes."""
+        if not divides(count, rows):  # the last trip would read rows that are already replaced
+            return None
+        own = _rows(Ref.whole(value), self._extent(value), START, count).layout
+        for operand, windows in self._windows.items():
+            alike = operand.layout == value.layout and operand.nbytes == value.nbytes
+            if (
+                alike
+                and operand is not value
+                and windows == {own}
+                and self._placement.dies_in(operand, sweep)
+            ):
+                return operand
+        return None
+
     def _build(self, call: Call) -> Builder:
-        return Builder(self.calls, replace(call, forward=False))
+        return Builder(self._calls, replace(call, forward=False))
 
     def _extent(self, value: Value) -> Extent:
         return self._cuts.of[self._placement.makers[value]].results[value]
 
     def _whole(self, ref: Ref) -> Ref:
-        mirror = self.mirrors.setdefault(ref.value, replace(ref.value, external=True))
+        """A view of a value from outside the loop."""
+        self._windows[ref.value].add(ref.layout)
+        mirror = self._mirrors.setdefault(ref.value, replace(ref.value, external=True))
         return Ref(mirror, ref.layout)
 
     def _part(self, reader: Call, ref: Ref, first: Size, count: Size) -> Ref:
         """Rows of one of a call's operands."""
         extent, value = self._cuts.of[reader].operands[ref], ref.value
         if value not in self._placement.inlined:
-            return _rows(self._whole(ref), extent, first, count)
+            return self._whole(_rows(ref, extent, first, count))
         slab = self._slab(value, first, count)
         if ref.layout == value.layout:
             return slab
@@ -177,7 +212,7 @@ class _Trip:
             value: new_value(self._layout(value, count)) if value in cut.results else replace(value)
             for value in call.makes
         }
-        self.calls.append(replace(part, outputs=tuple(v and made[v] for v in call.outputs)))
+        self._calls.append(replace(part, outputs=tuple(v and made[v] for v in call.outputs)))
         return {value: Ref.whole(slab) for value, slab in made.items()}
 
     def _shortened(self, call: Call, stencil: Stencil, first: Size, count: Size) -> Ref:
@@ -198,14 +233,14 @@ class _Trip:
                                   cut.operands[gradient])  # fmt: skip
             found = new_value(layout._replace(dtype=x.layout.dtype)), new_value(layout)
             args = slabs[x], *call.args[2:-1]
-            self.calls.append(replace(call, func=pool, args=args, outputs=found, forward=False))
+            self._calls.append(replace(call, func=pool, args=args, outputs=found, forward=False))
             slabs[indices] = Ref.whole(found[1])
         part, extent = self._substituted(call, slabs), cut.results[value]
         outputs = [
             new_value(self._layout(v, cut.rows - periods * step, extent)) for v in call.makes
         ]
         args = (*with_sizes(part, part.refs[0].layout.shape, outputs[0].layout.shape),)
-        self.calls.append(replace(part, args=args, outputs=(*outputs,)))
+        self._calls.append(replace(part, args=args, outputs=(*outputs,)))
         return _rows(Ref.whole(outputs[0]), extent, first - skipped * step, count)
 
 
