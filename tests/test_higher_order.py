@@ -90,6 +90,13 @@ def test_batch_norm_a_retained_graph_and_new_sizes():
         torch.testing.assert_close(found, expected)
 
 
+def test_min_reports_the_peak_of_the_whole_step():
+    planned = autoremat.optimize(network()[:2].append(nn.Linear(48, 1).double()), "min")
+    for _ in range(2):
+        _, peak_bytes = observe(planned, burgers, x := points())
+        assert peak_bytes <= autoremat.get_plan(planned).budget_bytes + 4 * x.nbytes  # the loss
+
+
 def test_a_gradient_inside_the_step_follows_paths_outside_it():
     def energy(x, y):
         return slope((x * y).sin(), x).square().sum()

@@ -236,11 +236,11 @@ class Terms:
         usage = usage._replace(unheld=())
         if fits and self.serve(usage) and usage.released == self.usage.released:
             return first
+        # The plan of a derived graph describes more of the step than this graph's do.
+        whole = [session.latest] if graph.derivatives.derived and session.latest else []
         with self.restored(held_bytes):
             prepared = graph.programs(usage, inputs, rerun=True).at(self.sizes, inputs=inputs)
-        plans = [prepared.plan, first.plan]
-        if graph.derivatives.derived and session.latest:  # whose step includes this one
-            plans.insert(0, session.latest)
+        plans = [*whole, prepared.plan, first.plan]
         session.latest = max(plans, key=lambda plan: plan.budget_bytes)
         return prepared
 
