@@ -167,3 +167,28 @@ def test_a_gradient_penalty_shares_the_budget_with_the_other_passes(x):
     for _ in range(3):
         assert peak(step, model, x) <= eager_bytes / 2
         torch.testing.assert_close(gradients(model), gradients(eager))
+
+
+def test_passes_with_deferred_logits_share_the_budget(capture):
+    def step(model, x):
+        scores = (model(part).log_softmax(-1)[..., 0].mean() for part in (x, 2 * x, 3 * x))
+        nn.functional.softplus(sum(scores)).backward()
+
+    eager, x = nn.Sequential(*network(), nn.Linear(WIDTH, 1024)), torch.randn(2, 512, WIDTH)
+    budget = peak(step, eager, x) // 4
+    model = autoremat.optimize(copy.deepcopy(eager), budget)
+    for _ in range(2):
+        assert peak(step, model, x) <= budget
+        torch.testing.assert_close(gradients(model), gradients(eager))
+
+
+def test_submodules_that_are_called_by_themselves_share_the_budget(x):
+    def step(towers, x):
+        (towers["image"](x).mean(0) @ towers["text"](x).mean(0)).backward()
+
+    eager = nn.ModuleDict({"image": network(), "text": network()})
+    budget = int(0.55 * peak(step, eager, x))
+    model = autoremat.optimize(copy.deepcopy(eager), budget, exact=True)
+    for _ in range(2):
+        assert peak(step, model, x) <= budget
+        torch.testing.assert_close(gradients(model), gradients(eager), rtol=0, atol=0)

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from autoremat.budget import format_bytes
@@ -195,7 +196,8 @@ class Claim:
             if ledger.start_backward(self):
                 if ledger.reaches_suspended():
                     raise self._refused(BudgetError(*ledger.refusal))
-                ledger.share.require_enough()
+                if not torch.is_grad_enabled():  # or the step has further to go
+                    ledger.share.require_enough()
         if self.is_alone:
             return True
         self._want(needed_bytes)
