@@ -90,9 +90,10 @@ def test_min_is_of_the_whole_step(capture, x):
 @pytest.mark.parametrize("budget", ["100%", "1GiB"])
 def test_a_loose_budget_recomputes_nothing(capture, budget, x):
     model = autoremat.optimize(network(), budget)
-    peak(rollout, model, x)
+    rollout(model, x, 4)
+    rollout(model, x, 4)
     before = autoremat.get_stats(model).ops_recomputed
-    peak(rollout, model, x)
+    rollout(model, x, 4)
     assert autoremat.get_stats(model).ops_recomputed == before
 
 
@@ -174,7 +175,10 @@ def test_passes_with_deferred_logits_share_the_budget(capture):
         scores = (model(part).log_softmax(-1)[..., 0].mean() for part in (x, 2 * x, 3 * x))
         nn.functional.softplus(sum(scores)).backward()
 
-    eager, x = nn.Sequential(*network(), nn.Linear(WIDTH, 1024)), torch.randn(2, 512, WIDTH)
+    eager, x = (
+        nn.Sequential(*network(), nn.Tanh(), nn.Linear(WIDTH, 1024)),
+        torch.randn(2, 512, WIDTH),
+    )
     budget = peak(step, eager, x) // 4
     model = autoremat.optimize(copy.deepcopy(eager), budget)
     for _ in range(2):

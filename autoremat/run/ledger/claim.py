@@ -307,9 +307,10 @@ class Claim:
         self._wanted_bytes = nbytes = max(nbytes, ledger.floors.get(self._kind, 0))
         if self.is_alone:
             return
-        if self._is_share and ledger.share.fraction >= 1 and ledger.share.is_following:
+        if self._is_share and ledger.share.fraction >= 1:  # which the unplanned step always meets
             ledger.share.grow_to(self.others_bytes() + nbytes)
             self._follow(0)
+            return
         callers_bytes = 0 if self._is_foreseen else self._callers_bytes()  # a forecast leaves them
         ledger.shed(self, (self._budget_bytes or 0) - self._coming_bytes - callers_bytes - nbytes)
 

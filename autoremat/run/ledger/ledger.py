@@ -43,6 +43,9 @@ class Ledger:
         """The weights' gradients that the step's backward passes have made, by model."""
         self._task: int | None = None
         self._running: Claim | None = None
+        self._suspended: list[range] = []
+        """The autograd nodes of the passes that the step has stopped counting."""
+        self._peak_bytes = self._needed_bytes = 0
         self._begin_step()
 
     @property
@@ -63,8 +66,9 @@ class Ledger:
             return replace(plan, budget_bytes=budget_bytes, peak_bytes=self.refused_bytes)
         passes = list(self._served) if self._has_ended else self._waiting()
         if len(passes) < 2:
-            is_whole = not (budget_bytes and self._is_divided)
-            return plan if is_whole else replace(plan, budget_bytes=budget_bytes)
+            if budget_bytes and self._is_divided:
+                return replace(plan, budget_bytes=budget_bytes)
+            return plan
         passes.sort(key=lambda claim: claim.nodes.start)
         fixed = format_bytes(sum(claim.demand.fixed_bytes for claim in passes))
         note = (
@@ -234,7 +238,7 @@ class Ledger:
         self._served: dict[Claim, None] = {}
         self._has_ended = self._has_trained = self._is_divided = False
         self._peak_bytes = self._needed_bytes = 0
-        self._suspended: list[range] = []
+        self._suspended = []
         self.refusal = "", 0
         """The arguments of the `BudgetError` for a backward pass through a suspended pass."""
         self.refused_bytes = 0

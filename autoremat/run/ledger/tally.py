@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage, nn
 
 from autoremat.capture.tape.storages import behind
+from autoremat.compat import _torch
 
 Counted = list[tuple[weakref.ref[UntypedStorage], int]]
 """Storages, each with the bytes for which it counts."""
@@ -16,6 +17,8 @@ Counted = list[tuple[weakref.ref[UntypedStorage], int]]
 
 def counted(values: Iterable[Any]) -> Counted:
     """A slice of a data set counts at its own size, and an activation as its whole storage."""
+    if _torch.inside_func_transform():  # its tensors have no storage
+        return []
     tensors = (x for x in values if isinstance(x, Tensor) and not isinstance(x, nn.Parameter))
     return [
         (weakref.ref(storage), storage.nbytes() if x.requires_grad else _at_most(x, storage))
