@@ -16,7 +16,7 @@ _MOST_GAPS = 16
 _CONTEXT = 32  # calls to compare before a gap's two ends, which are alike if it is whole rounds
 
 
-class Gap(NamedTuple):
+class Omission(NamedTuple):
     """A stretch of the known pass that this one leaves out, in the known pass's numbering."""
 
     entries: range
@@ -29,7 +29,7 @@ class Alignment:
     def __init__(self, fit: Fit, position: int) -> None:
         """The first `position` calls of both passes are the same."""
         self.fit, self.position = fit, position
-        self.gaps: list[Gap] = []
+        self.gaps: list[Omission] = []
         self.stand_ins: set[TapeSlot] = set()
         """The slots read where the known pass read one from a gap, such as a loop's last state."""
         self._entry_starts: list[int] = []
@@ -61,7 +61,7 @@ class Alignment:
         """Leave out the known calls from the present one up to `stop`."""
         firsts = self.fit.step.first_slots
         if stop > self.position:
-            gap = Gap(range(self.position, stop), range(firsts[self.position], firsts[stop]))
+            gap = Omission(range(self.position, stop), range(firsts[self.position], firsts[stop]))
             self.gaps.append(gap)
             self._entry_starts.append(gap.entries.start - self._entry_shifts[-1])
             self._slot_starts.append(gap.slots.start - self._slot_shifts[-1])

@@ -18,7 +18,7 @@ from typing import Any
 from autoremat.capture.tape.entries import ABSENT_ENTRY, ABSENT_SLOT
 from autoremat.capture.tape.handles import Handle, owning_entry
 from autoremat.capture.tape.tape import Tape
-from autoremat.run.recorded.alignment import Alignment, Gap
+from autoremat.run.recorded.alignment import Alignment, Omission
 from autoremat.run.recorded.ending import Ending
 from autoremat.run.recorded.fit import Fit
 from autoremat.run.recorded.passes import RecordedPass
@@ -136,7 +136,7 @@ class Shortening:
         lacking = (index for index in known if self._slots[index] is ABSENT_SLOT)
         return max(0, self._bytes(ours - known) - self._bytes(lacking))
 
-    def _crossing_bytes(self, gap: Gap) -> int:
+    def _crossing_bytes(self, gap: Omission) -> int:
         """The stand-ins for a gap, less what the plan holds from it for at least as long."""
         indices = (self._alignment.slot_index(slot.index) for slot in self._stand_ins)
         crossing = {index for index in indices if self._gap_after(index) is gap}
@@ -149,10 +149,10 @@ class Shortening:
             held.difference_update(stage.drops, *(order.drops for order in stage.orders))
         return max(0, self._bytes(crossing - held) - self._bytes(i for i in held if i in gap.slots))
 
-    def _gap_after(self, slot: int) -> Gap:
+    def _gap_after(self, slot: int) -> Omission:
         return next(gap for gap in self._gaps if slot < gap.slots.start)
 
-    def _first_handle(self, gap: Gap) -> int:
+    def _first_handle(self, gap: Omission) -> int:
         owners = self._step.owners
         return next((i for i in self._handles if owners[i] >= gap.entries.stop), len(owners))
 
