@@ -19,10 +19,10 @@ _GAIN = 2  # a gradient waits if it is this many times the size of what is kept 
 
 
 def postpone(step: Step, evaluate: Evaluate) -> Step | None:
-    """None if no gradient is worth it. One that a hook frees at once stays where it is."""
-    if sum(call.func is INCOMING for call in step.calls) != 1:
+    """None if no gradient is worth it. Gradients that a hook frees as they come need no such help."""
+    if step.released or sum(call.func is INCOMING for call in step.calls) != 1:
         return None
-    unread = {ref.value for at, ref in step.gradients.items() if at not in step.released}
+    unread = {ref.value for ref in step.gradients.values()}
     unread -= {value for call in step.calls for value in call.reads}
     edited = {old for call in step.calls for old, _ in call.writes}
 

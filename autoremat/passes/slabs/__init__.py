@@ -74,9 +74,9 @@ def in_slabs(step: Step, slabbing: Slabbing, evaluate: Evaluate) -> Step | None:
         if not can_be_cut(call):
             return False
         forward = call.func is aten.convolution.default
-        maps = (call.refs[0], call.makes[0]) if forward else call.refs[:2]
+        maps = call.refs[0].layout, (call.makes[0] if forward else call.refs[1]).layout
         taps = math.prod(argument(call, "weight").layout.shape[2:]) if unfolds(call) else 1
-        return max(evaluate(x.layout.numel) for x in maps) * taps > slabbing.wide
+        return max(evaluate(layout.numel) for layout in maps) * taps > slabbing.wide
 
     step = splittable(step, lambda layout: evaluate(layout.numel) > slabbing.wide)
     if slabbing.thorough:
@@ -114,7 +114,8 @@ def in_slabs(step: Step, slabbing: Slabbing, evaluate: Evaluate) -> Step | None:
 
 def _count(sweep: Sweep, cuts: Cuts, slabbing: Slabbing, evaluate: Evaluate) -> int:
     """How many slabs a loop runs, if each has a whole number of rows."""
-    tensors = (x for c in sweep.calls for x in (*cuts.of[c].operands, *cuts.of[c].results))
-    needed = -(-max(evaluate(x.layout.numel) for x in tensors) // slabbing.numel)
+    layouts = [ref.layout for call in sweep.calls for ref in cuts.of[call].operands]
+    layouts += [value.layout for call in sweep.calls for value in cuts.of[call].results]
+    needed = -(-max(evaluate(layout.numel) for layout in layouts) // slabbing.numel)
     rows = evaluate(cuts.of[sweep.sinks[-1]].rows)
     return -(-rows // -(-rows // needed))

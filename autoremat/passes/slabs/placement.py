@@ -98,7 +98,8 @@ class Placement:
             is_sink = self._is_sink(call)
             chain = self._chain(call) if is_sink else {call}
             if sweep.sinks and not self._passes(sweep, call, chain, is_sink):
-                yield from (sweep, *waiting)
+                yield sweep
+                yield from waiting
                 sweep, waiting = Sweep(), []
             if is_sink:
                 yield from waiting
@@ -109,7 +110,9 @@ class Placement:
                 waiting.append(call)
             else:
                 yield call
-        yield from (sweep, *waiting) if sweep.sinks else ()
+        if sweep.sinks:
+            yield sweep
+        yield from waiting
 
     def _passes(self, sweep: Sweep, call: Call, chain: set[Call], is_sink: bool) -> bool:
         """Whether the loop can stay open: `call` joins it, or may run before it."""
