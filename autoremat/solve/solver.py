@@ -45,8 +45,13 @@ _LEAST_WORK_SECONDS = 0.02
 
 
 def quick_limit_seconds(problem: Problem) -> float:
-    """A time limit for when a user waits on many solves: one step's time, up to half a second."""
-    return min(max(sum(op.seconds for op in problem.ops), 1e-3), 0.5)
+    """A time limit for when a user waits on many solves: one step's time, up to half a second.
+
+    A problem with `reruns_from` gets too little for CP-SAT. It comes from a recorded step, which
+    puts each recomputation off until a saved tensor is read, wherever CP-SAT has placed it.
+    """
+    seconds = 0.0 if problem.reruns_from else sum(op.seconds for op in problem.ops)
+    return min(max(seconds, 1e-3), 0.5)
 
 
 class Solver:
