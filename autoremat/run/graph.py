@@ -95,6 +95,12 @@ class TracedGraph:
         self.has_rerun = False
         """Whether a backward pass has had to run the whole forward pass again."""
 
+    @property
+    def written_inputs(self) -> list[int]:
+        """The inputs that it updates in place, by index."""
+        written = {before for call in self.step.calls for before, _ in call.writes}
+        return [index for index, x in enumerate(self.step.inputs) if x in written]
+
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return self.start(inputs)[0]
 
@@ -106,7 +112,7 @@ class TracedGraph:
         self, inputs: Sequence[Any], draws: Draws | None = None
     ) -> tuple[Sequence[Any], TracedPass]:
         """Like `start`, with no gradients computed ahead, and repeating the given `draws`."""
-        sizes = self._sizes(inputs)
+        sizes = self.sizes(inputs)
         usage, prepared, budget_bytes = self._claimed(inputs, sizes)
         terms = Terms(self, sizes, usage, current_reserve(), budget_bytes)
         state = TracedPass(terms, prepared, draws or Draws())
@@ -117,12 +123,12 @@ class TracedGraph:
         return outputs, state
 
     def plan(self, inputs: Sequence[Any]) -> Plan:
-        return self._claimed(inputs, self._sizes(inputs), fastest=True)[1].plan
+        return self._claimed(inputs, self.sizes(inputs), fastest=True)[1].plan
 
     def baseline_peak_bytes(self, inputs: Sequence[Any]) -> int:
         """The peak of the unplanned step. Nothing is measured or solved."""
-        programs = self.programs(self._usage(inputs), inputs)
-        return programs.baseline_peak_bytes(self._sizes(inputs))
+        programs = self.programs(self.usage(inputs), inputs)
+        return programs.baseline_peak_bytes(self.sizes(inputs))
 
     def like(
         self, module: fx.GraphModule, inputs: Sequence[Any], expected: Collection[int]
@@ -138,7 +144,7 @@ class TracedGraph:
             joint = joint.backward_only() if rerun else joint
             found = Programs(joint, self.session, self._options, self._weights)
             self._programs[usage, rerun] = found
-        if found.joint.guards and not found.joint.holds_at(self._sizes(inputs)):
+        if found.joint.guards and not found.joint.holds_at(self.sizes(inputs)):
             raise Untraceable("its backward pass takes another branch at these sizes")
         return found
 
@@ -151,13 +157,13 @@ class TracedGraph:
     def _trace(self, inputs: Sequence[Any], choose: Choose, swapped: Sequence[int] = ()) -> Joint:
         return trace_joint(self.module, inputs, choose, self._options.compile, swapped)
 
-    def _usage(self, inputs: Sequence[Any]) -> Usage:
+    def usage(self, inputs: Sequence[Any]) -> Usage:
         if (claim := self.session.claim) and claim.adds_gradients:
             return Usage(self.seeds, self.trained)
         released = tuple(index for index in self.leaves if frees_gradient(inputs[index]))
         return Usage(self.seeds, released)
 
-    def _sizes(self, inputs: Sequence[Any]) -> Sizes:
+    def sizes(self, inputs: Sequence[Any]) -> Sizes:
         return {symbol: inputs[index] for index, symbol in self._symbols.items()}
 
     def _claimed(
@@ -176,7 +182,7 @@ class TracedGraph:
         self, inputs: Sequence[Any], sizes: Sizes, fastest: bool = False
     ) -> tuple[Usage, Prepared]:
         """Counts on the caller's dropping by-products if it has before, or if nothing else fits."""
-        holding, planner, others = self._usage(inputs), self.session.planner, self.by_products
+        holding, planner, others = self.usage(inputs), self.session.planner, self.by_products
         unheld = () if others.held or current_reserve().turn_bytes else others.positions(self.seeds)
         if not (
             unheld and others.matter(sizes, planner.budget_bytes or self._weights.trainable_bytes)

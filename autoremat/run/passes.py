@@ -28,6 +28,7 @@ from autoremat.run.programs import Prepared, Usage
 
 if TYPE_CHECKING:
     from autoremat.run.graph import Terms
+    from autoremat.run.recorded.passes import RecordedPass
 
 Result = TypeVar("Result")
 
@@ -37,6 +38,8 @@ class TracedPass:
 
     def __init__(self, terms: Terms, prepared: Prepared, draws: Draws) -> None:
         self.terms, self.prepared, self.graph = terms, prepared, terms.graph
+        self.host: RecordedPass | None = None
+        """The recorded pass of which this is one segment, and which has to live as long."""
         self.draws = draws
         self.family, self.order = Family(self), 0
         """The passes that `create_graph=True` ties this one to, and its place among them."""
@@ -139,13 +142,15 @@ class TracedPass:
 
     def clear(self) -> None:
         self.kept, self._inputs, self._read_outputs = None, None, []
-        self.draws, self._backwards = Draws(), {}
+        self.draws, self._backwards, self.host = Draws(), {}, None
 
     def backward(self) -> Backward:
         """The state of the backward pass that is running."""
         task = _torch.graph_task_id()
         if (found := self._backwards.get(task)) is None:
             live = self.inputs.live
+            if self.host:
+                self.host.start_backward()
             if self.claim:
                 beside_bytes = self.outside_bytes() if self.kept is None else self._more_bytes
                 self._has_room = self.claim.start_backward(
@@ -228,5 +233,6 @@ class TracedPass:
         if backward is None or retained:
             return
         freed = self.freed = self.freed | backward.arrived
+        self.host = None
         if all(at in freed or not freed.isdisjoint(outputs.upstream[at]) for at in outputs.order):
             self.clear()

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import gc
 import logging
-import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -30,11 +29,14 @@ from autoremat.run.deferred import (
     flush,
 )
 from autoremat.run.evaluation import Evaluation
+from autoremat.run.segments import Segmenter
 from autoremat.run.session import Session
 from autoremat.run.traced import Traced
 from autoremat.support.undo import undoing
 
 log = logging.getLogger(__name__)
+
+_SHARDED = "its weights are sharded"
 
 inside_a_step = ContextVar("inside_a_step", default=False)
 """Whether the plan of an enclosing model covers what runs now."""
@@ -50,10 +52,10 @@ class Runner:
         steps = HeadSteps(options)
         self._deferral = Deferral(self.session, steps)
         self._evaluation = Evaluation(self.session, forward, options, steps)
-        self.recorded = DeferringRecorded(Watched(self._deferral, forward, options.exact))
+        self._segmenter = Segmenter(self.session, forward, options)
+        self.recorded = DeferringRecorded(Watched(self._deferral, self._segmenter, options.exact))
         graph = functools.partial(DeferringGraph, self._deferral)
         self.traced = Traced(self.session, forward, options, graph, self.recorded.plan)
-        self._compile = options.compile
 
     def run(self, args: Any, kwargs: Any) -> Any:
         flush(self._deferral)
@@ -73,7 +75,9 @@ class Runner:
 
     def _either(self, traced: Any, recorded: Any, args: Any, kwargs: Any) -> Any:
         if obstacle := _obstacle(self.session):
-            return recorded(args, kwargs, self._notes(obstacle))
+            self._segmenter.obstacle = None if obstacle is _SHARDED else obstacle
+            return recorded(args, kwargs, _notes(obstacle))
+        self._segmenter.obstacle = None
         try:
             return traced(args, kwargs)
         except Untraceable as refusal:
@@ -81,15 +85,13 @@ class Runner:
             reason, attempted = str(refusal), refusal.__cause__ is not None
         if attempted:  # Dynamo's garbage holds every calling frame, and so this step's outputs
             gc.collect()
-        result = recorded(args, kwargs, self._notes(reason))  # raises what the model raises
+        result = recorded(args, kwargs, _notes(reason))  # raises what the model raises
         self.traced.give_up(reason)
         return result
 
-    def _notes(self, reason: str) -> tuple[str]:
-        note = f"Recorded as it runs, because it does not trace whole: {reason}."
-        if self._compile:
-            warnings.warn(f"autoremat keeps the budget but compiles nothing. {note}", stacklevel=1)
-        return (note,)
+
+def _notes(reason: str) -> tuple[str]:
+    return (f"Recorded as it runs, because it does not trace whole: {reason}.",)
 
 
 @contextlib.contextmanager
@@ -112,4 +114,4 @@ def _obstacle(session: Session) -> str | None:
     if is_new and any(map(nn.parameter.is_lazy, model.parameters())):  # type: ignore[attr-defined]
         return "it has lazy modules to initialize"
     sharded = is_sharded(model) or session.planner.manual.sharded
-    return "its weights are sharded" if sharded else None
+    return _SHARDED if sharded else None

@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import logging
+import math
 from unittest import mock
 
 import torch
 
+import autoremat
 from autoremat.planning.variants import variants
+from autoremat.run import runner
 from autoremat.run.programs import Programs
 
 
@@ -29,6 +32,22 @@ def small_scale():
 
 def recording():
     return mock.patch("autoremat.run.runner._obstacle", lambda *_: "the fuzzer says so")
+
+
+@contextlib.contextmanager
+def in_segments():
+    """No step traces whole. Its first call is surveyed, and later ones run in segments."""
+    obstacle = runner._obstacle
+    with (
+        mock.patch("autoremat.run.runner._obstacle", lambda x: obstacle(x) or runner._SHARDED),
+        mock.patch("autoremat.run.segments.runner.Segmenter._is_worthwhile", lambda *_: True),
+        mock.patch("autoremat.run.segments.runner._FLOOR_RISE", math.inf),
+    ):
+        yield
+
+
+def ran_in_segments(model):
+    return autoremat.get_plan(model).code.startswith("# Graph 1")
 
 
 @contextlib.contextmanager

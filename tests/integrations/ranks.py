@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from fuzz.forcing import in_segments, ran_in_segments
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -97,6 +98,16 @@ def compare(eager, planned, step=None, **options):
     plan = autoremat.get_plan(step or planned)
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
     assert max(peaks) <= plan.budget_bytes <= 0.51 * max(eager_peaks), (peaks, eager_peaks)
+
+
+def fsdp_runs_its_blocks_in_segments():
+    planned = autoremat.optimize(shard(Model()), "50%")
+    eager_peaks, expected = train(shard(Model()))
+    with in_segments():
+        peaks, gradients = train(planned)
+    assert ran_in_segments(planned)
+    torch.testing.assert_close(gradients, expected)
+    assert max(peaks) <= autoremat.get_plan(planned).budget_bytes <= 0.51 * max(eager_peaks)
 
 
 def ddp_around_an_optimized_model():

@@ -63,16 +63,19 @@ _SETTINGS = {
 
 
 @contextlib.contextmanager
-def tracing(varies: Callable[[str, float], bool], symbolic_sizes: bool) -> Iterator[None]:
+def tracing(
+    varies: Callable[[str, float], bool], symbolic_sizes: bool, whole: bool = True
+) -> Iterator[None]:
     """Surrounds a call that may trace. Other threads' traces wait, and so see none of this.
 
     `varies` tells which Python numbers to make inputs, from where they are read and their values.
+    Unless the step is traced `whole`, what a trace could not follow faithfully is a graph break.
     """
     with (
         compile_lock,
         config.patch({**_SETTINGS, "automatic_dynamic_shapes": symbolic_sizes}),
         quiet("torch._dynamo", _REPEAT_ERRORS),  # its warnings are advice on torch.compile
-        tracing_like_eager(),
+        tracing_like_eager(whole),
         numbers_as_inputs(varies),
     ):
         yield

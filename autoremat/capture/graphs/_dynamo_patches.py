@@ -52,8 +52,11 @@ def expect(condition: torch.Tensor, outcome: bool) -> None:
 
 
 @contextlib.contextmanager
-def tracing_like_eager() -> Iterator[None]:
-    """Applies this module's patches. Hold Dynamo's lock, since all threads share its tables."""
+def tracing_like_eager(whole: bool) -> Iterator[None]:
+    """Applies this module's patches. Hold Dynamo's lock, since all threads share its tables.
+
+    Only a `whole` step follows branches on data, since only there can a wrong guess be taken back.
+    """
     with contextlib.ExitStack() as stack:
         for owner, name, handler in (
             (variables.UserFunctionVariable, "call_function", _call_library),
@@ -67,14 +70,26 @@ def tracing_like_eager() -> Iterator[None]:
             (torch.cuda, "set_rng_state", _skip),
             (random, "setstate", _skip),
         ):
-            stack.enter_context(intercepted(owner, name, handler))
+            stack.enter_context(intercepted(owner, name, handler if whole else _breaking(handler)))
         for check in _AOT_CHECKS:
             stack.enter_context(intercepted(output_graph.OutputGraph, check, _skip))
-        for translator in _translators(symbolic_convert.InstructionTranslatorBase):
+        for translator in _translators(symbolic_convert.InstructionTranslatorBase) if whole else ():
             table = translator.dispatch_table
             stack.enter_context(undoing(setattr, translator, "dispatch_table", table))
             translator.dispatch_table = list(map(_following_data, table))
         yield
+
+
+def _breaking(handler: Any) -> Any:
+    """The handler, with a graph break in place of each refusal."""
+
+    def handle(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return handler(*args, **kwargs)
+        except Untraceable as refusal:
+            exc.unimplemented(gb_type="autoremat", context="", explanation=str(refusal), hints=[])
+
+    return handle
 
 
 def _call_library(call: Any, callee: Any, translator: Any, args: Any, kwargs: Any) -> Any:

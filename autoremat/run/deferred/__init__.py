@@ -22,7 +22,12 @@ from autoremat.run.deferred.deferral import Deferral
 from autoremat.run.deferred.filling import flush
 from autoremat.run.deferred.graphs import DeferringGraph, FitsAnyway
 from autoremat.run.deferred.steps import HeadSteps
-from autoremat.run.deferred.watch import DeferringRecorded, Watched
+from autoremat.run.deferred.watch import (
+    DeferringRecorded,
+    Watched,
+    break_graphs_at_heads,
+    has_deferred,
+)
 
 __all__ = [
     "Deferral",
@@ -31,5 +36,7 @@ __all__ = [
     "FitsAnyway",
     "HeadSteps",
     "Watched",
+    "break_graphs_at_heads",
     "flush",
+    "has_deferred",
 ]

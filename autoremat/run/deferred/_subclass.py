@@ -84,3 +84,8 @@ def size_at(size: Any, symbols: Mapping[Any, int]) -> int:
     """The number that a symbolic size has where its symbols have these values."""
     value = size.node.expr.xreplace(symbols) if isinstance(size, SYMBOLIC) else size
     return traced_size(size) if getattr(value, "free_symbols", ()) else int(value)
+
+
+def graph_break() -> None:
+    """End the graph that Dynamo is tracing."""
+    torch._dynamo.graph_break()

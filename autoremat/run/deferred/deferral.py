@@ -35,6 +35,8 @@ class Deferral:
         """What the latest call's outputs and their gradients held through its backward pass."""
         self.waiting: list[weakref.ref[Tensor]] = []
         """Small results, such as an accuracy, that the caller has asked for and not yet read."""
+        self.head_shapes: set[tuple[int, ...]] = set()
+        """Those of the weights whose products have been deferred outside a traced step."""
         self.read_whole: set[tuple[int, int]] = set()
         """The width and classes of products that the model's own code turned out to need whole."""
 

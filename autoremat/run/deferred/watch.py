@@ -43,11 +43,17 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         self.room = room
         self.saw_a_head = False
+        self.breaks_at: tuple[tuple[int, ...], ...] = ()
+        """The shapes of the weights whose products Dynamo must leave out of its graphs."""
         self._latest: tuple[weakref.ref[Tensor], int] | None = None
         """The result of the latest product, and the width of what it was made from."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling() or func not in PRODUCTS or len(args) < 2:
+        if func not in PRODUCTS or len(args) < 2:
+            return func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():
+            if self.breaks_at and tuple(args[1].shape) in self.breaks_at:
+                _subclass.graph_break()
             return func(*args, **(kwargs or {}))
         if (result := self._deferred(func, args, kwargs or {})) is None:
             result = func(*args, **(kwargs or {}))
@@ -81,6 +87,7 @@ class _Watch(TorchFunctionMode):
         if not self._gains(head):
             return None
         room.heads.append(head)
+        room.deferral.head_shapes.add(tuple(weight.shape))
         room.hold([] if running_pass() else [hidden])
         return logits
 
@@ -110,6 +117,18 @@ class _Watch(TorchFunctionMode):
             return has_torch_function(tensors)
         with _subclass.without_function_mode():
             return has_torch_function(tensors)
+
+
+def break_graphs_at_heads() -> None:
+    """Have the running call's heads stay outside Dynamo's graphs, so that they can be deferred."""
+    if isinstance(watch := _subclass.innermost_function_mode(), _Watch):
+        watch.breaks_at = tuple(sorted(watch.room.deferral.head_shapes))
+
+
+def has_deferred() -> bool:
+    """Whether the running call has deferred a head, whose result Dynamo must not meet."""
+    watch = _subclass.innermost_function_mode()
+    return isinstance(watch, _Watch) and bool(watch.room.heads)
 
 
 class Watched:

@@ -50,6 +50,12 @@ class Outline:
         """None for a weight."""
         self.eager, self.problem = lowering.problem(eager=True), lowering.problem()
         self.entry_of = lowering.entry_of
+        self.node_of = {
+            op: work.node - lowering.survey.nodes.start
+            for op, work in lowering.work_of.items()
+            if work.calls or work.handles or work.kind
+        }
+        """For each op that an autograd node runs, that node, counted from the pass's first."""
         self.laddered = False
         self.opaque = {
             op: replace(work, node=work.node - lowering.survey.nodes.start, calls=[])

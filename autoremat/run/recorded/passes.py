@@ -7,7 +7,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -22,6 +22,7 @@ from autoremat.compat import _torch
 from autoremat.compat._higher_order import is_faking, uncompiled
 from autoremat.compat._torch import next_sequence_number, no_dispatch_modes, view_base
 from autoremat.ir.calls import Layout, Ref
+from autoremat.plan.plan import Plan
 from autoremat.run.checkpoints import CLEARED
 from autoremat.run.ledger import Claim
 from autoremat.run.recorded.playback import Playback
@@ -35,6 +36,27 @@ if TYPE_CHECKING:
     from autoremat.run.recorded.review import Review
 
 _COMPILED_TASK = -2  # compiled autograd runs outside the engine's numbered passes
+
+
+class Guest(Protocol):
+    """Runs the graphs of a pass by plans of its own, while the tape is off."""
+
+    @property
+    def plan(self) -> Plan: ...
+
+    def allows(self, index: int, numel: int) -> bool: ...
+
+    def storages(self) -> set[UntypedStorage]: ...
+
+    def saved_bytes(self) -> int: ...
+
+    def backward_bytes(self) -> int: ...
+
+    def shed(self) -> int: ...
+
+    def reserve_more(self, lasting_bytes: int) -> None: ...
+
+    def clear(self) -> None: ...
 
 
 class RecordedPass:
@@ -65,6 +87,12 @@ class RecordedPass:
         self.units: list[sharding.Unit] = []
         self.hooked: weakref.WeakSet[Hooked] = weakref.WeakSet()
         self.clears_casts = False
+        self.guest: Guest | None = None
+        self._ceded_bytes = 0
+        self.on_fit: Callable[[Any, Any], None] | None = None
+        """Called with the pass's `Fit` and `Turn`, if the tape has recorded it."""
+        self.is_surveyed = False
+        """Whether it is planned afresh, whatever is known of earlier passes."""
         self._stats, self._untaped = stats, untaped
         self._handles: list[Callable[[], Handle | None]] = []
         self._depth = 0
@@ -85,23 +113,35 @@ class RecordedPass:
         def mark() -> Mark:
             return Mark(len(tape.entries), len(self._handles))
 
-        def is_in_charge() -> bool:
-            innermost = running_pass() is self and _torch.innermost_hooks() == self._hooks
-            return innermost and self._callers_hooks is None
-
         with (
             as_running(self),
             _on_this_thread(),
             uncompiled(lambda: tape in _torch.dispatch_modes()),
             _torch.saved_tensor_hooks(self._hooks),
-            checkpoints.taken_over(self.checkpoints, mark, is_in_charge),
+            checkpoints.taken_over(self.checkpoints, mark, self.is_innermost),
             sharding.followed(model, tape, self.units, mark),
             undoing(_torch.set_dispatch_modes, _torch.dispatch_modes()),
         ):
             self._depth = len(_torch.dispatch_modes())
             if self._untaped is None:
-                self._start()
+                self.start()
             yield
+
+    def is_innermost(self) -> bool:
+        """Whether what autograd saves now comes straight to this pass."""
+        innermost = running_pass() is self and _torch.innermost_hooks() == self._hooks
+        return innermost and self._callers_hooks is None
+
+    def host(self, guest: Guest) -> None:
+        """Before the first operator: leave the tape off, until the guest refuses a saved tensor."""
+        _torch.set_dispatch_modes([x for x in _torch.dispatch_modes() if x is not self.tape])
+        self.guest, self._untaped, self.started_at = guest, guest.allows, None
+
+    def surveyed(self, on_fit: Callable[[Any, Any], None]) -> None:
+        """Before the first operator: record the whole pass, and plan it afresh."""
+        self.on_fit, self.is_surveyed = on_fit, True
+        if self.started_at is None:
+            self.start()
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -117,16 +157,17 @@ class RecordedPass:
 
     def shed(self) -> int:
         """Drop what can be made again, which costs time. Returns the bytes freed."""
+        freed_bytes = self.guest.shed() if self.guest else 0
         if self.tape is None:
-            return 0 if self.playback is None else locked(self._lock, self.playback.shed)
+            return freed_bytes + (locked(self._lock, self.playback.shed) if self.playback else 0)
         before = self.tape.live_bytes
         self.tape.kept.clear()
-        return before - self.tape.live_bytes
+        return freed_bytes + before - self.tape.live_bytes
 
     def reserve_more(self, lasting_bytes: int) -> None:
         """Leave this much more room until the backward pass ends, or raise `BudgetError`."""
-        if self.review is not None:
-            self.review.reserve_more(lasting_bytes)
+        for part in filter(None, (self.guest, self.review)):
+            part.reserve_more(lasting_bytes)
 
     def hand_back(self, replayer: Replayer) -> None:
         """Give each handle its tensor for good, so that nothing is ever recomputed."""
@@ -158,13 +199,15 @@ class RecordedPass:
         """What the running forward pass holds, with what FSDP holds for it."""
         assert self.tape is not None
         untaped = sum(x.nbytes() for x in _storages(self._saved_activations(self.started_at)))
+        untaped += sum(x.nbytes() for x in self._guests_storages())
         return self.tape.live_bytes + untaped + sharding.reserved_bytes(self.units)
 
     def saved_bytes(self) -> int:
         """What plain autograd would hold for the handles that are alive."""
         slots = {slot_of(h) for h in filter(None, self.handles()) if h.tensor is None}
         untaped = _storages(self._saved_activations(self.started_at))
-        return sum(slot.nbytes for slot in slots) + sum(x.nbytes() for x in untaped)
+        guest_bytes = self.guest.saved_bytes() if self.guest else 0
+        return guest_bytes + sum(slot.nbytes for slot in slots) + sum(x.nbytes() for x in untaped)
 
     def handles(self) -> list[Handle | None]:
         """In the order of saving, with None for those that autograd has let go."""
@@ -181,14 +224,25 @@ class RecordedPass:
             held += handle.pins[0] if handle.pins else ()
         if self.playback is None:
             held += _storages(self._saved_activations())
-        return set(held)
+        return set(held) | self._guests_storages()
+
+    def start_backward(self) -> None:
+        """A backward pass has reached a graph of the guest, whose plan counted on no other pass."""
+        claim, guest = self.claim, self.guest
+        if claim and guest and not claim.start_backward(guest.plan.peak_bytes):
+            guest.reserve_more(max(0, claim.others_bytes() - self._ceded_bytes))
+            self._ceded_bytes = max(self._ceded_bytes, claim.others_bytes())
+
+    def _guests_storages(self) -> set[UntypedStorage]:
+        return self.guest.storages() if self.guest else set()
 
     def untaped_bytes(self, inputs: list[Tensor]) -> int:
         """What this pass made before the tape started, and still holds."""
         assert self.tape is not None
         read = [x for x in self.tape.externals.values() if not _is_weight(x)]
         held = _storages([*self._saved_activations(), *read]) - _storages(inputs)
-        return sum(storage.nbytes() for storage in held)
+        guest_bytes = self.guest.backward_bytes() if self.guest else 0
+        return guest_bytes + sum(storage.nbytes() for storage in held | self._guests_storages())
 
     def _saved_activations(self, count: int | None = None) -> list[Tensor]:
         """Those that the first `count` handles hold themselves."""
@@ -200,6 +254,8 @@ class RecordedPass:
 
     def _clear(self) -> None:
         self._cleared, self.playback, self.review = True, None, None
+        if self.guest is not None:
+            self.guest.clear()
         for handle in filter(None, self.handles()):
             handle.clear()
 
@@ -207,7 +263,8 @@ class RecordedPass:
     def _hooks(self) -> _torch.Hooks:
         return self._pack, self._unpack
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Turn the tape on."""
         self.started_at = len(self._handles)
         modes = _torch.dispatch_modes()
         _torch.set_dispatch_modes([*modes[: self._depth], self.tape, *modes[self._depth :]])
@@ -242,7 +299,7 @@ class RecordedPass:
         numel = 0 if weight else tensor.numel()
         self.numels.append(numel)
         if self.started_at is None and self._untaped and not self._untaped(index, numel):
-            self._start()
+            self.start()
         if self.started_at is None or not _can_be_rebuilt(tensor, tape):
             handle = Handle(index, len(tape.entries), tensor, None)
         else:

@@ -95,19 +95,22 @@ class Recorded:
         run = RecordedPass(Tape(guide), session.stats, rehearsal.allows if rehearsal else None)
         with run.running(session.model):
             output, notes = self._in_time_chunks(args, kwargs, notes)
-        if rehearsal is not None and run.started_at is None:
+        if run.guest is not None and run.started_at is None:
+            session.latest, run.tape = run.guest.plan, None
+            plan, standing_bytes = session.latest, 0
+        elif rehearsal is not None and run.started_at is None:
             session.latest, run.tape = rehearsal.plan(run.numels), None
             plan, standing_bytes = session.latest, 0
         else:
-            untaped_bytes = (
-                0 if rehearsal is None else run.untaped_bytes(tensors_in((args, kwargs)))
-            )
+            is_late = (rehearsal or run.guest) and not run.is_surveyed
+            untaped_bytes = run.untaped_bytes(tensors_in((args, kwargs))) if is_late else 0
             recording, remains = self._end(run, guide, inputs, output)
             if claim is not None:
                 claim.expect(run.saved_bytes)
             is_whole_step = any(map(is_scalar, remains.roots))
             shorten = functools.partial(self._shortening, run, guide, remains)
-            if shortening := session.planned(shorten, is_whole_step):
+            may_shorten = run.guest is None and not run.is_surveyed
+            if may_shorten and (shortening := session.planned(shorten, is_whole_step)):
                 shortening.apply()
                 remains = Remains(recording.tape, output, self._expectation, remains.nodes)
                 fit = shortening.fit(remains.ending(recording.tape, run))
@@ -117,6 +120,9 @@ class Recorded:
                 fit = session.planned(find, is_whole_step)
             plan, standing_bytes = fit.plan, fit.bare.reserved_bytes - fit.step.standing_bytes
             _report_overshoot(run, fit, untaped_bytes)
+            if (on_fit := run.on_fit) is not None:
+                run.on_fit = None
+                on_fit(fit, remains.turn)
             self._prepare(run, fit, remains)
             run.review = Review(run, recording, fit, remains)
             recording.tape.release()
@@ -198,7 +204,7 @@ class Recorded:
 
         def find(ending: Ending) -> Fit:
             fitting = Fitting(recording, run, remains.turn, ending)
-            fit = fitting.find(self._known, notes, untaped_bytes)
+            fit = fitting.find(Known() if run.is_surveyed else self._known, notes, untaped_bytes)
             fit.unexpected_bytes = remains.unexpected_bytes
             self._known.remember(fit, recording.inputs)
             session.latest, expectation.lean = fit.plan, ending.lean
