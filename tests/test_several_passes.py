@@ -196,3 +196,18 @@ def test_submodules_that_are_called_by_themselves_share_the_budget(x):
     for _ in range(2):
         assert peak(step, model, x) <= budget
         torch.testing.assert_close(gradients(model), gradients(eager), rtol=0, atol=0)
+
+
+def test_a_pass_whose_input_was_overwritten_keeps_what_it_needs(capture):
+    def step(model, x):
+        x = x.clone()
+        for _ in range(2):
+            x += model(x)
+        x.mean().backward()
+
+    eager, x = nn.Sequential(nn.Tanh(), *network()), torch.randn(2048, WIDTH)
+    budget = int(0.85 * peak(step, eager, x))
+    model = autoremat.optimize(copy.deepcopy(eager), budget, exact=True)
+    for _ in range(2):
+        assert peak(step, model, x) <= budget
+        torch.testing.assert_close(gradients(model), gradients(eager), rtol=0, atol=0)

@@ -52,6 +52,11 @@ class SavedInputs:
         versions = self._versions
         return index in versions and _torch.version(self.live[index]) != versions[index]
 
+    def is_overwritten(self) -> bool:
+        """Whether an input has been edited in place, in a way that eager's backward pass allows."""
+        edited = set(filter(self.changed, self._runnable.exposed))
+        return bool(edited) and edited.isdisjoint(self._runnable.saved_inputs)
+
     def require_unchanged(self, indices: Iterable[int]) -> None:
         for index in filter(self.changed, indices):
             if index in self._runnable.exposed:

@@ -111,7 +111,12 @@ class TracedPass:
         return {x.untyped_storage() for x in values if isinstance(x, Tensor)}
 
     def shed(self) -> None:
-        """Keep only the inputs. The backward pass then runs the forward pass again."""
+        """Keep only the inputs. The backward pass then runs the forward pass again.
+
+        If the caller has overwritten an input, as `x += model(x)` does, that is not possible.
+        """
+        if self._inputs and self._inputs.is_overwritten():
+            return
         self._take_kept()
         if self._inputs:
             self._inputs.guard(self.prepared.runnable.exposed)
