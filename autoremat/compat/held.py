@@ -1,4 +1,4 @@
-"""How much memory tensors hold, on a device whose allocator does not say."""
+"""Counts the memory that tensors hold, which on a CPU no allocator reports."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def _bucket_bytes(wrapper: DistributedDataParallel) -> int:
     return sum(x.nbytes for x in weights if x.grad is None or not viewed)
 
 
-def _family(kind: type) -> Iterator[type]:
+def _family(kind: type[object]) -> Iterator[type]:
     yield kind
     for child in kind.__subclasses__():
         yield from _family(child)

@@ -258,7 +258,8 @@ class Planner:
 
     def refuse_work(self, what: str, needed_bytes: int, advice: str) -> BudgetError:
         """The error for work that has no schedule to choose, and takes more than the budget."""
-        self.refused_bytes, footprint = needed_bytes, self.headroom and self.headroom.footprint
+        self.refused_bytes = needed_bytes
+        footprint = self.headroom.footprint if self.headroom else None
         return refusal.of_work(what, needed_bytes, self.budget_bytes or 0, footprint, advice)
 
     def _own_causes(self) -> Iterator[Cause]:
