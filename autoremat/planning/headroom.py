@@ -13,6 +13,7 @@ from autoremat.plan.footprint import Footprint
 _USUAL_MARGIN = 0.2
 _LEAST_MARGIN = 0.1
 
+_CROWDED = 0.5  # of the aim. With changing sizes, fragmentation has taken 40% of a step's room
 _LEAST_AIM = 0.25  # of what is left, however much the precautions ask for
 
 
@@ -24,7 +25,11 @@ class Headroom:
     utmost_bytes: int
     footprint: Footprint
     crowding: Callable[[], None] | None = None
-    """Called before a step takes more than the aim."""
+    """Makes the allocator ready for a step that nearly fills the device."""
+
+    def prepare_for(self, peak_bytes: int) -> None:
+        if self.crowding and peak_bytes > _CROWDED * self.aim_bytes:
+            self.crowding()
 
     @classmethod
     def of(cls, footprint: Footprint, capacity_bytes: int, spare_bytes: int = 0) -> Headroom:

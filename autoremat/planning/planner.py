@@ -145,8 +145,6 @@ class Planner:
         """Whether the budget is a total, and has grown to leave the step so much."""
         if not (headroom := self.headroom) or needed_bytes > headroom.utmost_bytes:
             return False
-        if headroom.crowding:
-            headroom.crowding()
         grown_bytes = min(int(_STRETCH * needed_bytes), headroom.utmost_bytes)
         self.budget_bytes = self._stretches[headroom.aim_bytes] = grown_bytes
         return True

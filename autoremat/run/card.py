@@ -101,7 +101,7 @@ class Card:
         return replace(found, crowding=self._limit_fragmentation) if is_tight else found
 
     def _limit_fragmentation(self) -> None:
-        """For a step that only just fits. It lasts until the model is restored or freed."""
+        """It lasts until the model is restored or freed."""
         if self._unlimit is None:
             self._unlimit = weakref.finalize(self, keep_large_blocks_whole())
             self._unlimit.atexit = False

@@ -139,6 +139,8 @@ class Session:
         solution = planner.stretched(solution, slack_bytes)
         if solution.status == "over budget":
             raise planner.refuse(problem, solution, slack_bytes)
+        if planner.headroom:
+            planner.headroom.prepare_for(solution.peak_bytes)
         self.stats.plans += 1
         self.latest = Plan(
             budget_bytes=planner.budget_bytes

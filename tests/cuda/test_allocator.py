@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import autoremat
+from autoremat.compat._allocator import cuda_settings
 from autoremat.cost.rounding import rounding_on
 from autoremat.peak import measure_peak_bytes
 
@@ -80,7 +81,10 @@ def test_auto_trains_with_adam_accumulation_and_changing_sizes_on_a_full_device(
                 model(torch.empty(rows, 2048)).backward()
             optimizer.step()
             optimizer.zero_grad()
-    plan = autoremat.get_plan(model)
+        plan = autoremat.get_plan(model)
+        assert cuda_settings()["max_split_size"] == 128 * MIB
+        autoremat.restore(model)
+        assert cuda_settings()["PYTORCH_CUDA_ALLOC_CONF"] == DEFAULTS
     assert 1000 * MIB < plan.budget_bytes < plan.baseline_peak_bytes
 
 

@@ -121,6 +121,7 @@ def test_a_job_that_runs_out_of_memory_trains_and_evaluates(build, loop):
     footprint = autoremat.get_plan(model).footprint
     assert footprint.optimizer == type(optimizer).__name__
     assert (footprint.state_bytes == 0) == (loop == "sgd")
+    autoremat.restore(model)  # and with it the allocator's settings
 
 
 @pytest.mark.slow
