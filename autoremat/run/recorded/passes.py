@@ -166,8 +166,10 @@ class RecordedPass:
 
     def reserve_more(self, lasting_bytes: int) -> None:
         """Leave this much more room until the backward pass ends, or raise `BudgetError`."""
-        for part in filter(None, (self.guest, self.review)):
-            part.reserve_more(lasting_bytes)
+        if self.guest is not None:
+            self.guest.reserve_more(lasting_bytes)
+        if self.review is not None:
+            self.review.reserve_more(lasting_bytes)
 
     def hand_back(self, replayer: Replayer) -> None:
         """Give each handle its tensor for good, so that nothing is ever recomputed."""

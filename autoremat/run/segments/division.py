@@ -25,6 +25,7 @@ from autoremat.run.session import Session
 from autoremat.solve.simulate import simulate
 
 _RETREATS = (0.97, 0.85, 0.6, 0.3, 0)  # of the share that the estimates allow, to try in turn
+_ROOMY = 0.6  # of the largest share: at least so much is worth keeping for room to work in
 _SMALL_BYTES = 128 << 10  # so little is kept whatever the share
 _CHECKSUM_BYTES = 128  # for each input
 
@@ -103,15 +104,21 @@ class Divider:
 
     def _shares(self) -> Iterator[float]:
         """From the largest at which the step should fit, by the sizes on the tape, down to none."""
+        share, roomy = self._estimated_share(False), self._estimated_share(True)
+        share = roomy if roomy >= _ROOMY * share else share
+        yield from dict.fromkeys(min(1.0, max(0.0, share * x)) for x in _RETREATS)
+
+    def _estimated_share(self, is_roomy: bool) -> float:
+        """If it `is_roomy`, each graph can recompute all that it dropped at once."""
         room_bytes = self._session.planner.room_bytes() or 0
-        saved = {visit: place.saved_bytes for visit, place in self._places.items()}
-        held = self._held_at(saved)
+        held = self._held_at({visit: place.saved_bytes for visit, place in self._places.items()})
         moments = [(level, held[op]) for op, level in self._outer.gaps.items()]
         for visit, place in self._places.items():
-            level = place.outside_bytes + place.working_bytes
-            moments.append((level, held[place.first_op] + saved[visit]))
-        share = min((room_bytes - level) / max(1, nbytes) for level, nbytes in moments)
-        yield from dict.fromkeys(min(1.0, max(0.0, share * x)) for x in _RETREATS)
+            level = place.outside_bytes + place.working_bytes + _boundary_bytes(visit)
+            whole, scaled = (place.saved_bytes, 0) if is_roomy else (0, place.saved_bytes)
+            if held[place.first_op] + scaled:
+                moments.append((level + whole, held[place.first_op] + scaled))
+        return min((room_bytes - level) / max(1, nbytes) for level, nbytes in moments)
 
     def _held_at(self, kept: dict[Visit, int]) -> list[int]:
         """For each op, what is kept by the graphs that started earlier and are not yet done."""

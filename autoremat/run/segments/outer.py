@@ -55,7 +55,7 @@ class Outer:
         """Each tensor's first and last op, and whether it never leaves the graph that makes it."""
         problem, owners = self._problem, self._owners
         lives = {t: (a, b) for t, a, b in simulate(problem, unplanned(problem)).lifetimes}
-        outer, held = set(problem.results), set()
+        outer, held = set(problem.results), set[int]()
         for owner, op in zip(owners, problem.ops, strict=True):
             foreign = [t for t in op.inputs if owners[lives[t][0]] is not owner]
             outer.update(foreign if owner else (*op.inputs, *op.outputs))

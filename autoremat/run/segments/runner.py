@@ -78,7 +78,7 @@ class Segmenter:
             return self._forward(*args, **kwargs)
         inputs = Inputs.of(args, kwargs)
         options = (type(x) if type(x) in (int, float) else x for x in inputs.options)
-        kind = inputs.kind, *options, getattr(self._session.model, "training", None)
+        kind: Any = inputs.kind, *options, getattr(self._session.model, "training", None)
         if len(self._known) >= _MOST_KINDS and kind not in self._known:
             return self._forward(*args, **kwargs)
         known = self._known.setdefault(kind, _Known())
