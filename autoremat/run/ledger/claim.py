@@ -164,6 +164,8 @@ class Claim:
         """This plan is about to run, beside what the others hold."""
         others_bytes = self.others_bytes() + beside_bytes
         needed_bytes = plan.budget_bytes - max(0, spare_bytes)
+        if self._is_chained:  # in `x + model(x)`, a gradient for `x` waits through this pass
+            needed_bytes += _total_bytes(self.inputs)
         self._ledger.note_peak(others_bytes + plan.peak_bytes, others_bytes + needed_bytes)
 
     def note_work(self, peak_bytes: int) -> None:
