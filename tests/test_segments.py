@@ -125,6 +125,20 @@ def test_held_bytes_and_clearing_cover_the_graphs():
         loss.backward()
 
 
+def test_the_plan_of_the_lowest_peak_serves_a_fresh_model(tmp_path):
+    """Its first steps are recorded, so the plan's budget must cover the tape too."""
+    model, x = Logging(), torch.randn(1024, WIDTH)
+    with in_segments():
+        autoremat.optimize(model, "min")
+        for peak_bytes, _ in train(model, [(1024, {})] * 2):
+            assert peak_bytes <= autoremat.get_plan(model).budget_bytes
+    assert ran_in_segments(model)
+    autoremat.get_plan(model).save(tmp_path / "plan.json")
+    plan = autoremat.Plan.load(tmp_path / "plan.json")
+    fresh = autoremat.optimize(Logging(), plan)
+    assert measure_peak_bytes(lambda: fresh(x).backward()) <= plan.budget_bytes
+
+
 def test_a_second_forward_pass_shares_the_budget():
     model, x = Logging(), torch.randn(1024, WIDTH)
     with in_segments():

@@ -11,7 +11,7 @@ import torch
 
 import autoremat
 from autoremat.compat._allocator import allocations
-from fuzz.forcing import Variants, logged_errors, recording
+from fuzz.forcing import Variants, in_segments, logged_errors, ran_in_segments, recording
 
 ROUNDING = 1e-10  # of the largest gradient, or of an output
 NUDGE, SENSITIVITY = 1e-15, 100
@@ -73,6 +73,9 @@ class _Trial:
             self._at("recorded", "min")
             if self.case.seed % 4 == 1:
                 self._at("recorded", self._between())
+        if self.case.seed % 8 == 3:
+            with in_segments():
+                self._at("segments", "min")
         return None
 
     def _own_choice(self, budget_bytes):
@@ -137,10 +140,12 @@ class _Trial:
         ours, plan = self._observe(step), autoremat.get_plan(self.network)
         chunked = any("chunks" in note for note in plan.notes)
         self.tally.update(["steps", plan.capture, *["chunked"] * chunked])
-        other_formula = "prod(" in self.case.source() and plan.capture == "traced"
+        self.tally["segments"] += (segmented := ran_in_segments(self.network))
+        traced = plan.capture == "traced" or segmented
+        other_formula = "prod(" in self.case.source() and traced
         may_round = chunked or other_formula or self.case.loss_is_outside
         outputs = (x for name, x in ours.tensors.items() if name.endswith(". output"))
-        relaid = plan.capture == "traced" and not all(x.is_contiguous() for x in outputs)
+        relaid = traced and not all(x.is_contiguous() for x in outputs)
         self._require_same(ours.tensors, step, relaid or (may_round and not self.exact))
         budget_bytes = plan.budget_bytes if budget == "min" else budget
         self.floor_bytes[step] = min(budget_bytes, self.floor_bytes.get(step, budget_bytes))

@@ -48,6 +48,8 @@ class Allotment(NamedTuple):
 @dataclass(frozen=True)
 class Division:
     plan: Plan
+    budget_bytes: int
+    """What the graphs were planned in. Under "min", the plan's also covers the recorded steps."""
     visits: list[Visit]
     allotments: dict[Visit, Allotment]
     saved_bytes: dict[Visit, int]
@@ -86,6 +88,7 @@ class Divider:
         """None if the step does not fit in segments. With no budget, it gets its lowest peak."""
         if not self._places:
             return None
+        is_floor = budget_bytes is None
         with self._session.planning(), contextlib.suppress(Untraceable):
             budget_bytes = budget_bytes or self._floor_bytes()
             self._session.planner.budget_bytes = budget_bytes
@@ -93,7 +96,7 @@ class Divider:
                 with contextlib.suppress(BudgetError):
                     allotments = self._allotments(share)
                     if (peak_bytes := self._peak_bytes(allotments)) <= budget_bytes:
-                        return self._division(allotments, peak_bytes, budget_bytes)
+                        return self._division(allotments, peak_bytes, budget_bytes, is_floor)
         return None
 
     def _floor_bytes(self) -> int:
@@ -133,6 +136,8 @@ class Divider:
             visit: max(int(share * place.saved_bytes), min(place.saved_bytes, _SMALL_BYTES))
             for visit, place in self._places.items()
         }
+        if not share:  # what is left is their copies of inputs, which only a plan tells
+            kept = {visit: self._allotment(visit, 0, None).held_bytes for visit in kept}
         groups: dict[Hashable, list[Visit]] = {}
         for visit in self._places:
             groups.setdefault((visit.graph, visit.usage, *visit.sizes.values()), []).append(visit)
@@ -190,7 +195,7 @@ class Divider:
         return max(self._session.planner.needed_bytes(in_gaps), *in_graphs)
 
     def _division(
-        self, allotments: dict[Visit, Allotment], peak_bytes: int, budget_bytes: int
+        self, allotments: dict[Visit, Allotment], peak_bytes: int, budget_bytes: int, is_floor: bool
     ) -> Division:
         fit, plans = self._fit, [each.prepared.plan for each in allotments.values()]
         shed = (each.prepared.plan.problem for each in allotments.values() if each.sheds)
@@ -200,7 +205,7 @@ class Divider:
         own_notes = (note for plan in plans for note in plan.notes)
         plan = replace(
             fit.plan,
-            budget_bytes=budget_bytes,
+            budget_bytes=max(budget_bytes, self._fit.plan.budget_bytes * is_floor),
             peak_bytes=peak_bytes,
             extra_seconds=rerun_seconds + sum(plan.extra_seconds for plan in plans),
             bound_seconds=0.0,
@@ -211,7 +216,7 @@ class Divider:
         )
         saved = {visit: place.saved_bytes for visit, place in self._places.items()}
         counts = self._counted_bytes, self._spare_bytes
-        return Division(plan, self._visits, allotments, saved, *counts, fit.reserve)
+        return Division(plan, budget_bytes, self._visits, allotments, saved, *counts, fit.reserve)
 
 
 def _boundary_bytes(visit: Visit) -> int:

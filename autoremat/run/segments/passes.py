@@ -135,7 +135,7 @@ class SegmentedPass(GraphCalls):
         reserve, spare_bytes = allotment.reserve, allotment.output_bytes
         reserve = replace(reserve, lasting_bytes=reserve.lasting_bytes - spare_bytes)
         prepared = replace(prepared, spare_bytes=prepared.spare_bytes + spare_bytes)
-        terms = Terms(graph, sizes, usage, reserve, self.plan.budget_bytes)
+        terms = Terms(graph, sizes, usage, reserve, self._division.budget_bytes)
         state = TracedPass(terms, prepared, Draws())
         outputs = state.forward(inputs)
         graph.passes += 1

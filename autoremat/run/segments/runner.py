@@ -130,15 +130,15 @@ class Segmenter:
         assert known.divider is not None
         budget_bytes = self._session.planner.budget_bytes
         division = known.division
-        if division is None or not _serves(division.plan.budget_bytes, budget_bytes):
+        if division is None or not _serves(division.budget_bytes, budget_bytes):
             with run.suspended(), _torch.no_function_modes(), reserving(NO_RESERVE):
                 division = known.division = known.divider.divide(budget_bytes)
         if division is None or (
-            budget_bytes is None and division.plan.budget_bytes > _FLOOR_RISE * known.floor_bytes
+            budget_bytes is None and division.budget_bytes > _FLOOR_RISE * known.floor_bytes
         ):
             self._refuse(known, "its graphs, with what the code between them holds, do not fit")
             return None
-        self._graphs.session.planner.budget_bytes = division.plan.budget_bytes
+        self._graphs.session.planner.budget_bytes = division.budget_bytes
         return division
 
     def _note(self, known: _Known, fit: Fit) -> None:
