@@ -44,13 +44,15 @@ def join(state: TracedPass, results: list[Any]) -> list[Any]:
         if uses := outputs.uses[position]:
             _autograd.allow_missing_gradients()
             state.results[position] = weakref.ref(result)
-            inner[position] = _InnerNode.apply(state, position, _Hooks(result), *[result] * uses)
+            inner[position] = _InnerNode.apply(
+                state, position, OutputHooks(result), *[result] * uses
+            )
     for position, first in outputs.repeats.items():
         results[position] = results[first]
     return results
 
 
-class _Hooks:
+class OutputHooks:
     """Tells whether anything looks at an output's gradient, also after the output has died."""
 
     def __init__(self, output: Tensor) -> None:
@@ -89,7 +91,7 @@ class _OutputNode(torch.autograd.Function):
 class _InnerNode(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, state: TracedPass, position: int, hooks: _Hooks, *copies: Tensor
+        ctx: Any, state: TracedPass, position: int, hooks: OutputHooks, *copies: Tensor
     ) -> Tensor:
         ctx.state, ctx.position, ctx.hooks, ctx.uses = state, position, hooks, len(copies)
         return copies[0].new_empty(0)

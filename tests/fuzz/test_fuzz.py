@@ -34,6 +34,7 @@ def test_random_networks_match_eager_within_their_budgets():
             tally["unusable"] += 1
     assert not any(faults.values()), {seed: fault for seed, fault in faults.items() if fault}
     assert tally["unusable"] <= 2
+    assert tally["segments"] > 0
     assert min(tally["chunked"], tally["traced"], tally["recorded"]) > 30
 
 

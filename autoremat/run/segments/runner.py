@@ -116,7 +116,8 @@ class Segmenter:
             return guest
         if known.surveys >= _MOST_SURVEYS:
             return None
-        survey = GraphSurvey(run, self._graphs)
+        reason = "the gradient of a tensor inside one of its graphs is looked at"
+        survey = GraphSurvey(run, self._graphs, lambda: self._refuse(known, reason))
         run.surveyed(lambda fit, turn: self._learn(known, sizes, survey, fit, turn))
         return survey
 

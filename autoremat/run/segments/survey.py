@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ from autoremat.compat import _torch
 from autoremat.cost.lower import Sizes
 from autoremat.errors import Untraceable
 from autoremat.planning.options import Options
+from autoremat.run.autograd import OutputHooks
 from autoremat.run.deferred import has_deferred
 from autoremat.run.graph import TracedGraph
 from autoremat.run.programs import Usage
@@ -117,8 +119,14 @@ class Visit:
 
 
 class GraphSurvey(GraphCalls):
-    def __init__(self, run: RecordedPass, graphs: Graphs) -> None:
+    """`on_look` is called if a hook sees the gradient of an output that its own graph uses too.
+
+    Such a graph would need another plan, for which the division leaves no room.
+    """
+
+    def __init__(self, run: RecordedPass, graphs: Graphs, on_look: Callable[[], None]) -> None:
         super().__init__(run, graphs)
+        self._on_look = on_look
         self.visits: list[Visit] = []
         self._handles = 0
         self._saved: dict[Visit, int] = {}
@@ -152,6 +160,9 @@ class GraphSurvey(GraphCalls):
             with run.suspended():
                 visit.inputs = [_emptied(x) if type(x) is Tensor else x for x in inputs]
                 self._witnesses[visit] = list(map(storages.Witness, _dense(inputs)))
+            for output in (outputs[at] for at in graph.outputs.order if graph.outputs.uses[at]):
+                hook = functools.partial(_if_seen, OutputHooks(output), self._on_look)
+                output.grad_fn.register_hook(hook)
             if any(inputs[index].requires_grad for index in graph.written_inputs):
                 visit.graph = None  # autograd has to see the write
         return outputs
@@ -182,6 +193,11 @@ class GraphSurvey(GraphCalls):
 
     def _edge(self, output: Tensor) -> tuple[int, int]:
         return _torch.sequence_number(output.grad_fn) - self._run.first_node, output.output_nr
+
+
+def _if_seen(hooks: OutputHooks, on_look: Callable[[], None], *_gradients: Any) -> None:
+    if hooks.may_look():
+        on_look()
 
 
 def _emptied(tensor: Tensor) -> Tensor:
