@@ -139,6 +139,14 @@ def test_the_plan_of_the_lowest_peak_serves_a_fresh_model(tmp_path):
     assert measure_peak_bytes(lambda: fresh(x).backward()) <= plan.budget_bytes
 
 
+def test_a_step_inside_a_checkpoint_stays_on_the_tape():
+    """Its graphs would save their tensors through the checkpoint's hooks."""
+    case = CASES["wrapped_in_a_checkpoint"]
+    with in_segments():
+        actual = case(lambda model: autoremat.optimize(model, "min"))
+    assert not next(differences(actual, case(identity), "result"), None)
+
+
 def test_a_second_forward_pass_shares_the_budget():
     model, x = Logging(), torch.randn(1024, WIDTH)
     with in_segments():
@@ -151,7 +159,6 @@ def test_a_second_forward_pass_shares_the_budget():
 HAZARDS = [
     "buffer_rebound_each_call",
     "shared_batchnorm_frozen_later",
-    "queue_overwritten_after_use",
 ]
 
 

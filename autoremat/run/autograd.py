@@ -11,6 +11,7 @@ would hold a node's incoming tensors until the node returned.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -63,10 +64,12 @@ class OutputHooks:
             self._tables.append(handle.hooks_dict_ref())
             handle.remove()
 
-    def may_look(self) -> bool:
+    def may_look(self, counts: Callable[[Any], bool] = lambda _: True) -> bool:
+        """Of the hooks, only those that `counts` accepts are considered."""
         output = self._output()
         retained = output is not None and output.retains_grad
-        return retained or any(self._tables) or _autograd.is_partial_backward()
+        hooked = any(counts(hook) for table in self._tables if table for hook in table.values())
+        return retained or hooked or _autograd.is_partial_backward()
 
 
 class _OutputNode(torch.autograd.Function):

@@ -74,10 +74,11 @@ class Runner:
             return self._either(self.traced.plan, self.recorded.plan, args, kwargs)
 
     def _either(self, traced: Any, recorded: Any, args: Any, kwargs: Any) -> Any:
+        enclosure = "it runs inside a checkpoint" if _torch.innermost_hooks() else None
         if obstacle := _obstacle(self.session):
-            self._segmenter.obstacle = None if obstacle is _SHARDED else obstacle
+            self._segmenter.obstacle = enclosure if obstacle is _SHARDED else obstacle
             return recorded(args, kwargs, _notes(obstacle))
-        self._segmenter.obstacle = None
+        self._segmenter.obstacle = enclosure
         try:
             return traced(args, kwargs)
         except Untraceable as refusal:

@@ -137,7 +137,7 @@ class Review:
         held_bytes = 0
         for node in filter(self._owns, dependencies(starts, self._owns)):
             forks = sum(child is not None for child, _ in node.next_functions) > 1
-            if forks and any(map(_is_the_callers, _torch.prehooks(node))):
+            if forks and any(map(is_the_callers, _torch.prehooks(node))):
                 wanted = (
                     _torch.expected_gradient(node, i) for i in range(_torch.input_count(node))
                 )
@@ -231,7 +231,7 @@ def _if_alive(review: weakref.ref[Review], method: Callable[..., Any], *args: An
     return None if (alive := review()) is None else method(alive, *args)
 
 
-def _is_the_callers(hook: Any) -> bool:
+def is_the_callers(hook: Any) -> bool:
     return not getattr(hook, "func", hook).__module__.startswith("autoremat.")
 
 

@@ -28,6 +28,7 @@ from autoremat.run.graph import TracedGraph
 from autoremat.run.programs import Usage
 from autoremat.run.recorded.ending import Turn
 from autoremat.run.recorded.passes import RecordedPass
+from autoremat.run.recorded.review import is_the_callers
 from autoremat.run.session import Session
 
 log = logging.getLogger(__name__)
@@ -196,7 +197,7 @@ class GraphSurvey(GraphCalls):
 
 
 def _if_seen(hooks: OutputHooks, on_look: Callable[[], None], *_gradients: Any) -> None:
-    if hooks.may_look():
+    if hooks.may_look(is_the_callers):
         on_look()
 
 
