@@ -46,7 +46,13 @@ class Costing(NamedTuple):
 
 
 class Claim:
-    """It refers to the pass only weakly, and leaves the ledger when the pass is freed."""
+    """Sets the limit that one call is planned for, and makes room for its backward pass.
+
+    When the call has no plan in that limit, these are tried in turn: the other passes drop their
+    saved tensors, abandoned passes stop counting, and a total or a share grows.
+
+    It refers to the pass only weakly, and leaves the ledger when the pass is freed.
+    """
 
     costing: Costing
 
@@ -60,8 +66,14 @@ class Claim:
         self.nodes = range(_torch.next_sequence_number(), 0)
         """The sequence numbers of the pass's autograd nodes."""
         self._passes: list[weakref.ref[Checkpoints]] = []
-        self.fixed_bytes = self.missed_steps = 0
-        self.is_served = self.is_shed = False
+        self.fixed_bytes = 0
+        """What its inputs add to the step."""
+        self.missed_steps = 0
+        """How many later steps have run their backward passes without it."""
+        self.is_served = False
+        """Whether a backward pass has gone through it, and ended."""
+        self.is_shed = False
+        """Whether it has dropped its saved tensors, so that another pass could run."""
         self._is_chained = any(x.grad_fn is not None for x in inputs)
         self._position: int | None = None
         self._task: int | None = None
@@ -251,6 +263,7 @@ class Claim:
         return self._planner.refused_bytes if self._planner.headroom else error.minimum_bytes
 
     def _retake(self, needed_bytes: int, may_grow: bool) -> None:
+        """Take the share afresh of this step. If it `may_grow`, it also covers what is needed."""
         share = self._ledger.share
         share.is_following = True
         share.keep(self._planner.own_bytes or 0)
@@ -260,6 +273,7 @@ class Claim:
             self._follow(0)
 
     def _follow(self, unplanned_peak_bytes: int) -> None:
+        """Give the planner the share's bytes, after counting this pass's peak if that is known."""
         if self._is_share:
             ledger, share = self._ledger, self._ledger.share
             share.fraction = self._planner.budget.amount
@@ -317,6 +331,7 @@ class Claim:
         ledger.shed(self, (self._budget_bytes or 0) - self._coming_bytes - callers_bytes - nbytes)
 
     def _portion(self) -> Portion | None:
+        """What the pass may take now, or None for the whole budget."""
         if self.is_alone or (budget_bytes := self._budget_bytes) is None:
             return None
         ledger, free_bytes = self._ledger, max(1, self._free_bytes())

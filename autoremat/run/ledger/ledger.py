@@ -40,7 +40,7 @@ class Ledger:
         self._claims: dict[Claim, None] = {}
         """Oldest first."""
         self._gradients: dict[int, int] = {}
-        """The weights' gradients that the step's backward passes have made, by model."""
+        """The bytes of the weights' gradients that the step's backward passes have made, by model."""
         self._task: int | None = None
         self._running: Claim | None = None
         self._suspended: list[range] = []
@@ -252,7 +252,9 @@ class Ledger:
     def _clear_counts(self) -> None:
         self.tally = Tally()
         self._held: dict[Claim, int] = {}
+        """What each pass keeps beside the tally's inputs and outputs."""
         self._unplanned: dict[Claim, int] = {}
+        """What each would keep without a plan."""
         self._outputs: dict[Claim, int] = {}
 
     def _write_off(self, claims: list[Claim]) -> None:
