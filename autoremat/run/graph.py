@@ -101,12 +101,6 @@ class TracedGraph:
         written = {before for call in self.step.calls for before, _ in call.writes}
         return [index for index, x in enumerate(self.step.inputs) if x in written]
 
-    @property
-    def written_inputs(self) -> list[int]:
-        """The inputs that it updates in place, by index."""
-        written = {before for call in self.step.calls for before, _ in call.writes}
-        return [index for index, x in enumerate(self.step.inputs) if x in written]
-
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return self.start(inputs)[0]
 

@@ -38,8 +38,6 @@ log = logging.getLogger(__name__)
 
 _SHARDED = "its weights are sharded"
 
-_SHARDED = "its weights are sharded"
-
 inside_a_step = ContextVar("inside_a_step", default=False)
 """Whether the plan of an enclosing model covers what runs now."""
 

@@ -74,7 +74,7 @@ class Segmenter:
         if run is None or run.tape is None or run.tape.trial:
             return self._forward(*args, **kwargs)
         if obstacle := self.obstacle or _obstacle(self._options):
-            __warn_of_unused_options(self._options, obstacle)
+            _warn_of_unused_options(self._options, obstacle)
             return self._forward(*args, **kwargs)
         inputs = Inputs.of(args, kwargs)
         options = (type(x) if type(x) in (int, float) else x for x in inputs.options)
@@ -104,9 +104,7 @@ class Segmenter:
         self, run: RecordedPass, known: _Known, sizes: tuple[int, ...]
     ) -> GraphSurvey | SegmentedPass | None:
         if (claim := self._session.claim) and not claim.is_alone:
-            __warn_of_unused_options(
-                self._options, "several forward passes share one backward pass"
-            )
+            _warn_of_unused_options(self._options, "several forward passes share one backward pass")
             return None
         if known.refusal or not self._is_worthwhile(known):
             return None
@@ -165,7 +163,7 @@ class Segmenter:
     def _refuse(self, known: _Known, reason: str) -> None:
         if known.refusal is None:
             known.refusal, known.divider, known.division = reason, None, None
-            __warn_of_unused_options(self._options, reason)
+            _warn_of_unused_options(self._options, reason)
 
 
 def _serves(divided_bytes: int, budget_bytes: int | None) -> bool:
@@ -183,7 +181,7 @@ def _obstacle(options: Options) -> str | None:
     return "anomaly detection is on" if torch.is_anomaly_enabled() else None
 
 
-def __warn_of_unused_options(options: Options, reason: str) -> None:
+def _warn_of_unused_options(options: Options, reason: str) -> None:
     asked = {"compiles": options.compile, "offloads": options.offload and torch.cuda.is_available()}
     if unused := " and ".join(verb for verb, is_asked in asked.items() if is_asked):
         message = f"autoremat keeps the budget but {unused} nothing, because {reason}."

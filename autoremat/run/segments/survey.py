@@ -112,8 +112,6 @@ class Visit:
     """None if it stays part of a gap."""
     inputs: Sequence[Any] = ()
     """With empty tensors in place of the activations."""
-    inputs: Sequence[Any] = ()
-    """With empty tensors in place of the activations."""
     sizes: Sizes = field(default_factory=dict)
     usage: Usage = field(default_factory=lambda: Usage(Seeds(frozenset())))
     entries: range = range(0)
@@ -161,7 +159,6 @@ class GraphSurvey(GraphCalls):
             visit.sizes, visit.usage = graph.sizes(inputs), graph.usage(inputs)
             self._edges[visit] = {self._edge(outputs[at]): at for at in graph.outputs.order}
             with run.suspended():
-                visit.inputs = [_emptied(x) if type(x) is Tensor else x for x in inputs]
                 visit.inputs = [_emptied(x) if type(x) is Tensor else x for x in inputs]
                 self._witnesses[visit] = list(map(storages.Witness, _dense(inputs)))
             for output in (outputs[at] for at in graph.outputs.order if graph.outputs.uses[at]):
