@@ -74,5 +74,6 @@ def _bucket_bytes(wrapper: DistributedDataParallel) -> int:
 
 def _family(kind: type[object]) -> Iterator[type]:
     yield kind
-    for child in kind.__subclasses__():
+    children: list[type] = kind.__subclasses__()
+    for child in children:
         yield from _family(child)

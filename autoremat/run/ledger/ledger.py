@@ -40,7 +40,7 @@ class Ledger:
         self._claims: dict[Claim, None] = {}
         """Oldest first."""
         self._gradients: dict[int, int] = {}
-        """The bytes of the weights' gradients that the step's backward passes have made, by model."""
+        """By model, the bytes of the weight gradients that the step has made so far."""
         self._task: int | None = None
         self._running: Claim | None = None
         self._suspended: list[range] = []
