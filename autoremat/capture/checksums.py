@@ -4,7 +4,7 @@ Eager's backward pass would pair an edited weight with the activations of the ol
 recomputation would make them from the new one, and silently give other gradients.
 
 A checksum adds up a tensor's bytes as integers, in a few separate runs. That is exact, and takes
-one kernel and no copy.
+one kernel and no copy. Small tensors can be stacked, to share that kernel.
 """
 
 from __future__ import annotations
@@ -21,6 +21,9 @@ from autoremat.compat import _torch
 from autoremat.compat.accelerator import is_capturing
 from autoremat.ir.calls import Layout
 from autoremat.ir.externals import SMALL_BYTES
+
+CHECKSUM_BYTES = 128
+"""What guarding one input of a graph takes: its checksums, then and now."""
 
 _RUNS = 8
 _PERIOD = 11  # a prime, which the length of few rows is a multiple of

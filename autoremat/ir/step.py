@@ -132,6 +132,21 @@ class Fused(abc.ABC):
 START, ROWS = sympy.symbols("start rows", integer=True, nonnegative=True)
 
 
+def loop_body(
+    calls: Iterable[Call],
+    symbols: Sequence[sympy.Symbol],
+    operands: Sequence[Value],
+    outputs: Sequence[Value],
+) -> Step:
+    """The calls of one chunk, with the inputs in the order in which a `Loop` passes them."""
+    names = (
+        *("start", "rows", *map(str, symbols)),
+        *(f"in_{n}" for n in range(len(operands))),
+        *(f"out_{n}" for n in range(len(outputs))),
+    )
+    return Step((START, ROWS, *symbols, *operands, *outputs), names, tuple(calls))
+
+
 def evaluator(sizes: Mapping[sympy.Symbol, int]) -> Evaluate:
     """Evaluates each distinct expression once. Symbols that are not in `sizes` remain."""
     if not sizes:

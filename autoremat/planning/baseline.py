@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from autoremat.capture.checksums import CHECKSUM_BYTES
 from autoremat.capture.graphs.joint import Joint
 from autoremat.compat.stacks import will_be_upcast
 from autoremat.cost.costs import Costs
@@ -15,7 +16,6 @@ from autoremat.solve.problem import Op, Problem
 from autoremat.solve.timeline import Timeline, timeline
 
 _UPCAST_BYTES = 8  # for each element of an output: its copy in fp32, and the gradient of that
-_CHECKSUM_BYTES = 128  # for each weight: the checksums that guard it, then and now
 
 
 class Baseline:
@@ -65,7 +65,7 @@ class Baseline:
         """What may be held beside a planned step, mostly by its caller."""
         retained = (call for call in self._incoming if call.reads)  # a hook may keep a copy
         retained_bytes = sum(evaluator(sizes)(call.makes[0].nbytes) for call in retained)
-        own_bytes = _CHECKSUM_BYTES * len(self._step.inputs)
+        own_bytes = CHECKSUM_BYTES * len(self._step.inputs)
         return self.incoming_bytes(sizes) + retained_bytes + self._upcast_bytes(sizes) + own_bytes
 
     def doubt_bytes(self, sizes: Sizes) -> int:

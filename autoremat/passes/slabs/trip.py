@@ -14,7 +14,7 @@ import torch
 from autoremat.ir.build import Builder, new_value
 from autoremat.ir.calls import Call, Layout, Ref, Size, Value, free_symbols, leaves, map_operands
 from autoremat.ir.stencils import MAX_POOL_OF, Stencil, with_sizes
-from autoremat.ir.step import ROWS, START, Loop, Step
+from autoremat.ir.step import ROWS, START, Loop, Step, loop_body
 from autoremat.passes.assumptions import Assumptions
 from autoremat.passes.slabs.convolve import Convolver, Span
 from autoremat.passes.slabs.cuts import Extent
@@ -89,15 +89,8 @@ class _Trip:
         used = [x for c in self._calls for x in leaves((c.args, (*c.kwargs.values(),), c.makes))]
         sizes = [getattr(x, "layout", x) for x in (*used, *self._mirrors.values())]
         symbols = sorted(free_symbols(sizes) - {START, ROWS}, key=str)
-        body = Step(
-            inputs=(START, ROWS, *symbols, *(self._mirrors[v] for v in (*operands, *outputs))),
-            input_names=(
-                *("start", "rows", *map(str, symbols)),
-                *(f"in_{n}" for n in range(len(operands))),
-                *(f"out_{n}" for n in range(len(outputs))),
-            ),
-            calls=tuple(self._calls),
-        )
+        mirrored = ([self._mirrors[value] for value in values] for values in (operands, outputs))
+        body = loop_body(self._calls, symbols, *mirrored)
         return body, (*symbols, *map(Ref.whole, operands))
 
     def write(self, value: Value, rows: Size, count: Size) -> None:

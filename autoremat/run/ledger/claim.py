@@ -124,7 +124,7 @@ class Claim:
     @functools.cached_property
     def demand(self) -> Demand:
         plan, _, standing_bytes, saved_bytes = self.costing
-        output_bytes = sum(nbytes for _, nbytes in self.outputs)
+        output_bytes = _total_bytes(self.outputs)
         fixed_bytes = max(self.fixed_bytes, output_bytes) + standing_bytes
         return Demand(
             plan.baseline_peak_bytes, saved_bytes(), fixed_bytes, output_bytes, plan.trainable_bytes

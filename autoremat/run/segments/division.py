@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from autoremat.capture.checksums import CHECKSUM_BYTES
 from autoremat.cost.reserve import Reserve, reserving
 from autoremat.errors import BudgetError, Untraceable
 from autoremat.ir.calls import Ref
@@ -27,7 +28,6 @@ from autoremat.solve.simulate import simulate
 _RETREATS = (0.97, 0.85, 0.6, 0.3, 0)  # of the share that the estimates allow, to try in turn
 _ROOMY = 0.6  # of the largest share: at least so much is worth keeping for room to work in
 _SMALL_BYTES = 128 << 10  # so little is kept whatever the share
-_CHECKSUM_BYTES = 128  # for each input
 
 
 class Allotment(NamedTuple):
@@ -176,7 +176,7 @@ class Divider:
         # The simulator does not know of transfers to the host, and the plan's peak does.
         turn_bytes = plan.peak_bytes + margin_bytes - reserve.turn_bytes
         kept_bytes = min(kept_bytes, turn_bytes - problem.reserved_bytes)
-        inputs_bytes = _CHECKSUM_BYTES * len(visit.graph.step.inputs)
+        inputs_bytes = CHECKSUM_BYTES * len(visit.graph.step.inputs)
         held_bytes = problem.reserved_bytes - beside_bytes + inputs_bytes
         held_bytes += 0 if sheds else kept_bytes
         needed_bytes = min(run.peak_bytes, plan.peak_bytes) - beside_bytes + margin_bytes
@@ -223,7 +223,7 @@ def _boundary_bytes(visit: Visit) -> int:
     """What a graph's plan counts at its turn beside what it keeps: outputs, and their gradients."""
     sizes = _output_bytes(visit)
     incoming = [sizes[at] for at in visit.usage.seeds.roots]
-    return sum(sizes.values()) + sum(incoming) + min(incoming) + _CHECKSUM_BYTES * len(visit.inputs)
+    return sum(sizes.values()) + sum(incoming) + min(incoming) + CHECKSUM_BYTES * len(visit.inputs)
 
 
 def _output_bytes(visit: Visit) -> dict[int, int]:
