@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import glob
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -39,7 +40,7 @@ from autoremat.planning.headroom import Headroom
 from autoremat.planning.options import Options
 from autoremat.run.card import Card
 from autoremat.run.forward import Forward, Gate, runs_as_written, site_of
-from autoremat.run.ledger import Ledger
+from autoremat.run.ledger import Ledgers
 from autoremat.run.runner import Runner
 from autoremat.run.session import Session
 from autoremat.solve.manual import Manual
@@ -58,7 +59,7 @@ class Attachment:
 
     def __init__(self, owner: Any, options: Options) -> None:
         self.owner, self.options = owner, options
-        self.ledger = Ledger()
+        self.ledgers = Ledgers()
         self.sites = [Site(self, method) for method in step_methods(owner)]
         self.sites += [TrainerLookout(self, "train")] if suits_trainers(owner) else []
         self.latest = self.sites[0]
@@ -95,10 +96,11 @@ class Attachment:
 
     def for_whole_step(self, headroom: Headroom) -> Headroom:
         """A call's headroom, counted from the first of the passes that await backward."""
-        if (first := self._first_headroom) is None or not self.ledger.is_waiting:
+        ledger = self.ledgers.current()
+        if (first := self._first_headroom) is None or not ledger.is_waiting:
             self._first_headroom = headroom
             return headroom
-        held_bytes = self.ledger.held_bytes()
+        held_bytes = ledger.held_bytes()
         if headroom.aim_bytes + held_bytes >= first.aim_bytes:
             return first
         utmost_bytes = min(first.utmost_bytes, headroom.utmost_bytes + held_bytes)
@@ -133,11 +135,18 @@ class Attachment:
     def __setstate__(self, state: Any) -> None:
         """The owner has no attributes yet. It will get its `Forward`s, but no `Gate`."""
         self.owner, self.options, self.sites, parts = state
-        self.latest, self._parts, self.ledger = self.sites[0], weakref.WeakSet(), Ledger()
+        self.latest, self._parts, self.ledgers = self.sites[0], weakref.WeakSet(), Ledgers()
         if parts is not None:
             if isinstance(self.owner, nn.Module):
                 vars(self.owner)[_modules.CALL_OVERRIDE] = Gate(self.sites[0], None)
             self._open_parts(parts)
+
+
+class _RunningMethod(threading.local):
+    """The function that a site's call runs in this thread, and whether it takes `self`."""
+
+    def __init__(self) -> None:
+        self.method: Any = None
 
 
 class Site:
@@ -151,7 +160,7 @@ class Site:
         """Under a total budget, what the device held at the latest training call."""
         self._is_open = True
         self._runner: Runner | None = None
-        self._running: list[Any] = [None]
+        self._running = _RunningMethod()
 
     def __reduce__(self) -> Any:
         state = {"attachment": self.attachment, "method": self.method}
@@ -177,7 +186,7 @@ class Site:
     def runner(self) -> Runner:
         if self._runner is None:
             self._runner = self._new_runner()
-            self._runner.session.ledger = self.attachment.ledger
+            self._runner.session.ledgers = self.attachment.ledgers
         return self._runner
 
     def class_method(self) -> Callable[..., Any]:
@@ -260,12 +269,12 @@ class Site:
         tell whether they differ. None is kept afterwards, as it may hold tensors.
         """
         is_method = isinstance(forward, types.MethodType) and forward.__self__ is self.owner
-        outer = self._running[0]
-        self._running[0] = forward.__func__ if is_method else forward, is_method
+        outer = self._running.method
+        self._running.method = forward.__func__ if is_method else forward, is_method
         try:
             return action(args, kwargs)
         finally:
-            self._running[0] = outer
+            self._running.method = outer
 
     def _new_runner(self) -> Runner:
         owner, running = self.owner, self._running
@@ -273,7 +282,7 @@ class Site:
             return Runner(owner, owner, self.options)
 
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            forward, takes_self = running[0]
+            forward, takes_self = running.method
             return forward(self, *args, **kwargs) if takes_self else forward(*args, **kwargs)
 
         model = owner if isinstance(owner, nn.Module) else self.class_method()
@@ -329,7 +338,7 @@ class Part(Site):
         if budget.kind != "share":
             return budget
         settled = (session.planner.whole_bytes or 0 for session in attachment.sessions())
-        attachment.ledger.share.keep(settled_bytes := max(settled, default=0))
+        attachment.ledgers.current().share.keep(settled_bytes := max(settled, default=0))
         return budget if self._is_backbone or settled_bytes else parse_budget("min")
 
     def _manual(self) -> Manual | None:

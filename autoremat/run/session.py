@@ -21,7 +21,7 @@ from autoremat.cost.settings import backend_settings
 from autoremat.plan.plan import Plan
 from autoremat.planning.planner import Planner
 from autoremat.run.checkpoints import Checkpoints
-from autoremat.run.ledger import Claim, Ledger
+from autoremat.run.ledger import Claim, Ledgers
 from autoremat.run.stats import Stats
 from autoremat.run.weights import Weights, require_same_model
 from autoremat.solve.manual import Manual
@@ -57,7 +57,7 @@ class Session:
         self.stats = Stats()
         self.latest: Plan | None = None
         self.in_flight: weakref.WeakSet[Checkpoints] = weakref.WeakSet()
-        self.ledger = Ledger()
+        self.ledgers = Ledgers()
         """Shared with the sessions of the model's other methods and submodules."""
         self._open = _Open()
         self.lock = threading.RLock()
@@ -79,7 +79,8 @@ class Session:
     def claiming(self, inputs: Sequence[Tensor]) -> Iterator[None]:
         """Surrounds a training call, which shares the budget with those that await backward."""
         with undoing(setattr, self._open, "claim", self._open.claim):
-            self._open.claim = claim = Claim(self.ledger, self.planner, self.model, inputs)
+            self.ledgers.latest = ledger = self.ledgers.current()
+            self._open.claim = claim = Claim(ledger, self.planner, self.model, inputs)
             with claim.forward():
                 yield
 
@@ -89,7 +90,7 @@ class Session:
 
     def described(self) -> Plan | None:
         """The latest plan, with the figures of all the forward passes of its step."""
-        return self.latest and self.ledger.described(self.latest, self.planner.whole_bytes)
+        return self.latest and self.ledgers.latest.described(self.latest, self.planner.whole_bytes)
 
     def costs(self, device: torch.device) -> Costs:
         key = device, backend_settings()

@@ -9,9 +9,10 @@ steps expect the same calls, so each pass keeps only its part of the budget from
     forecast   divides the budget among the calls that recent steps have made
     share      turns a budget such as "50%" into bytes for the whole step
     tally      counts inputs and outputs for as long as they live
+    threads    gives each thread that trains the model a ledger of its own
 """
 
 from autoremat.run.ledger.claim import Claim, Costing
-from autoremat.run.ledger.ledger import Ledger
+from autoremat.run.ledger.threads import Ledgers
 
-__all__ = ["Claim", "Costing", "Ledger"]
+__all__ = ["Claim", "Costing", "Ledgers"]
