@@ -1,4 +1,4 @@
-"""Trains stock models with and without a plan, and prints the table in docs/models.md.
+"""Trains stock models with and without a plan, and prints a table of docs/benchmarks.md.
 
 PYTHONPATH=examples python examples/benchmarks/models.py [NAME ...]
 """
