@@ -11,6 +11,7 @@ import torch
 from autoremat.ir.calls import Call, Evaluate, Layout, Ref, Value
 from autoremat.ir.dimensions import is_elementwise
 from autoremat.ir.step import Step
+from autoremat.support.walk import reached
 
 aten = torch.ops.aten
 
@@ -96,14 +97,13 @@ def _matrix(product: Call, makers: Mapping[Value, Call]) -> Iterable[Value]:
 
 def _elementwise_sources(value: Value, makers: Mapping[Value, Call]) -> set[Value]:
     """`value`, and the values of its size from which it comes element by element."""
-    found, pending, numel = {value}, [value], value.layout.numel
-    while pending:
-        maker = makers.get(pending.pop())
-        if maker is not None and is_elementwise(maker):
-            sources = [v for v in maker.reads if v.layout.numel == numel and v not in found]
-            found.update(sources)
-            pending += sources
-    return found
+
+    def sources(each: Value) -> list[Value]:
+        maker = makers.get(each)
+        reads = maker.reads if maker is not None and is_elementwise(maker) else []
+        return [read for read in reads if read.layout.numel == value.layout.numel]
+
+    return reached([value], sources)
 
 
 def _unordered(layout: Layout) -> tuple[object, ...]:

@@ -22,6 +22,7 @@ from autoremat.errors import Untraceable
 from autoremat.ir.calls import SYMBOLIC, Call, Ref, Value, leaves
 from autoremat.ir.operators import ATTENTION, FUSED_RNNS, traits_of, without_running_statistics
 from autoremat.ir.step import EXPECT
+from autoremat.support.walk import reached
 
 aten = torch.ops.aten
 _DEVICE = torch.ops.prim.device.default
@@ -161,17 +162,11 @@ def run_forward(module: fx.GraphModule, fakes: list[Any], recorder: FakeRecorder
 def _require_pure_backward(outputs: Sequence[Any]) -> None:
     """Refuse an impure backward among the autograd functions that Dynamo did not look into, such as
     an extension's."""
-    seen = {x.grad_fn for x in outputs if isinstance(x, Tensor)}
-    pending: list[Any] = list(seen)
-    while pending:
-        if (node := pending.pop()) is None:
-            continue
+    roots: list[Any] = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn]
+    for node in reached(roots, lambda node: (x for x, _ in node.next_functions if x)):
         for function in _dynamo.python_functions(node):
             held = {name: list(map(type, _torch.tree_leaves(x))) for name, x in vars(node).items()}
             require_pure(function, held)
-        earlier = {each for each, _ in node.next_functions} - seen
-        pending += earlier
-        seen |= earlier
 
 
 class _Interpreter(fx.Interpreter):

@@ -21,6 +21,7 @@ from torch import Tensor, fx
 
 from autoremat.ir.calls import plain
 from autoremat.ir.operators import traits_behind
+from autoremat.support.walk import reached
 
 Choice = tuple[fx.Node, ...]
 """Calls to apply one after another, each to the result of the one before."""
@@ -82,16 +83,8 @@ class RowChoices:
     def _sources(self, node: fx.Node) -> list[fx.Node]:
         return [] if _is_head(node) else [x for x in _row_operands(node) if x in self._heads]
 
-    def _ancestors(self, node: fx.Node) -> set[fx.Node]:
-        found, pending = set[fx.Node](), [node]
-        while pending:
-            new = set(self._sources(pending.pop())) - found
-            found |= new
-            pending += new
-        return found
-
     def _is_unnoticed(self, node: fx.Node) -> bool:
-        ancestors = self._ancestors(node)
+        ancestors = reached(self._sources(node), self._sources)
         shared = any(len(_readers(each)) > 1 for each in ancestors)
         if shared and not self._heads[node] <= self._widest:
             return False  # computing a layer twice pays only for the logits

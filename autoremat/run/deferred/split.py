@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from autoremat.compat import _torch
 from autoremat.run.deferred import _subclass
 from autoremat.run.deferred.heads import PRODUCTS, is_worth_deferring, may_be_head
+from autoremat.support.walk import reached
 
 OUT_OF_PLACE = {
     operator.iadd: operator.add,
@@ -70,7 +71,7 @@ def split(module: fx.GraphModule, inputs: Any) -> HeadSplit | None:
     heads = [x for x in heads if _NOTICEABLE * _numel(x) >= largest]
     if not heads or not all(isinstance(x, fx.Node) for x in results):
         return None
-    behind = _descendants(heads)
+    behind = reached(heads, lambda node: (x for x in node.users if x.op != "output"))
     widest = max(_numel(head.args[0]) for head in heads)
     logits = {x for x in results if x in behind and _numel(x) > widest}
     losses = [x for x in results if x in behind - logits and _is_differentiable(x)]
@@ -124,12 +125,13 @@ def _is_wide_product(node: fx.Node, weights: set[fx.Node]) -> bool:
 
 def _returns_wide(product: fx.Node, results: tuple[Any, ...], weights: set[fx.Node]) -> bool:
     """Whether a result comes from the product through wide tensors alone."""
-    hidden_numel, seen, pending = _numel(product.args[0]), {product}, [product]
-    while pending:
-        wide = {x for x in pending.pop().users if _numel(x) > hidden_numel} - seen
-        pending += (x for x in wide if not _has_weight(x, weights))
-        seen |= {x for x in wide if not _has_weight(x, weights)}
-    return any(x in seen for x in results)
+    hidden_numel = _numel(product.args[0])
+
+    def wide_users(node: fx.Node) -> Iterator[fx.Node]:
+        return (x for x in node.users if _numel(x) > hidden_numel and not _has_weight(x, weights))
+
+    wide = reached([product], wide_users)
+    return any(x in wide for x in results)
 
 
 def _has_weight(node: fx.Node, weights: set[fx.Node]) -> bool:
@@ -140,23 +142,9 @@ def _has_weight(node: fx.Node, weights: set[fx.Node]) -> bool:
     )
 
 
-def _descendants(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    found, pending = set(nodes), list(nodes)
-    while pending:
-        users = {x for x in pending.pop().users if x.op != "output"} - found
-        pending += users
-        found |= users
-    return found
-
-
 def _ancestors(nodes: list[fx.Node], through: Any) -> set[fx.Node]:
     """The nodes, and what they read by way of those in `through`."""
-    found, pending = set(nodes), list(nodes)
-    while pending:
-        operands = set(pending.pop().all_input_nodes) - found
-        pending += (x for x in operands if x in through)
-        found |= operands
-    return found
+    return reached(nodes, lambda x: x.all_input_nodes if x in through or x in nodes else ())
 
 
 def _views_above(node: Any) -> Iterator[fx.Node]:
