@@ -193,6 +193,13 @@ def budget_and_plan(budget: BudgetLike) -> tuple[Budget, Plan | None]:
     return parse_budget(budget), None
 
 
+def as_args(example_inputs: Any) -> tuple[Any, ...]:
+    """The positional arguments of a call, from a tuple, a list, one argument alone, or None."""
+    if isinstance(example_inputs, tuple | list):
+        return tuple(example_inputs)
+    return () if example_inputs is None else (example_inputs,)
+
+
 def _attachment(model: object, budget: BudgetLike, manual: Manual, **techniques: Any) -> Attachment:
     """The arguments, checked. The model is not changed yet."""
     techniques["compile"] |= is_compiled(model) and not techniques["exact"]
@@ -215,11 +222,8 @@ def _attachment(model: object, budget: BudgetLike, manual: Manual, **techniques:
 
 
 def _plan(site: Site, inputs: Any, kwargs: Mapping[str, Any] | None) -> Plan:
-    args = (
-        () if inputs is None else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-    )
     try:
-        return site.plan(args, dict(kwargs or {}))
+        return site.plan(as_args(inputs), dict(kwargs or {}))
     except Exception as error:
         if not isinstance(error, BudgetError):
             error.add_note("Raised while autoremat planned for the example inputs.")

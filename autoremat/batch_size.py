@@ -60,9 +60,9 @@ def max_batch_size(
     Raises:
         BudgetError: Not even one sample fits.
     """
-    return largest_batch(model, budget, example_inputs, example_kwargs, batch_dim, device, options)[
-        0
-    ]
+    examples = example_inputs, example_kwargs
+    size, _ = largest_batch(model, budget, *examples, batch_dim, device, options)
+    return size
 
 
 def largest_batch(

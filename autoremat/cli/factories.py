@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from autoremat.api import as_args
 from autoremat.cli.failure import InputError, blaming
 from autoremat.support.cache import digest
 
@@ -37,7 +38,7 @@ def from_factory(source: str, name: str) -> tuple[Any, tuple[Any, ...], dict[str
         case (model, Mapping() as kwargs):
             return model, (), dict(kwargs)
         case (model, args):
-            return model, tuple(args) if isinstance(args, tuple | list) else (args,), {}
+            return model, as_args(args), {}
         case (model, tuple() | list() as args, Mapping() as kwargs):
             return model, tuple(args), dict(kwargs)
     raise InputError(

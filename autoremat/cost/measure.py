@@ -22,7 +22,7 @@ from autoremat.cost.kernel import Kernel
 from autoremat.cost.operands import Operands
 from autoremat.ir.calls import Call, Layout, leaves
 from autoremat.ir.draws import taking_a_generator
-from autoremat.ir.operators import CONVOLUTIONS, is_random
+from autoremat.ir.operators import CONVOLUTIONS, by_name, is_random
 from autoremat.ir.primitives import default_generator
 
 log = logging.getLogger(__name__)
@@ -96,9 +96,8 @@ def _drawing_aside(kernel: Kernel, args: Any, kwargs: Any) -> Iterator[functools
     func, generators = kernel.func, []
     if is_random(Call(func, kernel.args, kwargs, ())):
         if taking := taking_a_generator(func):
-            names = (argument.name for argument in _torch.schema(func).arguments)
             own = {"generator": torch.Generator(kernel.accelerator or "cpu")}
-            func, args, kwargs = taking, (), dict(zip(names, args, strict=False)) | kwargs | own
+            func, args, kwargs = taking, (), by_name(func, args, kwargs) | own
         else:
             devices = {torch.device("cpu"), *(layout.device for layout in kernel.layouts)}
             generators = list(map(default_generator, devices))

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoremat.compat._torch import OpOverload, schema
+from autoremat.compat._torch import OpOverload
 from autoremat.cost.kernel import Kernel
 from autoremat.ir.calls import Layout, leaves, map_operands
-from autoremat.ir.operators import NLL_LOSSES, traits_of
+from autoremat.ir.operators import NLL_LOSSES, by_name, traits_of
 
 aten = torch.ops.aten
 
@@ -142,8 +142,7 @@ def _selected(kernel: Kernel, mask: Layout) -> int | None:
 
 
 def _named_layouts(kernel: Kernel) -> Iterator[tuple[str, Layout]]:
-    names = (argument.name for argument in schema(kernel.func).arguments)
-    for name, operand in (*zip(names, kernel.args, strict=False), *kernel.kwargs):
+    for name, operand in by_name(kernel.func, kernel.args, dict(kernel.kwargs)).items():
         yield from ((name, x) for x in leaves(operand) if type(x) is Layout)
 
 

@@ -24,7 +24,7 @@ from autoremat.errors import BudgetError, Untraceable
 from autoremat.exporting.examples import Examples
 from autoremat.exporting.trace import Trace, trace
 from autoremat.ir.calls import Value
-from autoremat.ir.step import EXPECT, Step, evaluator, needed_for
+from autoremat.ir.step import Step, evaluator, needed_for
 from autoremat.planning.choose import Chooser, Chosen
 from autoremat.planning.options import Options
 from autoremat.planning.planner import Planner
@@ -233,6 +233,6 @@ def _alike(first: Trace, second: Trace) -> bool:
 
 
 def _branches_on_inputs(step: Step) -> bool:
-    conditions = [call.args[0].value for call in step.calls if call.func is EXPECT]
+    conditions = [condition.value for condition, _ in step.branches]
     read = (value for call in needed_for(step.calls, conditions) for value in call.reads)
     return not set(step.inputs).isdisjoint((*conditions, *read))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoremat.api import as_args
 from autoremat.compat._torch import tree_map_only
 from autoremat.exporting import _tracing
 from autoremat.exporting.python_files.runtime import dense_strides, named_arguments
@@ -31,8 +32,7 @@ class Examples:
     def of(
         cls, model: nn.Module, inputs: Any, kwargs: Mapping[str, Any] | None, batch_dim: int
     ) -> Examples:
-        args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-        args, kwargs = () if inputs is None else args, dict(kwargs or {})
+        args, kwargs = as_args(inputs), dict(kwargs or {})
         signature = inspect.signature(model.forward)
         signature.bind(*args, **kwargs)  # raises the TypeError that the call would
         positional = tuple(n for n, p in signature.parameters.items() if p.kind in _POSITIONAL)

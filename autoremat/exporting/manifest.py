@@ -25,10 +25,10 @@ from autoremat.exporting.cover import Cover, Planned, updated_then_read
 from autoremat.exporting.examples import order_of
 from autoremat.exporting.naming import name_variables
 from autoremat.exporting.python_files.runtime import VERSION
-from autoremat.ir.calls import Value
+from autoremat.ir.calls import Ref, Value
 from autoremat.ir.emit import Emitter
-from autoremat.ir.step import EXPECT, INCOMING, Step, evaluator, needed_for
-from autoremat.passes.tidy import has_effect
+from autoremat.ir.step import INCOMING, Step, evaluator
+from autoremat.passes.tidy import deciding
 
 Json = dict[str, Any]
 
@@ -163,7 +163,7 @@ class _Plan:
         self.functions: dict[fx.GraphModule, str] = {}
         written = {before for call in step.calls for before, _ in call.writes}
         gradients = {call.args[0]: call.makes[0] for call in step.calls if call.func is INCOMING}
-        batches = _ranges(planned.batches)
+        batches, whole = _ranges(planned.batches), traced.joint.step
         self.json = {
             "name": "_".join([*planned.modes, "up_to", str(batches[-1][1])]),
             "modes": planned.modes,
@@ -184,8 +184,8 @@ class _Plan:
                 for index, key in program.incoming.items()
             ],
             "branches": [
-                self._region(condition) | {"outcome": outcome}
-                for condition, outcome in _branches(traced.joint.step)
+                self._region(_condition(whole, condition, f"condition_{n}")) | {"outcome": outcome}
+                for n, (condition, outcome) in enumerate(whole.branches)
             ],
             "forward": self._region(program.forward),
             "backward": list(map(self._region, program.backward)),
@@ -217,17 +217,8 @@ class _Plan:
         return self.origins.get(gradient) or frozenset().union(*self.origins.values())
 
 
-def _branches(step: Step) -> Iterator[tuple[Region, bool]]:
-    """For each branch on data, a region that computes its condition, and the outcome traced."""
-    expected = [call.args for call in step.calls if call.func is EXPECT]
-    for number, (condition, outcome) in enumerate(expected):
-        yield _condition(step, condition, f"condition_{number}"), outcome
-
-
-def _condition(step: Step, condition: Any, name: str) -> Region:
-    calls = needed_for(step.calls, [condition.value])
-    if any(map(has_effect, calls)):
-        raise Untraceable("it branches on random data, or on data that it changes")
+def _condition(step: Step, condition: Ref, name: str) -> Region:
+    """A region that computes the condition of a branch on data."""
     handles, reads = [*step.inputs, *step.constants], []
 
     def fetch(handle: Any) -> fx.Node:
@@ -236,7 +227,7 @@ def _condition(step: Step, condition: Any, name: str) -> Region:
 
     emitter = Emitter(fetch)
     emitter.graph.placeholder("kept")
-    for call in calls:
+    for call in deciding(step, [condition]):
         emitter.run(call)
     return Region(emitter.module((emitter.operand(condition),), name), tuple(reads))
 

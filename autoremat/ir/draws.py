@@ -21,6 +21,7 @@ from torch import Generator, Tensor
 
 from autoremat.compat._torch import OpOverload, schema
 from autoremat.compat.accelerator import is_capturing
+from autoremat.ir.operators import by_name
 from autoremat.ir.primitives import default_generator
 from autoremat.support.undo import locked, undoing
 
@@ -100,9 +101,7 @@ def _signature(func: OpOverload) -> set[tuple[str, str]]:
 def _call_with(generator: Generator, func: OpOverload, args: Any, kwargs: Any) -> Any:
     taking = taking_a_generator(func)
     assert taking is not None
-    names = (argument.name for argument in schema(func).arguments)
-    named = dict(zip(names, args, strict=False)) | kwargs | {"generator": generator}
-    return taking(**named)
+    return taking(**by_name(func, args, kwargs) | {"generator": generator})
 
 
 def _advance(source: Generator, before: Generator, after: Generator) -> bool:

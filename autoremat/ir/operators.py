@@ -8,7 +8,7 @@ splits into chunks is in `dimensions`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -189,6 +189,12 @@ def argument(call: Call, name: str) -> Any:
             given = position < len(call.args)
             return call.args[position] if given else call.kwargs.get(name, declared.default_value)
     return None
+
+
+def by_name(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that a call gives, each under its name in the operator's schema."""
+    names = (declared.name for declared in schema(func).arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def is_random(call: Call) -> bool:

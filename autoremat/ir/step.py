@@ -72,6 +72,11 @@ class Step:
         return [value for value in self.results if value not in lasting]
 
     @property
+    def branches(self) -> list[tuple[Ref, bool]]:
+        """For each branch on data, its condition and the outcome that the trace followed."""
+        return [(call.args[0], call.args[1]) for call in self.calls if call.func is EXPECT]
+
+    @property
     def device(self) -> torch.device:
         """Where the step computes. A few scalars on the host do not count."""
         devices = {value.layout.device for call in self.calls for value in call.makes}

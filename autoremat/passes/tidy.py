@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import torch
 
+from autoremat.errors import Untraceable
 from autoremat.ir import operators
 from autoremat.ir.build import Builder
-from autoremat.ir.calls import Call, Evaluate, Layout, Value
-from autoremat.ir.step import EXPECT, INCOMING, Step
+from autoremat.ir.calls import Call, Evaluate, Layout, Ref, Value
+from autoremat.ir.step import EXPECT, INCOMING, Step, needed_for
 from autoremat.passes.nonempty import assume_nonempty
 
 aten = torch.ops.aten
@@ -43,6 +44,14 @@ def has_effect(call: Call) -> bool:
         or operators.is_random(call)
         or any(before.external for before, _ in call.writes)
     )
+
+
+def deciding(step: Step, conditions: Iterable[Ref]) -> list[Call]:
+    """The calls that compute the conditions of branches, to be run ahead of the step."""
+    calls = needed_for(step.calls, [condition.value for condition in conditions])
+    if any(map(has_effect, calls)):
+        raise Untraceable("it branches on random data, or on data that it changes")
+    return calls
 
 
 def _without_templates(step: Step) -> Step:

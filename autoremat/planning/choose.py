@@ -118,7 +118,7 @@ class Chooser:
         return min(bounds, key=lambda pair: pair[1])
 
     def _settle(self) -> None:
-        planner, device, sizes = self.planner, self.costs.device, self.sizes
+        planner, sizes = self.planner, self.sizes
         planner.check_names(self._eager.problem)
         foreseen = planner.foresee(highest_bytes(self.baseline(sizes)))
         if foreseen is not None:
@@ -126,7 +126,7 @@ class Chooser:
             self._eager.measure(math.inf if whole else planner.measuring_bytes(foreseen))
         self._baseline_bytes = highest_bytes(self.baseline(sizes))
         rounding, doubt_bytes = self.costs.rounding, self._eager.doubt_bytes(sizes)
-        planner.settle(self._baseline_bytes, device, rounding, doubt_bytes)
+        planner.settle(self._baseline_bytes, rounding, doubt_bytes)
 
     def _slack_bytes(self, sizes: Sizes, baseline_bytes: int) -> int:
         """Taking over a model's own checkpoints must not make its step larger than it was."""

@@ -10,12 +10,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from autoremat import solve
 from autoremat.budget import Budget
 from autoremat.cost.reserve import current_reserve
-from autoremat.cost.rounding import NO_ROUNDING, Rounding, rounding_on
+from autoremat.cost.rounding import NO_ROUNDING, Rounding
 from autoremat.errors import BudgetError
 from autoremat.plan.plan import Plan
 from autoremat.planning import refusal
@@ -108,19 +106,13 @@ class Planner:
             self._current.portion = portion
             yield
 
-    def settle(
-        self,
-        baseline_peak_bytes: int,
-        device: torch.device,
-        rounding: Rounding | None = None,
-        doubt_bytes: int = 0,
-    ) -> None:
+    def settle(self, baseline_peak_bytes: int, rounding: Rounding, doubt_bytes: int = 0) -> None:
         """Turn a share into bytes. Only the first call counts.
 
         Without a plan the step may take `doubt_bytes` more than its baseline, which a share of the
         whole has to cover.
         """
-        self.rounding = rounding or rounding_on(device)
+        self.rounding = rounding
         self.baseline_bytes = baseline_peak_bytes
         if not self._is_unsettled:
             return

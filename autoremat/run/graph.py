@@ -26,8 +26,8 @@ from autoremat.cost.lower import Sizes
 from autoremat.cost.reserve import Reserve, current_reserve, reserving
 from autoremat.errors import BudgetError, Untraceable
 from autoremat.ir import operators
-from autoremat.ir.step import EXPECT, Step, needed_for
-from autoremat.passes.tidy import has_effect
+from autoremat.ir.step import Step, needed_for
+from autoremat.passes.tidy import deciding
 from autoremat.plan.plan import Plan
 from autoremat.planning.options import Options
 from autoremat.planning.portion import Portion
@@ -281,9 +281,6 @@ def _require_repeatable(step: Step) -> None:
 
 def _conditions(step: Step) -> tuple[fx.GraphModule, tuple[bool, ...]]:
     """A module that computes what the step branches on, and the outcomes that the trace saw."""
-    expected = [call.args for call in step.calls if call.func is EXPECT]
-    calls = needed_for(step.calls, [condition.value for condition, _ in expected])
-    if any(map(has_effect, calls)):
-        raise Untraceable("it branches on random data, or on data that it changes")
-    module = straight_line(calls, [*step.inputs, *step.constants], [pair[0] for pair in expected])
-    return module, tuple(outcome for _, outcome in expected)
+    conditions = [condition for condition, _ in step.branches]
+    module = straight_line(deciding(step, conditions), [*step.inputs, *step.constants], conditions)
+    return module, tuple(outcome for _, outcome in step.branches)

@@ -72,7 +72,7 @@ def reads_no_data(func: Function, args: Any, kwargs: Any) -> bool:
     return _name(func) in _DESCRIPTIONS or (func is Tensor.type and len(args) + len(kwargs) == 1)
 
 
-def templates(func: Function, args: Any) -> slice:
+def templates(func: Function) -> slice:
     """The arguments of which only the shape, type and device are read, as by `zeros_like`."""
     if (name := _name(func)) in _LIKE_THE_OTHER:
         return slice(1, 2)

@@ -90,7 +90,7 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
         return _on_itself(func, args, kwargs, filled, args)
     if spelling := functions.spelled_out(func):
         return spelling(*args)
-    given, templates = list(args), functions.templates(func, args)
+    given, templates = list(args), functions.templates(func)
     with aside():
         given[templates] = map(_template, args[templates])
         hollow = hollow_among((given, kwargs))

@@ -148,7 +148,7 @@ class Fitting:
         if untaped_bytes:
             bare = replace(bare, reserved_bytes=bare.reserved_bytes + untaped_bytes)
         problem, baseline_bytes = current_reserve().added_to(bare), step.unplanned_peak_bytes(eager)
-        planner.settle(baseline_bytes, step.costs.device, step.costs.rounding)
+        planner.settle(baseline_bytes, step.costs.rounding)
         if may_recompute:
             solution, slack_bytes = self._search(step, problem, baseline_bytes)
         else:
