@@ -90,8 +90,3 @@ def keep_large_blocks_whole() -> Callable[[], None]:
     torch.cuda.empty_cache()
     configure(ours)
     return undo
-
-
-def no_transforms() -> Any:
-    """A context in which `torch.func` transforms do not see operators."""
-    return torch._C._DisableFuncTorch()

@@ -6,7 +6,7 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -122,6 +122,11 @@ def transforms_active() -> bool:
 def no_dispatch_modes() -> Any:
     """A context in which operators go straight to their kernels."""
     return torch._C._DisableTorchDispatch()
+
+
+def no_transforms() -> Any:
+    """A context in which `torch.func` transforms do not see operators."""
+    return torch._C._DisableFuncTorch()
 
 
 def no_function_modes() -> Any:
@@ -430,53 +435,6 @@ def checkpoint_generator() -> tuple[Any, str]:
 
 
 FAKE_TENSOR_LOG = FakeTensor.__module__
-
-
-def distributed_steps(enter: Any, leave: Any, other: Any) -> list[tuple[type, str, Any]]:
-    """The methods in which DDP and FSDP2 communicate during a forward pass, with their handlers."""
-    steps = [(torch.nn.parallel.DistributedDataParallel, "_pre_forward", other)]
-    if module := sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param_group"):
-        handlers = {"pre_forward": enter, "post_forward": leave}
-        handlers |= {"unshard": other, "wait_for_unshard": other}
-        steps += [(module.FSDPParamGroup, *pair) for pair in handlers.items()]
-    return steps  # type: ignore[return-value]
-
-
-def fsdp_groups(model: Any) -> list[Any]:
-    """The groups of parameters that `fully_shard` gave to this very module."""
-    if not hasattr(type(model), "_get_fsdp_state"):
-        return []
-    state = model._get_fsdp_state()
-    if hasattr(state, "_fsdp_param_groups"):
-        return state._fsdp_param_groups
-    return [state._fsdp_param_group] if state._fsdp_param_group else []  # before 2.12
-
-
-class FsdpFacts(NamedTuple):
-    parameters: list[torch.Tensor]
-    gathered_bytes: int
-    reduced_bytes: int
-    gradient_bytes: int
-    resident: bool
-    """Whether some of the gathered weights stay from one use to the next."""
-
-
-def fsdp_facts(group: Any) -> FsdpFacts:
-    """What planning needs to know of an FSDP2 group whose weights are gathered now."""
-    ranks = getattr(group.mesh_info, "shard_mesh_size", 1)
-    parameters, gathered, reduced, kept = [], 0, 0, 0
-    for each in group.fsdp_params:
-        whole, count = each.unsharded_param, each.padded_sharded_param_size.numel()
-        parameters.append(whole)
-        gathered += ranks * count * whole.element_size()
-        if whole.requires_grad:
-            reduced += ranks * count * (each.reduce_dtype or whole.dtype).itemsize
-            kept += count * each.orig_dtype.itemsize
-    freed = group._reshard_after_forward and group.reshard_after_backward
-    resident = not freed or group._use_post_forward_mesh
-    return FsdpFacts(
-        parameters, gathered, reduced, kept if group.reduce_grads else reduced, resident
-    )
 
 
 def compiled_module(wrapper: object) -> torch.nn.Module | None:

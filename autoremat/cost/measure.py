@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from autoremat.compat import _torch
-from autoremat.compat._allocator import allocations, no_transforms
+from autoremat.compat._allocator import allocations
 from autoremat.compat.accelerator import on_backward_thread
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.operands import Operands
@@ -80,7 +80,7 @@ def _undisturbed() -> Iterator[None]:
         _torch.no_function_modes(),
         _torch.no_dispatch_modes(),
         _torch.no_autocast(),
-        no_transforms(),
+        _torch.no_transforms(),
         torch.no_grad(),
     ):
         yield

@@ -20,7 +20,7 @@ from torch import nn
 from autoremat.capture.tape.entries import Mark, Span
 from autoremat.capture.tape.tape import Tape
 from autoremat.capture.tape.work import Work
-from autoremat.compat import _torch
+from autoremat.compat import _fsdp, _torch
 from autoremat.compat.intercept import intercepted
 from autoremat.ir.calls import Layout, Value
 
@@ -51,7 +51,7 @@ class Unit:
 
     @classmethod
     def of(cls, group: Any, span: Span | None, first_node: int) -> Unit:
-        facts = _torch.fsdp_facts(group)
+        facts = _fsdp.fsdp_facts(group)
         return cls(
             id(group), span, facts.gathered_bytes, facts.reduced_bytes, facts.gradient_bytes,
             facts.resident or span is None, first_node, frozenset(map(id, facts.parameters)),
@@ -94,8 +94,8 @@ def followed(
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             if tape.trial and is_sharded(model):
                 raise ValueError(NO_TRIAL)
-            units += [Unit.of(group, None, -1) for group in _torch.fsdp_groups(model)]
-            for owner, name, handler in _torch.distributed_steps(enter, leave, aside):
+            units += [Unit.of(group, None, -1) for group in _fsdp.fsdp_groups(model)]
+            for owner, name, handler in _fsdp.distributed_steps(enter, leave, aside):
                 stack.enter_context(intercepted(owner, name, handler))
         yield
 

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.amp import _enter_autocast as enter_autocast
 from torch.amp import _exit_autocast as exit_autocast
-from torch.distributed._composable_state import _module_state_mapping
 from torch.nn.parallel.distributed import _DDPSink
 from torch.overrides import _get_current_function_mode as innermost_function_mode
 from torch.overrides import _pop_mode_temporarily as without_function_mode
 from torch.utils._python_dispatch import _disable_current_modes as no_modes
 
-from autoremat.compat._torch import fsdp_groups, innermost_hooks
+from autoremat.compat._torch import innermost_hooks
 from autoremat.ir.calls import SYMBOLIC, Layout
 from autoremat.support.undo import undoing
 
@@ -43,21 +42,6 @@ def hollow_tensor(kind: type[Tensor], layout: Layout, refusal: str) -> Tensor:
         tensor = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
     torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, refusal)
     return tensor
-
-
-def is_fsdp_gathered(weight: Tensor) -> bool:
-    """Whether FSDP2 made this parameter, whose storage it frees and refills by resizing it."""
-    return any(
-        getattr(each, "_unsharded_param", None) is weight
-        for module in list(_module_state_mapping)
-        for group in fsdp_groups(module)
-        for each in group.fsdp_params
-    )
-
-
-def is_fsdp_signal(hook: Any) -> bool:
-    """Whether a gradient hook is FSDP2's, which only learns from it that backward has begun."""
-    return getattr(hook, "__qualname__", "") == "FSDPState._pre_backward"
 
 
 @contextlib.contextmanager

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoremat.compat import _torch
-from autoremat.run.deferred import _subclass
+from autoremat.compat import _fsdp, _torch
 
 Function = Callable[..., Any]
 
@@ -97,7 +96,7 @@ def observed_by(func: Function, args: Any, kwargs: Any) -> list[Any] | None:
         return _torch.tree_leaves(kwargs.get("inputs"))
     if func is torch.autograd.grad:
         return _torch.tree_leaves(args[1])
-    only_signals = func is Tensor.register_hook and _subclass.is_fsdp_signal(args[1])
+    only_signals = func is Tensor.register_hook and _fsdp.is_fsdp_signal(args[1])
     return [] if only_signals else [args[0]]
 
 

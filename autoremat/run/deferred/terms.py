@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from autoremat.compat import _torch
+from autoremat.compat import _fsdp, _torch
 from autoremat.ir.calls import Layout
-from autoremat.run.deferred import _subclass
 
 if TYPE_CHECKING:
     from autoremat.run.deferred.room import Room
@@ -36,7 +35,7 @@ class Leaf:
         self.differentiable = source.requires_grad
         self.is_weight = isinstance(_torch.view_base(source), nn.Parameter)
         # A copy-on-write storage does not survive being resized to nothing.
-        is_resized = self.is_weight and _subclass.is_fsdp_gathered(_torch.view_base(source))
+        is_resized = self.is_weight and _fsdp.is_fsdp_gathered(_torch.view_base(source))
         self._value = source.detach().clone() if is_resized else _snapshot(source.detach())
         self._version = _version(self._value)
         if self.is_weight and self._is_exposed and not isinstance(source, _torch.FakeTensor):
