@@ -32,10 +32,11 @@ _HEADS = (
     "IMAGE_CLASSIFICATION",
 )
 _ONE_LABEL_EACH = (
-    "SequenceClassification",
-    "ImageClassification",
-    "AudioClassification",
-    "MultipleChoice",
+    "SEQUENCE_CLASSIFICATION",
+    "IMAGE_CLASSIFICATION",
+    "AUDIO_CLASSIFICATION",
+    "VIDEO_CLASSIFICATION",
+    "MULTIPLE_CHOICE",
 )
 
 
@@ -114,10 +115,15 @@ def _architecture(transformers: Any, config: Any) -> Any:
             return getattr(transformers, name)
     encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder
     for head in _HEADS[encoder:]:
-        if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{head}_MAPPING")):
-            found = mapping[type(config)]
-            return found[0] if isinstance(found, tuple) else found
+        if found := _classes_for(head, config):
+            return found[0]
     return transformers.MODEL_MAPPING[type(config)]
+
+
+def _classes_for(head: str, config: Any) -> tuple[type, ...]:
+    """The classes that transformers lists for this task and this kind of model."""
+    found = getattr(_library("transformers"), f"MODEL_FOR_{head}_MAPPING").get(type(config), ())
+    return found if isinstance(found, tuple) else (found,)
 
 
 def _completed(model: Any, specs: Sequence[Spec]) -> list[Spec]:
@@ -145,7 +151,7 @@ def _main_shape(main: str, config: Any) -> tuple[int, ...]:
 
 
 def _labels(model: Any, main: Spec) -> Spec:
-    if type(model).__name__.endswith(_ONE_LABEL_EACH):
+    if any(isinstance(model, _classes_for(head, model.config)) for head in _ONE_LABEL_EACH):
         regression = model.config.num_labels == 1
         return Spec("labels", main.shape[:1], model.dtype if regression else None)
     text = main.name in ("input_ids", "inputs_embeds")

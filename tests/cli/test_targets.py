@@ -8,6 +8,7 @@ from torch import nn
 
 import autoremat
 from autoremat.capture.weightless import weights_up_to
+from autoremat.cli.hubs import HUBS
 from autoremat.cli.inputs import Spec, parse_spec
 from autoremat.peak import measure_peak_bytes
 
@@ -90,6 +91,24 @@ def test_a_hugging_face_model_is_planned_as_the_one_line_runs_it(shell):
     config = transformers.AutoConfig.from_pretrained("model")
     model = autoremat.optimize(transformers.LlamaForCausalLM(config), "plan.json")
     assert step_peak_bytes(model, rows=4) == pytest.approx(plan["peak_bytes"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "main", "labels_shape"),
+    [
+        ("bert", "BertForSequenceClassification", Spec(None, (2, 8)), (2,)),
+        ("bert", "BertForTokenClassification", Spec(None, (2, 8)), (2, 8)),
+        ("videomae", "VideoMAEForVideoClassification", Spec(None, (2, 16, 3, 224, 224)), (2,)),
+    ],
+)
+@pytest.mark.usefixtures("shell")
+def test_labels_suit_the_models_task(model_type, architecture, main, labels_shape):
+    """The task was read from the class name, and a video got a label for each frame."""
+    pytest.importorskip("transformers")
+    write_config({"model_type": model_type, "architectures": [architecture]})
+    with weights_up_to(0):
+        _, specs = HUBS["hf"]("model", [main], None, False)
+    assert {spec.name: spec.shape for spec in specs}["labels"] == labels_shape
 
 
 def step_peak_bytes(model, rows):
