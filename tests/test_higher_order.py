@@ -157,6 +157,85 @@ def test_a_penalty_on_the_gradient_of_an_inner_output():
     assert peak_bytes <= budget_bytes
 
 
+class Hidden(nn.Module):
+    """Returns a score and the hidden state behind it. Each ends in the given function."""
+
+    def __init__(self, last):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Linear(2, 8).double(), nn.Linear(8, 3).double()
+        self.last = last
+
+    def forward(self, x):
+        hidden = self.last(self.first(x).sin() + x[:, :1])
+        return self.last(self.second(hidden)), hidden
+
+
+def gradients_of_the_penalty(model, x):
+    outputs = model(x)
+    penalty = slope(outputs[0], x).square().sum()
+    found = torch.autograd.grad(penalty, outputs, create_graph=True, allow_unused=True)
+    sum((each.square().sum() for each in found if each is not None), penalty).backward()
+    return found
+
+
+def gradient_of_a_gradient(model, x):
+    score, hidden = model(x)
+    inner, outer = torch.autograd.grad(score.sum(), [hidden, x], create_graph=True)
+    return torch.autograd.grad(outer.square().sum(), inner)
+
+
+def retained(model, x):
+    score, hidden = model(x)
+    penalty = slope(score[:, 0], x).square().sum()
+    hidden.retain_grad()
+    penalty.backward(retain_graph=True)
+    penalty.backward(inputs=[score, hidden])
+    return score.grad, hidden.grad
+
+
+def hooks_on_dropped_outputs(model, x):
+    def doubled(gradient):
+        seen.append(gradient.detach().clone())
+        return 2 * gradient
+
+    def total():
+        outputs = model(x)
+        for output in outputs:
+            output.register_hook(doubled)
+        return outputs[0].sum()
+
+    seen = []
+    slope(total(), x).square().sum().backward()
+    return seen
+
+
+def batched(model, x):
+    score, hidden = model(x)
+    seeds = torch.stack([score, score.square()]).detach()
+    (rows,) = torch.autograd.grad(score, x, seeds, create_graph=True, is_grads_batched=True)
+    seen = []
+    for output in score, hidden:
+        output.register_hook(seen.append)
+    rows.square().sum().backward()
+    return seen
+
+
+@pytest.mark.parametrize("last", [torch.tanh, torch.tanh_, torch.neg])
+def test_outputs_get_their_whole_second_order_gradients(last):
+    """The backward of `tanh` reads its result, so a part of the gradient goes to that directly."""
+    eager, planned = Hidden(last), autoremat.optimize(Hidden(last), "1GiB")
+    ways = gradients_of_the_penalty, gradient_of_a_gradient, retained, hooks_on_dropped_outputs
+    for look in (*ways, batched):
+        found = []
+        for model in planned, eager:
+            model.zero_grad()
+            seen = look(model, x := points(16).requires_grad_())
+            found.append((seen, x.grad, [weight.grad for weight in model.parameters()]))
+        torch.testing.assert_close(*found, msg=lambda text, look=look: f"{look.__name__}: {text}")
+    assert autoremat.get_plan(planned).capture == "traced"
+
+
 def test_maml():
     def loss(model, x):
         weights = dict(model.named_parameters())

@@ -302,6 +302,14 @@ def _ensure_innermost(hooks: Hooks) -> None:
 
 
 @contextlib.contextmanager
+def with_hooks(hooks: Hooks) -> Iterator[None]:
+    """Saved-tensor hooks that no interrupt can leave in force."""
+    with undoing(_pop_hooks_above, innermost_hooks()):
+        _ensure_innermost(hooks)
+        yield
+
+
+@contextlib.contextmanager
 def saved_tensor_hooks(hooks: Hooks) -> Iterator[None]:
     """Hooks that step aside while `torch.func.grad` or its kin runs, which would reject them.
 
@@ -330,9 +338,8 @@ def saved_tensor_hooks(hooks: Hooks) -> Iterator[None]:
     with (
         intercepted(_autograd, "_saved_tensors_hooks_disable", step_aside),
         intercepted(_autograd, "_saved_tensors_hooks_enable", step_back),
-        undoing(_pop_hooks_above, innermost_hooks()),
+        with_hooks(hooks),
     ):
-        _ensure_innermost(hooks)
         yield
 
 

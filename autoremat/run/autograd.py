@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from autoremat.compat import _autograd
+from autoremat.compat import _autograd, _torch
 
 if TYPE_CHECKING:
     from autoremat.run.passes import TracedPass
@@ -41,10 +41,10 @@ def join(state: TracedPass, results: list[Any]) -> list[Any]:
     inner: dict[int, Tensor] = {}
     for position in outputs.order:
         links = [*tokens[position], *(inner[source] for source in outputs.sources[position])]
-        result = results[position] = _OutputNode.apply(state, position, results, *links)
+        with _torch.with_hooks((_without_data, _expanded)):
+            result = results[position] = _OutputNode.apply(state, position, results, *links)
         if uses := outputs.uses[position]:
             _autograd.allow_missing_gradients()
-            state.results[position] = weakref.ref(result)
             inner[position] = _InnerNode.apply(
                 state, position, OutputHooks(result), *[result] * uses
             )
@@ -72,7 +72,19 @@ class OutputHooks:
         return retained or hooked or _autograd.is_partial_backward()
 
 
+def _without_data(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _expanded(saved: tuple[torch.Size, torch.dtype, torch.device]) -> Tensor:
+    shape, dtype, device = saved
+    return torch.empty((), dtype=dtype, device=device).expand(shape)
+
+
 class _OutputNode(torch.autograd.Function):
+    """It saves its output without the data. That is the only way to get a tensor with the output's
+    place in the graph after the caller has dropped or edited it, and `tied_outputs` needs one."""
+
     @staticmethod
     def forward(
         ctx: Any, state: TracedPass, position: int, results: list[Any], *links: Tensor
@@ -80,13 +92,14 @@ class _OutputNode(torch.autograd.Function):
         ctx.state, ctx.position = state, position
         state.nodes[position] = weakref.ref(ctx)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*links)
-        return results[position].detach()
+        output: Tensor = results[position].detach()
+        ctx.save_for_backward(output, *links)
+        return output
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        links = ctx.saved_tensors  # raises autograd's own error if the graph has been freed
+        _, *links = ctx.saved_tensors  # raises autograd's own error if the graph has been freed
         ctx.state.backward().arrive(ctx.position, gradient)
         return None, None, None, *(link.detach() for link in links)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from autoremat.capture.graphs.derivatives import Replacement
 from autoremat.capture.graphs.outputs import Seeds
+from autoremat.capture.tape.roots import dependencies
 from autoremat.codegen.regions import PARTS, Region
-from autoremat.compat import _torch
-from autoremat.run.reforward import Reforward
+from autoremat.compat import _autograd, _torch
+from autoremat.run.reforward import Reforward, TiedOutput, tied_outputs
 
 if TYPE_CHECKING:
     from autoremat.run.passes import TracedPass
@@ -138,10 +139,10 @@ class AutogradExecutor(FinishedExecutor):
     def __init__(
         self, state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor], recorded: bool
     ) -> None:
-        create_graph = torch.is_grad_enabled()
         state.shed()
         state.graph.has_rerun = True
-        again = Reforward(state, seeds.roots | seeds.stops, recorded)
+        ties = _needed_ties(state, seeds.roots) if torch.is_grad_enabled() else {}
+        again = Reforward(state, {*seeds.roots, *seeds.stops, *ties}, ties, recorded)
         wanted, outputs = again.inputs, again.outputs
         for position in seeds.stops.intersection(given):
             outputs[position].register_hook(Replacement(given[position]))
@@ -150,11 +151,26 @@ class AutogradExecutor(FinishedExecutor):
             [outputs[position] for position in seeds.roots],
             [*wanted.values(), *(outputs[position] for position in stops)],
             [given[position] for position in seeds.roots],
-            create_graph=create_graph,
+            create_graph=torch.is_grad_enabled(),
             allow_unused=True,
         )
-        again.rejoin()
+        again.divert()
         super().__init__(list(wanted), stops, found)
+
+
+def _needed_ties(state: TracedPass, roots: Collection[int]) -> dict[int, TiedOutput]:
+    """Those of the outputs that a graph made from `roots` leads to, as a trial run shows.
+
+    A tie to any other output would call its hooks with None, where eager does not call them.
+    """
+    ties = tied_outputs(state)
+    trial = Reforward(state, {*roots, *ties}, {}, recorded=False)
+    starts = [trial.outputs[position] for position in roots]
+    ones, live = list(map(torch.ones_like, starts)), state.inputs.live
+    wanted = [x for index, x in trial.inputs.items() if _autograd.needs_gradient(live[index])]
+    found = torch.autograd.grad(starts, wanted, ones, create_graph=True, allow_unused=True)
+    nodes = dependencies((x.grad_fn for x in found if x is not None and x.grad_fn), lambda _: True)
+    return {at: tie for at, tie in ties.items() if trial.outputs[at].grad_fn in nodes}
 
 
 def run_region(region: Region, kept: dict[str, Any], inputs: Sequence[Any]) -> Any:

@@ -25,7 +25,7 @@ from autoremat.capture.graphs.own_errors import contained
 from autoremat.compat import _autograd
 from autoremat.errors import BudgetError, Untraceable
 from autoremat.run.executors import FinishedExecutor
-from autoremat.run.reforward import inner_outputs
+from autoremat.run.reforward import tied_outputs
 
 if TYPE_CHECKING:
     from autoremat.run.graph import Terms, TracedGraph
@@ -160,7 +160,7 @@ def differentiate(state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) 
         raise RuntimeError(_GRAD_MODE)
     if saved.swapped():
         raise Untraceable("the data of a weight has been replaced since the forward pass")
-    inner, roots = inner_outputs(state), tuple(sorted(seeds.roots))
+    roots = tuple(sorted(seeds.roots))
     replaced = tuple(sorted(seeds.stops.intersection(given)))
     incoming = [given[position] for position in (*roots, *replaced)]
     derivative = Derivative(
@@ -171,14 +171,13 @@ def differentiate(state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) 
             i for i in state.graph.outputs.trainers if _autograd.needs_gradient(saved.live[i])
         ),
         stops=tuple(sorted(seeds.stops.difference(given))),
-        inner=tuple(inner),
     )
-    is_plain = not (seeds.stops or inner or any(derivative.differentiable))
+    is_plain = not (seeds.stops or any(derivative.differentiable))
     is_of_sum = is_plain and all(bool(gradient.eq(1).all()) for gradient in incoming)
     gradients = state.take_ahead(derivative if is_of_sum else None)
     if gradients is None:
         copies = [gradient.clone(memory_format=torch.contiguous_format) for gradient in incoming]
-        gradients = _run_derived(state, derivative, copies, inner.values())
+        gradients = _run_derived(state, derivative, copies)
         if is_of_sum:
             derivatives.expect(derivative, saved.live)
     else:
@@ -187,14 +186,17 @@ def differentiate(state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) 
 
 
 def _run_derived(
-    state: TracedPass, derivative: Derivative, given: Sequence[Tensor], inner: Collection[Tensor]
+    state: TracedPass, derivative: Derivative, given: Sequence[Tensor]
 ) -> list[Tensor | None]:
+    ties = tied_outputs(state)
+    derivative = derivative._replace(ties=tuple((at, tie.source) for at, tie in ties.items()))
+    originals = [tie.original for tie in ties.values()]
     every = range(len(derivative.wanted) + len(derivative.stops))
-    examples = [*state.inputs.live, *given, *inner]
+    examples = [*state.inputs.live, *given, *originals]
     graph = state.graph.derivatives.graph(with_gradients, derivative, examples, every)
     held_bytes = state.family.make_room(given)
     state.graph.has_rerun = True
-    inputs = [*_first_inputs(state), *given, *inner]
+    inputs = [*_first_inputs(state), *given, *originals]
 
     def start(terms: Terms) -> tuple[Sequence[Any], TracedPass]:
         with terms.restored(held_bytes):

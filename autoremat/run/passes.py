@@ -49,8 +49,6 @@ class TracedPass:
         """None once a backward pass has taken it, or after `shed`."""
         self.nodes: dict[int, weakref.ref[Any]] = {}
         """The autograd node of each differentiable output."""
-        self.results: dict[int, weakref.ref[Tensor]] = {}
-        """The outputs that others are computed from."""
         self.freed: set[int] = set()
         """The outputs through which no further backward pass can go."""
         self.receipts = weakref.WeakValueDictionary[tuple[int, ...], Receipt]()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from autoremat.capture.graphs._dynamo_patches import ignores_create_graph
+from autoremat.capture.graphs.ties import divert, tied
 from autoremat.compat import _torch
 from autoremat.errors import Untraceable
 
@@ -31,33 +32,32 @@ class Derivative(NamedTuple):
     """The inputs whose gradients it finds, by index."""
     stops: tuple[int, ...]
     """Outputs upstream of the roots, whose gradients it finds too."""
-    inner: tuple[int, ...]
-    """Outputs that the caller still holds and others are computed from. See `Fork`."""
+    ties: tuple[tuple[int, int], ...] = ()
+    """The outputs whose higher-order gradients go to the caller's tensors, each with an input that
+    it is computed from. See `ties`."""
 
 
 def with_gradients(module: fx.GraphModule, derivative: Derivative) -> fx.GraphModule:
     """A graph that returns the gradients of the wanted inputs, and then those of the stops.
 
-    After the original inputs it takes the given gradients, and then the caller's inner outputs.
+    After the original inputs it takes the given gradients, and then the caller's tied outputs.
     """
     graph, results = _copied(module)
     inputs = list(graph.find_nodes(op="placeholder"))
     pairs = zip((*derivative.roots, *derivative.replaced), derivative.differentiable, strict=True)
     given = {at: _add_input(graph, results[at], differentiable) for at, differentiable in pairs}
-    originals = {at: _add_input(graph, results[at], True) for at in derivative.inner}
-    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-        rejoined = graph.call_function(list)
-    for position, original in originals.items():
-        results[position] = twin = first_giving(graph, results[position])
-        users = list(twin.users)
-        with graph.inserting_after(twin):
-            forked = graph.call_function(_fork, (rejoined, twin, original))
-        for user in users:
-            user.replace_input_with(twin, forked)
+    originals = [_add_input(graph, results[at], True) for at, _ in derivative.ties]
+    ties = [
+        (results[at], _add_tie(graph, inputs[index], original))
+        for (at, index), original in zip(derivative.ties, originals, strict=True)
+    ]
     roots = [(results[at], given[at]) for at in derivative.roots]
     replaced = [(results[at], given[at]) for at in derivative.replaced]
     wanted = [*(inputs[i] for i in derivative.wanted), *(results[at] for at in derivative.stops)]
-    graph.output(_add_gradients(graph, roots, wanted, replaced, rejoined))
+    gradients = _add_gradients(graph, roots, wanted, replaced)
+    for pair in ties:
+        graph.call_function(divert, pair)
+    graph.output(gradients)
     return fx.GraphModule(module, graph)
 
 
@@ -68,32 +68,8 @@ def with_gradients_of_sum(module: fx.GraphModule, derivative: Derivative) -> fx.
     ones = {at: graph.call_function(torch.ones_like, (results[at],)) for at in derivative.roots}
     roots = [(results[at], gradient) for at, gradient in ones.items()]
     wanted = [inputs[index] for index in derivative.wanted]
-    graph.output([*results, *_add_gradients(graph, roots, wanted, [], graph.call_function(list))])
+    graph.output([*results, *_add_gradients(graph, roots, wanted, [])])
     return fx.GraphModule(module, graph)
-
-
-def first_giving(graph: fx.Graph, result: fx.Node) -> fx.Node:
-    """The first node that gives this very tensor. A later one, such as `.to()`, may pass it on."""
-    example = result.meta["example_value"]
-    return next(node for node in graph.nodes if node.meta.get("example_value") is example)
-
-
-class Fork(torch.autograd.Function):
-    """Stands after the recomputed twin of an output that the caller holds.
-
-    Gradients go to the twin until `rejoined` is filled, and then to the caller's output. A backward
-    pass of a higher order thus reaches that output, and its hooks, as in eager.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, rejoined: list[bool], twin: Tensor, _original: Tensor) -> Tensor:
-        ctx.rejoined = rejoined
-        ctx.set_materialize_grads(False)
-        return twin.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (None, None, gradient) if ctx.rejoined else (None, gradient, None)
 
 
 class Replacement:
@@ -104,10 +80,6 @@ class Replacement:
 
     def __call__(self, _: Tensor) -> Tensor | None:
         return self._gradients.pop() if self._gradients else None
-
-
-def _fork(rejoined: list[bool], twin: Tensor, original: Tensor) -> Any:
-    return Fork.apply(rejoined, twin, original)
 
 
 def _copied(module: fx.GraphModule) -> tuple[fx.Graph, list[Any]]:
@@ -130,10 +102,20 @@ def _add_input(graph: fx.Graph, like: fx.Node, differentiable: bool) -> fx.Node:
     return node
 
 
+def _add_tie(graph: fx.Graph, source: fx.Node, original: fx.Node) -> fx.Node:
+    users = list(source.users)
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        node = graph.call_function(tied, (source, original))
+    node.meta["example_value"] = source.meta["example_value"]
+    for user in users:
+        user.replace_input_with(source, node)
+    return node
+
+
 def _add_gradients(
-    graph: fx.Graph, roots: Any, wanted: Sequence[fx.Node], replaced: Any, rejoined: Any
+    graph: fx.Graph, roots: Any, wanted: Sequence[fx.Node], replaced: Any
 ) -> list[fx.Node]:
-    found = graph.call_function(_gradients, (roots, wanted, replaced, rejoined))
+    found = graph.call_function(_gradients, (roots, wanted, replaced))
     gradients = [graph.call_function(operator.getitem, (found, n)) for n in range(len(wanted))]
     for gradient, node in zip(gradients, wanted, strict=True):
         gradient.meta["example_value"] = _example_like(node)
@@ -144,7 +126,6 @@ def _gradients(
     roots: Sequence[tuple[Tensor, Tensor]],
     wanted: Sequence[Tensor],
     replaced: Sequence[tuple[Tensor, Tensor]],
-    rejoined: list[bool],
 ) -> list[Tensor | None]:
     """Each in a storage of its own, since autograd may hand one tensor to several inputs."""
     for output, given in replaced:
@@ -152,7 +133,6 @@ def _gradients(
     outputs, incoming = zip(*roots, strict=True)
     with _torch.no_autocast():
         found = torch.autograd.grad(outputs, wanted, incoming, create_graph=True, allow_unused=True)
-    rejoined.append(True)
     taken = {given.untyped_storage() for _, given in (*roots, *replaced)}
     distinct: list[Tensor | None] = []
     for gradient in found:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from autoremat.capture.graphs.ties import links
 from autoremat.compat._torch import sequence_number
 
 Edge = tuple[Any, int]
@@ -96,9 +97,9 @@ class Outputs:
         if roots := frozenset(named.intersection(self.order)):
             return Seeds(roots)
         losses = self.scalars - self.above(self.scalars)
-        covered = self._trained(losses)
+        covered = self.trained_by(losses)
         ends = set(self.order) - self.above(self.order)
-        trained = {position: self._trained([position]) for position in ends}
+        trained = {position: self.trained_by([position]) for position in ends}
         return Seeds(
             losses.union(
                 position
@@ -118,7 +119,8 @@ class Outputs:
         enough = planned.stops == needed.stops and needed.roots <= planned.roots
         return enough and missing <= self.above(needed.roots)
 
-    def _trained(self, positions: Collection[int]) -> frozenset[int]:
+    def trained_by(self, positions: Collection[int]) -> frozenset[int]:
+        """All the inputs that these outputs are computed from."""
         reached = self.above(positions).union(positions)
         return frozenset().union(*(self.trains[position] for position in reached))
 
@@ -145,7 +147,7 @@ class _Walk:
         sources, trains, seen, pending = set(), set(), {None, start}, [start]
         while pending:
             node = pending.pop()
-            for link in node.next_functions:
+            for link in links(node):
                 child = link[0]
                 if link in self.positions:
                     sources.add(self.positions[link])
