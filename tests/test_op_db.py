@@ -197,6 +197,7 @@ def test_a_call_gives_the_same_in_the_parts_that_its_rule_allows(cases):
                 wrong += [] if close(joined, case.run()) else [(case, label)]
     assert not wrong
     assert len(checked) > 200
+    assert checked[aten._scaled_dot_product_flash_attention_for_cpu_backward.default]
 
 
 def test_a_call_scales_with_the_arguments_in_which_it_is_listed_as_linear(cases):

@@ -61,6 +61,10 @@ def is_elementwise(call: Call) -> bool:
     return _labeller(call.func) is _elementwise
 
 
+def is_attention(call: Call) -> bool:
+    return _labeller(call.func) is _attention
+
+
 def scattering(call: Call) -> OpOverload | None:
     """For a call that scatters into its first argument, the operator that does so in place."""
     return _SCATTERS.get(call.func)
@@ -235,6 +239,12 @@ def _convolution(call: Call) -> Rule:
     return list(map(_batch_first, operands, batched)), list(map(_batch_first, results, made))
 
 
+def _attention(call: Call) -> Rule:
+    """By sample. What has under three dimensions is a mask that all samples share, or a seed."""
+    operands, results = ([_batch_first(n, n > 2) for n in ranks] for ranks in _ranks(call))
+    return operands, results
+
+
 def _embedding(call: Call) -> Rule:
     tokens = tuple(range(len(argument(call, "indices").layout.shape)))
     return [(None, None), tokens], [(*tokens, None)]
@@ -281,4 +291,11 @@ _RULES = _table(
     (_layer_norm, "native_layer_norm native_layer_norm_backward"),
     (_nll_loss, "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward"),
     (_convolution, "convolution convolution_backward"),
+    *(
+        (_attention, f"_scaled_dot_product_{kernel} _scaled_dot_product_{kernel}_backward")
+        for kernel in (
+            *("flash_attention", "flash_attention_for_cpu"),
+            *("efficient_attention", "cudnn_attention"),
+        )
+    ),
 )

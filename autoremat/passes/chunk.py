@@ -39,7 +39,6 @@ aten = torch.ops.aten
 
 _NOTE = "Run in chunks, which changes rounding (exact=True forbids it)"
 _LONGEST_SEED = 64  # calls
-_CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
 
 Chain = tuple[Call, ...]
 Rewrite = dict[Call, list[Call]]
@@ -106,7 +105,7 @@ class _Chunker:
         self.wide = {v for v in activations(step) if evaluate(v.layout.numel) > grain.wide}
         touching = {call for value in self.wide for call in self._touching(value)}
         whole = (needed_whole(call, evaluate) for call in touching)
-        self.interior = self.wide.difference(self.results, *whole)
+        self.interior = self.wide.difference(self.results, grain.whole, *whole)
         for call in step.calls:  # a storage that is whole before a write is whole after it
             self.interior -= {new for old, new in call.writes if old not in self.interior}
         self.claimed: set[Call] = set()
@@ -122,8 +121,7 @@ class _Chunker:
             joined.union(*self._touching(value))
         chains: dict[Call, list[Call]] = defaultdict(list)
         for call in calls:
-            lone = self.grain.lone_convolutions and call.func in _CONVOLUTIONS
-            if call in joined.parents or (lone and self._wide_values([call])):
+            if call in joined.parents:
                 chains[joined[call]].append(call)
         self.claimed.update(*chains.values())
         return list(map(tuple, chains.values()))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from autoremat.ir.calls import Call, Evaluate, Layout, Ref, Value
-from autoremat.ir.dimensions import is_elementwise
+from autoremat.ir.dimensions import is_attention, is_elementwise
 from autoremat.ir.step import Step
 from autoremat.support.walk import reached
 
@@ -19,7 +19,7 @@ _SMALLEST_CHUNK = 1 << 17  # elements; below this, overhead outweighs the memory
 _GAP = 2  # between the classes of size that count as wide and those that do not
 _MOST_CLASSES = 3
 _LADDER = 8, 16, 32, 64, 128, 256  # chunks
-_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}
+PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}
 
 
 @dataclass(frozen=True)
@@ -28,31 +28,45 @@ class Grain:
 
     wide: int
     chunk: int
-    lone_convolutions: bool = False
-    """Whether to split even a convolution in no chain, since its workspace grows with its batch."""
+    whole: frozenset[Value] = frozenset()
+    """Values that are not split, however wide."""
+
+
+def chunk_size(numel: int) -> int:
+    """That many elements, unless a chunk so small would not be worth its overhead."""
+    return max(numel, _SMALLEST_CHUNK)
 
 
 def grains(step: Step, evaluate: Evaluate) -> list[Grain]:
-    """Ways to chunk the step, from the widest tensors alone to finer ones."""
+    """Ways to chunk the step, from the widest tensors alone to finer ones.
+
+    Fused attention stays whole. It splits only by sample, and the calls around it split by token.
+    """
+    attention = filter(is_attention, step.calls)
+    whole = frozenset(value for call in attention for value in (*call.reads, *call.makes))
+    return [replace(grain, whole=whole) for grain in _by_size(step, evaluate)]
+
+
+def _by_size(step: Step, evaluate: Evaluate) -> list[Grain]:
     forward = {value for call in step.calls if call.forward for value in call.makes}
     sizes = {value: evaluate(value.layout.numel) for value in activations(step)}
     numels = sorted({sizes[value] for value in sizes.keys() & forward}, reverse=True)
     found: list[Grain] = []
     for larger, smaller in itertools.pairwise([*numels, 0]):
-        if larger >= _GAP * max(smaller, _SMALLEST_CHUNK) and len(found) < _MOST_CLASSES:
+        if larger >= _GAP * chunk_size(smaller) and len(found) < _MOST_CLASSES:
             most_chunks = 64 if found else 16
             # An input's gradient can be larger than any narrow value of the forward pass.
             narrow = max((n for n in sizes.values() if _GAP * n <= larger), default=0)
-            found.append(Grain(narrow, max(narrow, numels[0] // most_chunks, _SMALLEST_CHUNK)))
+            found.append(Grain(narrow, chunk_size(max(narrow, numels[0] // most_chunks))))
     if found and _is_only_heads(step, found[0], evaluate):
         return _ladder(found, numels[0])
-    return found + [Grain(last.wide, last.chunk // 2, True) for last in found[-1:]]
+    return found + [Grain(last.wide, last.chunk // 2) for last in found[-1:]]
 
 
 def _is_only_heads(step: Step, grain: Grain, evaluate: Evaluate) -> bool:
     """Whether the step has products, each with a wide result, and no convolution."""
     forward = [call for call in step.calls if call.forward]
-    products = [call for call in forward if call.func in _PRODUCTS]
+    products = [call for call in forward if call.func in PRODUCTS]
     return (
         bool(products)
         and all(evaluate(call.makes[0].layout.numel) > grain.wide for call in products)
@@ -75,7 +89,7 @@ def activations(step: Step) -> set[Value]:
     there are as many tokens as hidden units.
     """
     makers = {value: call for call in step.calls for value in call.makes}
-    products = [call for call in step.calls if call.forward and call.func in _PRODUCTS]
+    products = [call for call in step.calls if call.forward and call.func in PRODUCTS]
     weights = set(step.parameters).union(*(_matrix(call, makers) for call in products))
     gradients = [ref.value for at, ref in step.gradients.items() if step.inputs[at] in weights]
     for gradient in gradients:

@@ -16,6 +16,7 @@ from autoremat.passes.compact import compact, narrow_noise
 from autoremat.passes.fuse import fuse
 from autoremat.passes.grains import grains
 from autoremat.passes.postpone import postpone
+from autoremat.passes.residual import chunk_blocks
 from autoremat.passes.slabs import in_slabs, slabbings
 from autoremat.passes.tidy import tidy
 from autoremat.planning.options import Options
@@ -86,9 +87,11 @@ class _Passes:
                 if shape not in seen:
                     seen.append(shape)
                     yield chunked
+        if blocks := self.run(chunk_blocks, step, evaluate):
+            yield blocks
         for slabbing in slabbings(step, evaluate):
             late = slabbing.thorough and self.run(postpone, step, evaluate)
             if cut := self.run(in_slabs, late or step, slabbing, evaluate):
                 finest = grains(cut, evaluate)[-1:]
                 rest = (self.run(chunk, cut, grain, evaluate) for grain in finest)
-                yield next(rest, None) or cut
+                yield (blocks and self.run(chunk_blocks, cut, evaluate)) or next(rest, None) or cut
