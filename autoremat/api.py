@@ -174,7 +174,7 @@ def restore(model: Model) -> Model:
 
 
 def options_in_force(model: nn.Module) -> Options | None:
-    """Those that `optimize` gave the model, with a share as the bytes that it has become."""
+    """The options that `optimize` gave the model. A share that has become bytes stays so."""
     if (attachment := Attachment.of(model)) is None:
         return None
     if settled_bytes := attachment.latest.runner.session.planner.budget_bytes:
@@ -201,7 +201,7 @@ def as_args(example_inputs: Any) -> tuple[Any, ...]:
 
 
 def _attachment(model: object, budget: BudgetLike, manual: Manual, **techniques: Any) -> Attachment:
-    """The arguments, checked. The model is not changed yet."""
+    """Check the arguments, and prepare to attach them. The model is not changed yet."""
     techniques["compile"] |= is_compiled(model) and not techniques["exact"]
     model = model.__wrapped__ if isinstance(model, Forward) else unwrapped(model)
     if isinstance(model, type) or not (callable(model) or is_trainer(model)):

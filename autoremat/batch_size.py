@@ -30,9 +30,9 @@ from autoremat.run.estimate import described
 
 _OF_THE_JOB = "optimizer", "accumulation", "fsdp_ranks"
 _MOST_SECANT_STEPS = 8
-_NEAR = 0.1  # a shorter secant would follow the roughness and not the line
+_NEAR = 0.1  # of a size: closer guesses differ by noise, and give no useful slope
 _ROUGHNESS = 0.01  # how far the floor strays from its line, as chunks and rounding change
-_MOST_OVERSHOOT = 4  # in budgets: the kernels of each size that is tried are timed for real
+_MOST_OVERSHOOT = 4  # no size is tried that may need more budgets than this, as its kernels run
 
 
 def max_batch_size(
@@ -168,7 +168,7 @@ def _first_batched(examples: Any, dim: int) -> Tensor:
 
 
 def _resized(examples: Any, dim: int, size: int, hollow: bool) -> Any:
-    """The examples with `size` samples. If `hollow`, only ids and masks get any data."""
+    """The examples with `size` samples. If `hollow`, floating-point ones are meta tensors."""
     given_size = _first_batched(examples, dim).shape[dim]
 
     def resize(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Budgets as people write them."""
+"""Parses a budget, such as `"8GiB"`, `"50%"` or `"24GiB total"`, and formats sizes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LARGEST_UNITLESS_SLIP = 1024  # a bare number up to this was meant in larger un
 
 @dataclass(frozen=True)
 class Budget:
-    """A budget before it is held against a model."""
+    """A parsed budget. A share or "min" becomes bytes only once a step has been planned."""
 
     kind: Literal["bytes", "share", "min", "auto", "total"]
     amount: float = 0
@@ -92,6 +92,7 @@ def _parse_number(text: str, budget: str) -> Decimal:
 
 
 def _parse_bare(number: float, whole: bool, budget: object, suffix: str = "") -> Budget:
+    """A number without a unit: a fraction is a share, and anything else counts bytes."""
     _require_positive(number, budget)
     if number <= 1 and not whole:
         return Budget("share", number)

@@ -1,4 +1,4 @@
-"""The errors that autoremat raises on its own account."""
+"""The errors that autoremat defines."""
 
 from __future__ import annotations
 

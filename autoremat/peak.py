@@ -1,4 +1,4 @@
-"""The measured peak of real work, read from the allocator."""
+"""Measures the peak memory of real work, as the allocator reports it."""
 
 from __future__ import annotations
 

@@ -316,7 +316,7 @@ def _present(
     graph: Path | None,
     depth: int | None,
 ) -> None:
-    """Files come first, so that a reader who closes the pipe early still gets them."""
+    """Write a plan's files and then print it, so that a closed pipe does not lose the files."""
     from autoremat.plan.planfile import plan_json
     from autoremat.solve.graphfile import write_graph
 

@@ -1,4 +1,4 @@
-"""Solving a costed graph, with no model and no torch."""
+"""The commands that take a graph file. They need no model, and do not import torch."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from autoremat.solve.simulate import simulate, unplanned
 def solve_graph(
     path: Path, budget: str, time_limit_seconds: float, as_json: bool, depth: int | None
 ) -> None:
-    """The budget is taken as it is, without the margin that `optimize` leaves for the allocator."""
+    """Solve and print. The budget gets none of the margin that `optimize` leaves."""
     wanted = parse_budget(budget)
     if wanted.is_total:
         raise InputError(f'A graph names no device, so "{budget}" means nothing here. Give a size.')

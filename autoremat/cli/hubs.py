@@ -173,7 +173,7 @@ def _unknown(hub: str, name: str, known: Iterable[str]) -> InputError:
 
 @contextlib.contextmanager
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """Unlike a cast, this leaves alone the buffers that a model keeps in float32."""
+    """Build a model in this dtype. Unlike a cast, that spares the buffers it keeps in float32."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:

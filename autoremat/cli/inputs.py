@@ -23,6 +23,8 @@ _INTEGER_NAMES = ("ids", "mask", "labels", "positions")
 
 @dataclass(frozen=True)
 class Spec:
+    """One `--input`."""
+
     name: str | None
     shape: tuple[int, ...]
     dtype: torch.dtype | None = None
@@ -30,7 +32,7 @@ class Spec:
     """Integers are drawn from below this."""
 
     def tensor(self, floats: torch.dtype) -> Tensor:
-        """Random data, except that a mask hides nothing. The default integers suit any table."""
+        """Random data. A mask is all ones, and integers are 0 or 1 unless `high` is given."""
         name = self.name or ""
         dtype = self.dtype or (torch.int64 if name.endswith(_INTEGER_NAMES) else floats)
         if name.endswith("mask") and self.high is None:

@@ -1,4 +1,4 @@
-"""The curve of a model: at each budget, the plan that `optimize` would make."""
+"""`sweep` for a model: the plan that `optimize` would make at each of a range of budgets."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def curve_of_workload(workload: Workload, points: int) -> tuple[str, Curve]:
 
 
 def _sweep(points: int, site: Site, args: Any, kwargs: Any) -> tuple[str, Curve]:
-    """One trace serves every budget. A recorded step has a single graph, which is solved again."""
+    """Trace once, and plan at each budget. A recorded step's costed graph is solved again."""
     floor = site.plan(args, kwargs)
     found = []
     if floor.capture == "recorded":

@@ -1,4 +1,4 @@
-"""Real training steps with and without a plan."""
+"""`verify`: runs real training steps with and without a plan, and compares them."""
 
 from __future__ import annotations
 
@@ -207,7 +207,7 @@ def _difference(found: Sequence[Tensor | None], wanted: Sequence[Tensor | None])
 
 
 def _error_and_scale(found: Tensor, wanted: Tensor) -> tuple[float, float]:
-    """An infinite or undefined value agrees only with its like, and sets no scale."""
+    """The largest difference and the largest value. An inf or a NaN matches only its like."""
     same = torch.isclose(found, wanted, rtol=0, atol=0, equal_nan=True)
     error = (found * 1.0 - wanted * 1.0).abs().nan_to_num(nan=torch.finfo(torch.float16).max)
     scale = (wanted * 1.0).abs().nan_to_num(nan=0, posinf=0)

@@ -1,4 +1,4 @@
-"""From a `Request` to a model with inputs on a device."""
+"""Builds the model and the inputs that the command line describes, on the right device."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Workload:
 
     @contextlib.contextmanager
     def running(self, task: str) -> Iterator[None]:
-        """Surrounds whatever calls the model."""
+        """Surrounds calls of the model: errors name its inputs, and its prints go to stderr."""
         given = f"the inputs {self.inputs}" if self.inputs else "no --input"
         name = getattr(self.model, "__name__", type(self.model).__name__)
         with blaming(f"Cannot {task} {name} with {given}"), _printing_aside():
@@ -123,7 +123,7 @@ def load(request: Request, *, runs: bool = False, pretrained: bool = False) -> W
 
 
 def _printing_aside() -> AbstractContextManager[object]:
-    """What a model prints must not mix with the result."""
+    """Send what a model prints to standard error, apart from the command's result."""
     return contextlib.redirect_stdout(sys.stderr)
 
 
@@ -142,7 +142,7 @@ def _sparing_weights() -> Iterator[None]:
 
 
 def _stock(build: Callable[[], Stock], most_bytes: float) -> Stock:
-    """The model has weights only if they take at most `most_bytes`."""
+    """Build a stock model, on the meta device if its weights would exceed `most_bytes`."""
     with weights_up_to(most_bytes if most_bytes == math.inf else 0):
         model, specs = build()
     if has_no_weights(model) and Weights.of(model).total_bytes <= most_bytes:

@@ -1,1 +1,1 @@
-"""Compat: PyTorch's private names, its devices, and how other libraries wrap a model."""
+"""All that depends on PyTorch's internals, on a kind of device, or on another library."""

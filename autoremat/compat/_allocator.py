@@ -72,8 +72,8 @@ def cuda_settings() -> dict[str, Any]:
 def keep_large_blocks_whole() -> Callable[[], None]:
     """Have CUDA's allocator split no block of 128 MiB or more. Returns what undoes that.
 
-    A small tensor in a large segment keeps all of it from being released. A user's own remedy for
-    that is left alone.
+    This limits fragmentation: a small tensor in a large segment keeps all of it from being
+    released. Nothing changes if the user has set `max_split_size_mb` or `expandable_segments`.
     """
     if torch.cuda.get_allocator_backend() != "native":
         return lambda: None

@@ -1,4 +1,4 @@
-"""The private names that traced steps use to trace and run a backward pass."""
+"""The private names of autograd's engine, with which a running backward pass is inspected."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _add(old: Tensor | None, new: Tensor | None) -> Tensor | None:
 
 
 def late_guards(mode: Any) -> tuple[Any, ...]:
-    """All of a fake mode's guards on sizes, if some were added after Dynamo had collected them."""
+    """All of a fake mode's guards on sizes, if the backward pass added any that Dynamo lacks."""
     shapes = mode.shape_env
     is_late = shapes is not None and shapes.counter["ignored_backward_guard"]
     return tuple(guard.expr for guard in shapes.guards) if is_late else ()

@@ -10,7 +10,11 @@ from torch.distributed._composable_state import _module_state_mapping
 
 
 def distributed_steps(enter: Any, leave: Any, other: Any) -> list[tuple[type, str, Any]]:
-    """The methods in which DDP and FSDP2 communicate during a forward pass, with their handlers."""
+    """The methods in which DDP and FSDP2 communicate during a forward pass.
+
+    Each comes as its class, its name and its handler: `enter` before a sharded unit's forward,
+    `leave` after it, and `other` for the rest.
+    """
     steps = [(torch.nn.parallel.DistributedDataParallel, "_pre_forward", other)]
     if module := sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param_group"):
         handlers = {"pre_forward": enter, "post_forward": leave}
@@ -30,6 +34,8 @@ def fsdp_groups(model: Any) -> list[Any]:
 
 
 class FsdpFacts(NamedTuple):
+    """The sizes of one FSDP2 group: whole, in its reduce-scatter, and as lasting gradients."""
+
     parameters: list[torch.Tensor]
     gathered_bytes: int
     reduced_bytes: int

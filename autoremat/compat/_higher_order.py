@@ -28,7 +28,7 @@ _FAKE, _PROXY = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchMode
 
 
 class InsideMode(ThreadMode):
-    """A mode that hands each higher-order operator to `follow`."""
+    """A dispatch mode that can also see the ATen calls inside a higher-order operator."""
 
     supports_higher_order_operators = True
 
@@ -51,7 +51,7 @@ class InsideMode(ThreadMode):
             return kernel(*args, **kwargs)
 
     def follow_nested(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
-        """The same for an operator on strided nested tensors, whose kernel works on dense ones."""
+        """Like `follow`, for an operator on strided nested tensors, which calls dense ones."""
         tensors = (x for x in tree_leaves(args) if isinstance(x, torch.Tensor))
         keys = torch._C._dispatch_keys(next(x for x in tensors if x.is_nested))
         with self:

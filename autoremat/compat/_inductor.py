@@ -1,4 +1,4 @@
-"""Every private Inductor name that autoremat uses. Apart from `_torch`, as it is slow to load."""
+"""Compiles a graph with Inductor's private entry points, which are slow to import."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _OPTIONS = {
 def compile_for(
     module: fx.GraphModule, examples: Callable[..., list[Any]], sizes: Sequence[int], writes: bool
 ) -> tuple[Callable[[Sequence[int]], bool], Callable[..., Any]]:
-    """Compile `module` for symbolic `sizes`. Returns a test of other sizes, and the function."""
+    """Compile `module` with symbols for `sizes`.
+
+    Returns a function that tells whether the code is valid for other sizes, and the code.
+    """
     shapes = ShapeEnv()
     symbols = [_symbolic(size, f"size_{n}", shapes) for n, size in enumerate(sizes)]
     mode = FakeTensorMode(shape_env=shapes)
@@ -46,9 +49,9 @@ def _wrapped(module: fx.GraphModule, inputs: list[Any]) -> Any:
 
 
 def _bare(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """Inductor's own function, without AOTAutograd's wrappers and their host time.
+    """Inductor's own function, without AOTAutograd's wrappers and the host time that they take.
 
-    They have nothing to do for a module that writes no input and returns new tensors.
+    The wrappers have nothing to do for a module that writes no input and returns new tensors.
     """
     graphs = []
 

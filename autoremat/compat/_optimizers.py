@@ -25,6 +25,8 @@ _OF_PYTORCH = "_optimizer_", "defaults", "state", "param_groups", "step", "grad_
 
 
 class Appetite(NamedTuple):
+    """The memory that an optimizer takes."""
+
     state_bytes: int
     update_bytes: int
     """What a step needs beyond the state, while it runs."""
@@ -35,13 +37,13 @@ def weights_in(optimizer: Optimizer) -> Iterable[Tensor]:
 
 
 def state_bytes(optimizer: Optimizer, device: torch.device) -> int:
-    """Of the state that it has on the device now."""
+    """The size of the state that the optimizer has on the device now."""
     leaves = _torch.tree_leaves(list(optimizer.state.values()))
     return sum(stored_bytes(x) for x in leaves if isinstance(x, Tensor) and x.device == device)
 
 
 def appetite(optimizer: Optimizer, wanted: Callable[[Tensor], bool], gpu: bool) -> Appetite | None:
-    """For a step of the `wanted` weights. None if the optimizer cannot be tried out safely.
+    """The memory for a step of the `wanted` weights, or None if a trial is not safe or fails.
 
     An optimizer that holds other objects, such as a second optimizer, might change them in a trial.
     """
@@ -64,7 +66,7 @@ def appetite(optimizer: Optimizer, wanted: Callable[[Tensor], bool], gpu: bool) 
 
 
 def _meta_group(group: dict[str, Any], wanted: Callable[[Tensor], bool], gpu: bool) -> Any:
-    """With the implementation that PyTorch would choose on the real device, unless it is fused."""
+    """A parameter group on the meta device, with the `foreach` that the real device would get."""
 
     def setting(value: Any) -> Any:
         if isinstance(value, Tensor):

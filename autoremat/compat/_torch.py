@@ -1,4 +1,7 @@
-"""Every private PyTorch name that autoremat uses, so that an upgrade has one file to check."""
+"""Small wrappers around the private PyTorch names that most of the package needs.
+
+An upgrade of PyTorch can break this module, and the others whose names begin with an underscore.
+"""
 
 from __future__ import annotations
 
@@ -82,7 +85,10 @@ def backward_roots() -> list[tuple[Any, int]]:
 
 
 def prehooks(node: Any) -> list[Any]:
-    """The hooks that see a node's incoming gradients. Only a new one's handle leads to them."""
+    """The hooks that see a node's incoming gradients.
+
+    PyTorch does not list them, but the handle of a newly registered hook refers to their table.
+    """
     handle = node.register_prehook(print)
     hooks = handle.hooks_dict_ref()
     handle.remove()
@@ -175,7 +181,7 @@ def inside_func_transform() -> bool:
 
 
 def sequence_number(node: Any) -> int:
-    """Autograd runs the ready node with the highest number first."""
+    """A node's number. Among the nodes that are ready, autograd runs the highest first."""
     return node._sequence_nr()
 
 
@@ -214,7 +220,7 @@ def shape_propagation() -> list[tuple[type, str]]:
 
 
 def packed_tensors(node: Any) -> list[Any]:
-    """What a node saved, each with the `data` that a hook packed and the `unpack_hook`."""
+    """A node's saved tensors, each with the `data` that a hook packed and its `unpack_hook`."""
     names = (name for name in vars(type(node)) if name.startswith("_raw_saved_"))
     names = names if is_builtin_node(node) else ["_raw_saved_tensors"]  # type: ignore[assignment]
     found = [getattr(node, name, ()) for name in names]
@@ -253,7 +259,7 @@ def set_dispatch_modes(modes: list[Any]) -> None:
 
 @contextlib.contextmanager
 def only_modes(modes: list[Any]) -> Iterator[None]:
-    """Put these dispatch modes in place of this thread's."""
+    """A block in which these dispatch modes replace this thread's."""
     with undoing(set_dispatch_modes, dispatch_modes()):
         set_dispatch_modes(modes)
         yield
@@ -311,9 +317,10 @@ def with_hooks(hooks: Hooks) -> Iterator[None]:
 
 @contextlib.contextmanager
 def saved_tensor_hooks(hooks: Hooks) -> Iterator[None]:
-    """Hooks that step aside while `torch.func.grad` or its kin runs, which would reject them.
+    """A block with these saved-tensor hooks, which are off while a `torch.func` transform runs.
 
-    PyTorch has no such option, so its two switches are intercepted.
+    `torch.func.grad` and its kin raise if hooks are set. PyTorch has no way around that, so the two
+    calls with which they disable and enable hooks are intercepted.
     """
     aside = False
 
@@ -371,7 +378,7 @@ def has_python_kernel(func: OpOverload, device: torch.device) -> bool:
 
 
 class StridedNested:
-    """Takes a nested tensor of the strided layout apart, as a wrapper subclass would itself."""
+    """Gives a strided nested tensor the `__tensor_flatten__` protocol of wrapper subclasses."""
 
     def __init__(self, tensor: Any) -> None:
         with no_dispatch_modes():
@@ -434,7 +441,7 @@ def has_persistent_buffers(module: torch.nn.Module) -> bool:
 
 
 def checkpoint_generator() -> tuple[Any, str]:
-    """Where to find the generator that surrounds each non-reentrant checkpoint."""
+    """The module and name of the generator behind each non-reentrant checkpoint."""
     from torch.utils import checkpoint
 
     name = "_checkpoint_without_reentrant_generator"

@@ -1,4 +1,4 @@
-"""What autoremat needs of a device, and how it gets one ready."""
+"""Checks that a device is supported, and prepares it so that a first step can be measured."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ def require_supported(device: torch.device) -> None:
 
 
 def prepare(devices: Iterable[torch.device]) -> None:
-    """Refuse what is not supported, and make now the allocations that would fall in a first step.
+    """Refuse unsupported devices, and make the one-time allocations that a first step would.
 
-    cuBLAS takes up to 32 MiB for good on each thread that multiplies matrices.
+    cuBLAS keeps up to 32 MiB on each thread that multiplies matrices, which is no part of a step.
     """
     for device in set(devices):
         require_supported(device)

@@ -20,7 +20,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    """For a sharded or quantized tensor, those of the plain tensors inside it."""
+    """A tensor's size. For a sharded or quantized one, that of the plain tensors inside it."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return tensor.numel() * tensor.element_size()
     inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
@@ -54,7 +54,7 @@ class HostTensors:
 
     @property
     def held_bytes(self) -> int:
-        """Of those that were found or added, and are still alive."""
+        """The size of the tensors that were found or added, and are still alive."""
         return self._bucket_bytes + sum(storage.nbytes() for storage in self._storages)
 
 
@@ -66,13 +66,14 @@ def _is_plain(thing: Any) -> TypeGuard[Tensor]:
 
 
 def _bucket_bytes(wrapper: DistributedDataParallel) -> int:
-    """Gradients that are views of the buckets have been counted already."""
+    """The size of DDP's buckets, less the gradients that are views of them and so are counted."""
     weights = (x for x in wrapper.parameters() if x.requires_grad and x.is_cpu)
     viewed = getattr(wrapper, "gradient_as_bucket_view", False)
     return sum(x.nbytes for x in weights if x.grad is None or not viewed)
 
 
 def _family(kind: type[object]) -> Iterator[type]:
+    """A class and all its subclasses."""
     yield kind
     children: list[type] = kind.__subclasses__()
     for child in children:

@@ -32,7 +32,7 @@ def intercepted(owner: object, name: str, handler: Handler) -> Iterator[None]:
 
 
 def _set(owner: object, name: str, handler: Handler | None) -> None:
-    """Give this thread a handler, or none. A second call completes one that was interrupted."""
+    """Set or remove this thread's handler. A second call completes one that was interrupted."""
     if (owner, name) not in _installed:
         _installed[owner, name] = inspect.getattr_static(owner, name), {}
     original, handlers = _installed[owner, name]

@@ -1,4 +1,4 @@
-"""The objects that a model, a function or a trainer can get at: its state and its weights."""
+"""Finds the objects that a model, a function or a trainer refers to: its state and its weights."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SHARED = (type, types.ModuleType, types.FunctionType, Tensor)
 
 
 def reachable(*roots: object) -> Iterator[Any]:
-    """Everything in the attributes, containers and closures of `roots`. Holders come first."""
+    """Everything in the attributes, containers and closures of `roots`, owners before parts."""
     seen: dict[int, object] = {}
     pending: list[Any] = list(roots)
     while pending:
@@ -39,7 +39,7 @@ def reachable(*roots: object) -> Iterator[Any]:
 
 
 def weights_of(model: object, examples: Any = ()) -> nn.Module:
-    """A module itself. For a function, a new module that holds all those which it can get at."""
+    """The model if it is a module. For a function, a new module that holds all those it uses."""
     if isinstance(model, nn.Module):
         return model
     holder, held = nn.Module(), set[object]()

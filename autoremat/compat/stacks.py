@@ -1,4 +1,4 @@
-"""How other libraries run a training step around the model."""
+"""Recognizes the wrappers and trainers of other libraries: DDP, PEFT, TRL, Lightning and so on."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def calling_trainer() -> object | None:
 
 
 def runs_several_passes(trainer: object) -> bool:
-    """Whether one loss may take a pass of a reference model too, or a pass for each column."""
+    """Whether a trainer's loss may run a reference model too, or the model for each column."""
     return hasattr(trainer, "ref_model") or bool(_classes(trainer, "sentence_transformers"))
 
 
@@ -74,7 +74,7 @@ def trained_module(thing: object) -> nn.Module | None:
 
 
 def step_methods(owner: object) -> tuple[str | None, ...]:
-    """The methods that a step begins in, or None for a function.
+    """The names of the methods whose calls are steps, or `(None,)` for a function.
 
     Lightning calls `training_step`, which need not call `forward`.
     """
@@ -85,9 +85,10 @@ def step_methods(owner: object) -> tuple[str | None, ...]:
 
 
 def holds_whole_steps(owner: object, method: str | None) -> bool:
-    """Under Lightning's manual optimization, `training_step` runs backward passes and optimizers.
+    """Whether a method runs backward passes and optimizers itself, and so is no single step.
 
-    The steps are then the calls that it makes of the module and of its networks.
+    That is `training_step` under Lightning's manual optimization. The steps are then the calls that
+    it makes of the module and of its networks.
     """
     return method == "training_step" and not getattr(owner, "automatic_optimization", True)
 

@@ -1,1 +1,1 @@
-"""Cost: the bytes, FLOPs, time and workspace of each call, gathered into a `Problem`."""
+"""Finds the bytes, time and workspace of each call, and gathers them into a solver's `Problem`."""

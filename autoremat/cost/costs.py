@@ -47,7 +47,10 @@ class Cost:
 
 
 class Costs:
-    """Costs kernels for `device` under one set of backend settings, or for `stand_in` unrun."""
+    """The cost of each kernel on `device`, under one set of backend settings.
+
+    With a `stand_in`, no kernel runs, and costs are estimated from that device's roofline.
+    """
 
     def __init__(self, device: torch.device, stand_in: Roofline | None = None) -> None:
         self.device = device
@@ -88,7 +91,7 @@ class Costs:
         return self.roofline.seconds(kernel.flops, kernel.moved_bytes, half)
 
     def lend(self, tensors: Iterable[object]) -> None:
-        """Let measuring read these weights and inputs, since one alone may exceed the budget."""
+        """Let measuring use these weights and inputs as operands, instead of allocating more."""
         for x in tensors:
             if type(x) in (nn.Parameter, Tensor) and _can_be_lent(x):  # type: ignore[arg-type]
                 self._lent[_key(x)] = x  # type: ignore[arg-type, assignment]
@@ -98,7 +101,7 @@ class Costs:
         return self.rounding.requested_bytes(nbytes)
 
     def scales(self, kernel: Kernel) -> bool:
-        """Whether this kernel's cost, scaled, bounds its workspace at any other sizes."""
+        """Whether the kernel's workspace at other sizes follows from this one, unmeasured."""
         if not self.measures:
             return True
         cost = self[kernel]
@@ -113,11 +116,11 @@ class Costs:
         timed: bool = True,
         required: bool = False,
     ) -> int:
-        """Measure the kernels that are new, each with tensors of at most `limit_bytes`.
+        """Measure the kernels that are new, if their tensors take at most `limit_bytes`.
 
-        Without `timed` a kernel runs once, for its memory alone. One that is too large gets a
-        guessed workspace if it is `required`, as does any that fails, and otherwise none.
-        Returns the most that one kernel took meanwhile.
+        Without `timed` a kernel runs once, for its memory alone. A kernel that fails gets a guessed
+        workspace, and so does one that is too large if it is `required`. Returns the most memory
+        that measuring one kernel took.
         """
         distinct = dict.fromkeys(kernels)
         new = [k for k in distinct if k not in self.measurements or (timed and k in self._untimed)]
@@ -143,7 +146,7 @@ class Costs:
         return Operands(kernel, self._borrowed(kernel), shared=True)
 
     def _unavoidable_bytes(self, kernels: Iterable[Kernel]) -> int:
-        """What any plan of these kernels takes. It may run an elementwise one in place."""
+        """Memory that any plan needs: the tensors of the largest kernel that is not elementwise."""
         others = (kernel for kernel in kernels if not kernel.is_pointwise)
         return max((self._fewest_operands(kernel).nbytes for kernel in others), default=0)
 
@@ -160,8 +163,7 @@ class Costs:
         return self._note(operands, found)
 
     def _measurement(self, operands: Operands, timed: bool) -> Measurement | None:
-        """A measurement, through the disk cache if it is slow to take, exact, and the same in
-        another process."""
+        """Measure a kernel. A timed result that another process could reuse is cached on disk."""
         device = operands.kernel.accelerator or self.device  # a model may span several
         if not timed or is_autotuned(operands.kernel):
             return measure(operands, device, timed)
@@ -186,6 +188,7 @@ class Costs:
         )
 
     def _drawing_bytes(self, kernel: Kernel) -> int:
+        """What a random kernel needs on a CPU, to save its generator's state."""
         call = Call(kernel.func, kernel.args, dict(kernel.kwargs), ())
         return COMPARED_BYTES if self.device.type == "cpu" and is_random(call) else 0
 
@@ -219,10 +222,11 @@ class Costs:
 
 @contextlib.contextmanager
 def _measuring_thread(device: torch.device) -> Iterator[Callable[..., Any]]:
-    """A way to call a function on the thread that should run this device's kernels.
+    """Yields `run(function, *args)`, which calls a function on the right thread for measuring.
 
-    An accelerator's libraries keep a current device, a stream and a workspace for each thread, so
-    that is the caller's. A CPU's allocator is seen only by a profiler, and the user may run one.
+    On an accelerator that is the caller's, since libraries keep a device, a stream and a workspace
+    for each thread. On a CPU it is a new one: allocations are seen only by a profiler, and the user
+    may be running one already.
     """
     if device.type != "cpu":
         yield lambda function, *args: function(*args)
@@ -232,8 +236,7 @@ def _measuring_thread(device: torch.device) -> Iterator[Callable[..., Any]]:
 
 
 def _has_no_workspace(kernel: Kernel) -> bool:
-    """Whether it is elementwise on a GPU, which converts elements as it reads them where a CPU
-    would copy an operand."""
+    """Whether it is elementwise on a GPU. On a CPU such a kernel may copy an operand to cast it."""
     return kernel.is_pointwise and kernel.accelerator is not None
 
 
@@ -250,8 +253,7 @@ def _can_be_lent(tensor: Tensor) -> bool:
 
 
 def _key(tensor: Tensor) -> tuple[int, torch.dtype, torch.device]:
-    """What a lent tensor is looked up by. It changes when a weight is cast or moved, or when FSDP
-    frees its storage."""
+    """What a lent tensor is looked up by. A cast, a move or FSDP's freeing changes it."""
     return min(tensor.nbytes, tensor.untyped_storage().nbytes()), tensor.dtype, tensor.device
 
 

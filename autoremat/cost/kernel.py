@@ -1,4 +1,4 @@
-"""A call reduced to what decides its cost, and its FLOPs and memory traffic."""
+"""`Kernel`: a call reduced to what decides its cost, with its FLOPs and memory traffic."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Kernel:
         return cls(call.func, args, tuple(kwargs.items()), outputs)
 
     def at(self, evaluate: Evaluate) -> Kernel:
-        """A kernel that has symbolic sizes, with numbers for them."""
+        """This kernel with numbers for its symbolic sizes."""
 
         def concrete(operand: Any) -> Any:
             if type(operand) is Layout:

@@ -1,4 +1,4 @@
-"""Runs one kernel on the device, for its time, its workspace and what its results really own."""
+"""Runs one kernel on made-up data, for its time, its workspace and the size of its results."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Measurement:
     strides: tuple[tuple[int, ...] | None, ...]
     """The strides of each real result."""
     surplus_bytes: tuple[int, ...]
-    """What the storage of each result has beyond its layout, as `mse_loss`'s scalar has."""
+    """How much larger each result's storage is than its layout, as with `mse_loss`'s scalar."""
 
 
 def measure(operands: Operands, device: torch.device, timed: bool) -> Measurement | None:
@@ -111,8 +111,7 @@ def _drawing_aside(kernel: Kernel, args: Any, kwargs: Any) -> Iterator[functools
 def _measured(
     kernel: Kernel, run: functools.partial[Any], device: torch.device, timed: bool
 ) -> Measurement:
-    """Run the kernel for its memory, and then for its time. The first run warms up the second, and
-    cuDNN's autotuning comes before both."""
+    """Run the kernel once for its memory, which also warms it up, and then for its time."""
     if timed and (kernel.packet is None or is_autotuned(kernel)):
         run()
     found = _memory(kernel, run, device)
@@ -121,7 +120,7 @@ def _measured(
 
 def _memory(kernel: Kernel, run: functools.partial[Any], device: torch.device) -> Measurement:
     with allocations(device) as changes:
-        witness = torch.empty(1, device=device)  # shows whether the allocator tells anything
+        witness = torch.empty(1, device=device)  # shows whether the allocator reports at all
         result = run()
     del witness
     pairs = list(zip_longest(leaves(result), kernel.outputs))

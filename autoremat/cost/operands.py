@@ -74,7 +74,7 @@ class Operands:
     kernel: Kernel
     borrowed: Mapping[Layout, Tensor]
     shared: bool
-    """Whether operands of one dtype are views of one buffer, which flatters a kernel's time."""
+    """Whether operands of one dtype share a buffer. That saves memory, but flatters the time."""
 
     @property
     def nbytes(self) -> int:
@@ -84,7 +84,7 @@ class Operands:
         return sum(own) + sum(x.span_bytes for x in self._widest().values()) + sum(results)
 
     def apart_within(self, room_bytes: float) -> Operands:
-        """With a buffer for each operand, if that leaves ample room for any workspace."""
+        """These operands with a buffer each, if that leaves ample room for any workspace."""
         apart = replace(self, shared=False)
         return apart if apart.nbytes * (1 if self.kernel.is_simple else 4) <= room_bytes else self
 
@@ -114,8 +114,7 @@ class Operands:
 
 
 def _filled(layout: Layout, kernel: Kernel) -> Tensor:
-    """A made-up operand. Zero is a valid index, one a valid divisor and a half a valid
-    probability."""
+    """A made-up operand of valid values: 0 for an index, 1 for a divisor, 0.5 for a float."""
     dtype = layout.dtype
     fill = 0.5 if dtype.is_floating_point else int(kernel.is_pointwise)
     data = torch.full(

@@ -14,7 +14,7 @@ from autoremat.ir.step import Step
 
 
 def releases(step: Step) -> dict[Call, list[Value]]:
-    """The released gradients, under the last call during which they are held."""
+    """The gradients that a hook frees, grouped by the call after which they are handed over."""
     if not step.released:
         return {}
     needed_until = _needed_until(step)

@@ -1,4 +1,4 @@
-"""The problem for new input sizes, without tracing or measuring again."""
+"""Scales a solver's problem to new input sizes, without tracing or measuring again."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from autoremat.solve.problem import Op, Problem
 
 
 def rescale(problem: Problem, tensor_bytes: Sequence[int]) -> Problem:
-    """Scale each op with the tensor of its own that grew most.
+    """Scale each op's time and workspace as the one of its tensors that grew most.
 
-    Workspace never shrinks, because part of it may follow the weights.
+    Workspace never shrinks, because part of it may depend on the weights alone.
     """
     pairs = zip(tensor_bytes, problem.tensor_bytes, strict=True)
     growth = [new / old if old else 0.0 for new, old in pairs]

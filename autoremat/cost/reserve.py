@@ -1,4 +1,4 @@
-"""Memory that a plan leaves free for work beside its step, such as a deferred output head's."""
+"""Memory that a plan leaves free for other work, such as the loss on deferred logits."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from autoremat.support.undo import undoing
 
 @dataclass(frozen=True)
 class Reserve:
+    """Bytes to leave free. The turn is the moment between the forward and the backward pass."""
+
     turn_bytes: int = 0
-    """Needed between the end of the forward pass and the start of the backward pass."""
+    """Needed only at the turn."""
     lasting_bytes: int = 0
-    """Needed from then until the backward pass ends. Not part of `turn_bytes`."""
+    """Needed from the turn until the backward pass ends, in addition to `turn_bytes`."""
     unplanned_bytes: int = 0
     """What the same work would need at the turn without a plan, which the baseline includes."""
     deferred_bytes: int = 0
@@ -35,7 +37,7 @@ class Reserve:
         return (note,) if self.deferred_bytes else ()
 
     def added_to(self, problem: Problem) -> Problem:
-        """The problem with room for this. Its ops and tensors, and so its schedules, stay."""
+        """The problem with this memory added. Its ops and tensors, and so its schedules, stay."""
         turn = sum(op.forward for op in problem.ops)
         if self == NO_RESERVE or not problem.ops:
             return problem

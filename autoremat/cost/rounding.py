@@ -72,8 +72,7 @@ NO_ROUNDING = Rounding(multiple=1, leftover_bytes=0)
 
 
 def rounding_on(device: torch.device) -> Rounding:
-    """The rounding of a device's allocator, by its back end and settings. Other accelerators copy
-    CUDA's defaults."""
+    """The rounding of a device's allocator. Other accelerators are taken to be like CUDA."""
     if device.type != "cuda":
         return NO_ROUNDING if device.type in ("cpu", "meta") else Rounding()
     if torch.cuda.get_allocator_backend() != "native":  # it has no cache of blocks

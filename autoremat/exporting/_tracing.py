@@ -1,4 +1,7 @@
-"""The private Dynamo names with which an export steers its traces, and reads what they assumed."""
+"""The private Dynamo names with which an export steers its traces, and reads what they assumed.
+
+`size_guard`, `assignments` and `was_read` work only while Dynamo is calling a backend.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,11 @@ from autoremat.capture.graphs._dynamo_patches import admits_tracing
 
 @contextlib.contextmanager
 def exporting(any_data: bool) -> Iterator[None]:
-    """Leave messages out of the traces made here. With `any_data`, a model that asks whether it is
-    traced is told the truth, and so takes the path that suits any mask."""
+    """A block whose traces leave out prints, warnings and log calls.
+
+    With `any_data`, a Hugging Face model is told that it is being traced, and so takes the path
+    that suits any mask.
+    """
     messages = {print, warnings.warn, *filter(callable, vars(logging.Logger).values())}
     admitted = admits_tracing.set(any_data)
     try:
@@ -47,7 +53,7 @@ def assuming_nothing() -> Any:
 
 
 def size_guard(sizes: Sequence[torch.SymInt]) -> Callable[[int], bool]:
-    """For a backend to call last. Tells whether its trace holds if all `sizes` are some number."""
+    """A test of whether the trace is valid when all `sizes` are one number. Call this last."""
     shapes: Any = fake_mode().shape_env
     guard = shapes.produce_guards_expression(sizes, guards=shapes.get_pruned_guards(sizes))
     code = compile(guard or "True", "<guard>", "eval")
@@ -55,8 +61,10 @@ def size_guard(sizes: Sequence[torch.SymInt]) -> Callable[[int], bool]:
 
 
 def assignments() -> Iterator[tuple[str, Any, Any]]:
-    """For a backend to call. Each attribute and item that the traced code rebinds, as its name, its
-    old value, and its new one: a constant, a tensor's node, or else an object of Dynamo's."""
+    """Each attribute and item that the traced code assigns to, as (name, old value, new value).
+
+    The new value is a constant, a tensor's node, or else an object of Dynamo's.
+    """
     effects = symbolic_convert.InstructionTranslator.current_tx().output.side_effects
     for owner in effects.keepalive:
         variable: Any = effects.id_to_variable.get(id(owner))
@@ -74,6 +82,6 @@ def assignments() -> Iterator[tuple[str, Any, Any]]:
 
 
 def was_read(attribute: str) -> bool:
-    """For a backend to call. Whether the trace depends on an attribute of this name."""
+    """Whether the trace depends on an attribute of this name."""
     guards = symbolic_convert.InstructionTranslator.current_tx().output.guards
     return any(guard.name.endswith(f".{attribute}") for guard in guards)

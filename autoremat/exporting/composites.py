@@ -26,6 +26,7 @@ def keep_batch_symbolic(module: fx.GraphModule) -> None:
 
 
 def _deciding(sizes: Sequence[Any]) -> Any:
+    """A context in which reading sizes fixes no symbol, provided that these sizes are numbers."""
     fixed = all(isinstance(plain(size), int) for size in sizes)
     return _tracing.assuming_nothing() if fixed else contextlib.nullcontext()
 
@@ -36,7 +37,7 @@ def _interpolate(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _recurrence(func: Callable[..., Any]) -> Callable[..., Any]:
-    """Also runs it cell by cell, since the fused kernels do not trace."""
+    """A stand-in for an RNN's function. It runs cell by cell, as the fused kernels do not trace."""
 
     def cell_by_cell(input: Tensor, *args: Any) -> Any:
         steps = input.shape[1 if input.dim() == 3 and args[-1] else 0]  # the last is batch_first

@@ -38,6 +38,8 @@ _MOST_TRACES = 8  # in each mode
 
 @dataclass
 class Planned:
+    """One plan of an export, with the modes and the batch sizes that it serves."""
+
     trace: Trace
     choice: Chosen
     modes: list[str]
@@ -60,6 +62,8 @@ class Gap:
 
 @dataclass
 class Cover:
+    """All the plans of an export, and the batch sizes that have none."""
+
     examples: Examples
     budget_bytes: int = 0
     plans: list[Planned] = field(default_factory=list)
@@ -151,7 +155,7 @@ class _Coverer:
     def _plan(self, mode: str, missing: list[int]) -> Planned:
         """A plan for the largest of the `missing` sizes, and for as many others as it can serve."""
         if len(missing) > 1:
-            with contextlib.suppress(Untraceable, BudgetError):  # fixed sizes allow more rewrites
+            with contextlib.suppress(Untraceable, BudgetError):  # a fixed size may still do
                 return self._plan_trace(mode, missing, self._trace(missing[-1], varying=True))
         return self._plan_trace(mode, missing, self._trace(missing[-1], varying=False))
 
@@ -179,8 +183,7 @@ class _Coverer:
         return self.found.plans[-1]
 
     def _choose(self, mode: str, traced: Trace, batch_size: int) -> Chosen:
-        """Plan with gradients from every output, or else from as many as the budget has room
-        for."""
+        """Plan for gradients from every output, or else from the loss alone, or else for none."""
         planner, kind = self.planner, self.options.budget.kind
         if traced.loss_only and kind == "share" and planner.budget_bytes is None:
             self._solve(traced.loss_only, batch_size)  # a share is of the step that users run
@@ -205,8 +208,10 @@ class _Coverer:
 
 
 def updated_then_read(step: Step) -> set[Value]:
-    """Inputs such as a spectral norm's vectors. A recomputation reads copies of them, since another
-    forward pass may have updated them again by then."""
+    """The inputs that the forward pass updates and then reads, such as a spectral norm's vectors.
+
+    A recomputation reads copies of them, since another forward pass may have updated them again.
+    """
     first: dict[Value, Value] = {}
     found: set[Value] = set()
     for call in (call for call in step.calls if call.forward):
@@ -222,6 +227,7 @@ def _without_backward(joint: Joint) -> Joint:
 
 
 def _alike(first: Trace, second: Trace) -> bool:
+    """Whether two traces are the same computation, as train and eval mode often are."""
     return (
         first.code == second.code
         and first.outline == second.outline

@@ -1,4 +1,4 @@
-"""The example call, at any batch size up to its own."""
+"""The example inputs of an export, which can be cut down to any smaller batch."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class Examples:
 
     @property
     def copied_bytes(self) -> int:
-        """Inputs like these, with gaps or repeats in their storage, are copied at each call."""
+        """The size of the inputs with gaps or repeats in their storage, which each call copies."""
         tensors = self.tensors.values()
         return sum(x.nbytes for x in tensors if not x.permute(order_of(x)).is_contiguous())
 

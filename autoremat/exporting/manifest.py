@@ -41,7 +41,7 @@ class Contents:
 
     manifest: Json
     functions: list[dict[fx.GraphModule, str]]
-    """For each plan, its code and the names of that. A loop's body comes before the loop."""
+    """For each plan, its modules and their function names. A loop's body precedes the loop."""
     weights: dict[str, Tensor]
     constants: dict[str, Tensor]
     examples: dict[str, Tensor]
@@ -106,7 +106,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 class _Operands:
-    """The list to which regions refer, and the weights in it."""
+    """Numbers the operands that regions refer to, and collects the weights among them."""
 
     def __init__(self, model: nn.Module, input_names: list[str]) -> None:
         self.input_names = input_names
@@ -213,7 +213,7 @@ class _Plan:
         }
 
     def _origins(self, gradient: Value) -> frozenset[int]:
-        """A gradient that is constant, such as that of a rounding, is always delivered."""
+        """The outputs that a gradient comes from. A constant one counts as from all of them."""
         return self.origins.get(gradient) or frozenset().union(*self.origins.values())
 
 
@@ -243,6 +243,7 @@ def _tensor(name: str, tensor: Tensor, batch_dim: int | None = None) -> Json:
 
 
 def _first_reader(planned: Planned, name: str) -> str:
+    """The first operator that reads an input, to be named if the input has a wrong shape."""
     step = planned.trace.joint.step
     pairs = zip(step.inputs, planned.trace.operands, strict=True)
     values = {value for value, operand in pairs if isinstance(operand, str) and operand == name}
@@ -264,6 +265,7 @@ def _order(value: Value, sizes: Any) -> list[int]:
 
 
 def _ranges(numbers: Sequence[int]) -> list[tuple[int, int]]:
+    """The first and last number of each consecutive run."""
     runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     return [(run[0][1], run[-1][1]) for run in (list(group) for _, group in runs)]
 

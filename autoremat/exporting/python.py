@@ -109,12 +109,12 @@ def _is_inlined(node: fx.Node) -> bool:
 
 
 def _as_comment(text: str) -> str:
-    """A module's name is the user's text, and a line break in it would start a line of code."""
+    """The text with line breaks escaped, so that a module's name cannot start a line of code."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _expression(node: fx.Node) -> tuple[str, list[str], str]:
-    """Its opening, the items that may go on lines of their own, and its closing."""
+    """A call's source: its opening, the items that may go on lines of their own, its closing."""
     operands = list(map(_literal, node.args))
     if node.target in (operator.mul, operator.floordiv):
         operands = [f"({text})" if " " in text else text for text in operands]

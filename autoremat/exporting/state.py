@@ -17,7 +17,7 @@ from autoremat.exporting import _tracing
 def require_stateless(
     module: fx.GraphModule, inputs: Sequence[Any], data: Iterable[Tensor]
 ) -> None:
-    """For a Dynamo backend to call. `data` is the tensors of the call."""
+    """Raises `Untraceable`. Call it from a Dynamo backend, with the call's tensors as `data`."""
     placeholders = module.graph.find_nodes(op="placeholder")
     read = {
         id(x): node for x, node in zip(inputs, placeholders, strict=True) if isinstance(x, Tensor)

@@ -30,7 +30,7 @@ Outline = dict[str, Any]
 class Trace:
     joint: Joint
     loss_only: Joint | None
-    """Where one of several differentiable outputs is a scalar, the step from that one alone."""
+    """The step with a gradient for the scalar output alone, if there is one among several."""
     operands: tuple[Any, ...]
     """For each input of the step: an example's name, a weight, or the batch size."""
     outline: Outline
@@ -46,7 +46,7 @@ class Trace:
 
 
 def trace(model: nn.Module, examples: Examples, any_data: bool) -> Trace:
-    """Raises `Untraceable`. With `any_data`, a model that can avoids branching on its inputs."""
+    """Raises `Untraceable`. `any_data` asks the model for a path that suits any mask."""
 
     def build(module: fx.GraphModule, inputs: Sequence[Any]) -> Trace:
         require_stateless(module, inputs, examples.tensors.values())
@@ -86,7 +86,7 @@ def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
 
 @torch.compiler.allow_in_graph
 def _mark_result(nested: Any) -> Tensor:
-    """Puts the shape of the result in the graph, whose own outputs Dynamo orders as it likes."""
+    """Puts the result's nesting into the graph, since Dynamo returns outputs in its own order."""
     return torch.empty(0)
 
 

@@ -1,1 +1,1 @@
-"""IR: a training step as ATen calls on storages, and the rules of each operator."""
+"""The intermediate form: a training step as ATen calls on storages, and each operator's rules."""

@@ -1,4 +1,4 @@
-"""Makes new calls for the passes, which always know the layout of a result in advance."""
+"""Helps a pass to add calls to a step. The pass gives the layout of each result."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def fills(ref: Ref) -> bool:
 
 
 class Builder:
-    """Appends to `calls`, with the pass and the labels of the call `beside`."""
+    """Appends to `calls`. New calls get the direction, module and line of the call `beside`."""
 
     def __init__(self, calls: list[Call], beside: Call) -> None:
         self.calls = calls
@@ -38,7 +38,7 @@ class Builder:
     def write(
         self, func: Any, target: Ref, *args: Any, after: Value | None = None, **kwargs: Any
     ) -> Ref:
-        """An in-place call on `target`, whose storage then is the value `after`."""
+        """An in-place call on `target`. `after` is the version of its storage that it makes."""
         before = target.value
         after = after or Value(before.layout, before.nbytes, before.external)
         writes = ((before, after),)

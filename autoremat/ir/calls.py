@@ -25,7 +25,7 @@ _CONCRETE = (Tensor, torch.nn.Parameter)
 
 
 def plain(number: Any) -> Any:
-    """A Python number as it is, and a symbolic one as its SymPy expression."""
+    """A Python number unchanged, or the SymPy expression of a `SymInt` or its kin."""
     if not isinstance(number, SYMBOLIC):
         return number
     expression = number.node.expr
@@ -70,7 +70,7 @@ class Layout(NamedTuple):
 
     @property
     def span_bytes(self) -> Size:
-        """From the first element to the last."""
+        """The bytes from the first element to the last, gaps included."""
         last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if self.numel != 0 else 0
 
@@ -80,7 +80,7 @@ class Value:
     """One version of one storage."""
 
     layout: Layout
-    """That of the tensor in which the storage was first seen."""
+    """The layout of the tensor in which the storage was first seen."""
     nbytes: Size
     external: bool = False
     """Whether the storage was there before the step: a weight, a buffer or an input."""
@@ -130,9 +130,9 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: tuple[Value | None, ...]
-    """For each leaf of the result, its new storage if it has one."""
+    """For each leaf of the result, the storage that the call allocates for it, if any."""
     writes: tuple[tuple[Value, Value], ...] = ()
-    """Each storage written in place, before and after."""
+    """For each storage that is written in place, its versions before and after."""
     forward: bool = True
     module: str = ""
     source: str = ""

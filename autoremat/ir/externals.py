@@ -18,7 +18,10 @@ SMALL_BYTES = 64 << 10
 
 @dataclass(frozen=True)
 class Protection:
-    """An external in neither set is checked by its version counter, as eager checks its own."""
+    """How recomputation is protected from edits of externals: weights, buffers and inputs.
+
+    An external that is not copied is checked by its version counter, as eager checks saved tensors.
+    """
 
     copied: frozenset[Value]
     """Externals to copy during the forward pass."""
@@ -32,7 +35,12 @@ def protect(
     parameters: Collection[Value],
     evaluate: Evaluate = int,
 ) -> Protection:
-    """Decide for each external that forward `calls` read. Eager autograd keeps those in `saved`."""
+    """Choose, for each external that the forward `calls` read, how to keep an edit harmless.
+
+    Those in `saved` are left alone, since an edit of them is an error in eager too. Any other is
+    copied if that is cheap, or else the calls that read it are not recomputed. Large weights get
+    neither, and an edit of one raises an error.
+    """
     readers: dict[Value, list[Call]] = defaultdict(list)
     overwritten: set[Value] = set()
     pinned: set[Call] = set()

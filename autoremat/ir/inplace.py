@@ -1,4 +1,4 @@
-"""Which calls can write their result over an input that dies there, and how."""
+"""Which calls can write their result over an input that is not needed again, and how."""
 
 from __future__ import annotations
 

@@ -88,7 +88,7 @@ CONVOLUTIONS = _named(
 
 NLL_LOSSES = _named("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward")
 
-# These pick an algorithm by size, so that no workspace at one size says nothing of another.
+# These pick an algorithm by size, so their workspace must be measured at each size.
 _PICK_BY_SIZE = ATTENTION | CONVOLUTIONS | _named(
     "mm bmm addmm addmm_ addbmm addbmm_ baddbmm baddbmm_ _addmm_activation _int_mm _grouped_mm",
     "_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2 _weight_int8pack_mm",
@@ -122,7 +122,7 @@ class Traits:
     effects: bool
     """Does more than compute its results, so it never runs a second time."""
     sized_by_data: bool
-    """Is not run again either, since a replay that rounds differently could give another size."""
+    """Its result's size depends on data. It is not run again, as that might give another size."""
     may_draw: bool
     """May use a random generator, as any extension may."""
     picks_by_size: bool
@@ -155,7 +155,7 @@ def traits_of(func: OpOverload) -> Traits:
 
 
 def traits_behind(target: Any) -> list[Traits]:
-    """Those of each overload that a torch function, or a tensor method's name, may stand for."""
+    """The traits of each overload that a torch function or a method's name may stand for."""
     if isinstance(target, OpOverload):
         return [traits_of(target)]
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
@@ -205,7 +205,7 @@ def is_random(call: Call) -> bool:
 
 
 def draws_for_good(call: Call) -> bool:
-    """Whether a call draws random numbers that it could not be given again."""
+    """Whether a call draws random numbers that no generator's state can reproduce."""
     return call.func in _LIBRARY_RNNS and all(argument(call, x) for x in ("dropout", "train"))
 
 
@@ -223,7 +223,7 @@ def replayed(call: Call) -> Call | None:
 
 
 def without_running_statistics(func: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
-    """A training batch norm's backward is handed the running statistics, and does not read them."""
+    """The arguments, with None for running statistics that a batch norm's backward ignores."""
     is_training = func is aten.native_batch_norm_backward.default and args[7]
     if is_training or func is aten.cudnn_batch_norm_backward.default:
         return (*args[:3], None, None, *args[5:])

@@ -17,7 +17,7 @@ from autoremat.ir.calls import Call, Evaluate, Ref, Size, Value, free_symbols, m
 
 @dataclass(frozen=True)
 class Marker:
-    """The `func` of a call that is no operator."""
+    """The `func` of a call that marks a point in the step, and runs no kernel."""
 
     name: str
 
@@ -43,11 +43,11 @@ class Step:
     calls: tuple[Call, ...]
     outputs: tuple[Any, ...] = ()
     gradients: Mapping[int, Ref] = field(default_factory=dict)
-    """By index into `inputs`."""
+    """The gradient of each input that gets one, by its index in `inputs`."""
     released: frozenset[int] = frozenset()
     """The inputs whose gradients a hook frees as soon as it gets them."""
     unheld: frozenset[int] = frozenset()
-    """The outputs that the caller lets go of before backward, as `model(...).loss` does a cache."""
+    """The outputs that the caller drops before backward, as `model(...).loss` drops a cache."""
     bystanders: tuple[int, ...] = ()
     """Differentiable outputs from which no gradient is expected, such as logits beside a loss."""
     constants: Mapping[Value, Tensor] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class Step:
 
     @property
     def let_go(self) -> list[Value]:
-        """The results that nobody outside the step holds once its forward pass has ended."""
+        """The results that only `unheld` outputs use, and that can be freed after forward."""
         held = [x for at, x in enumerate(self.outputs) if at not in self.unheld]
         lasting = set(replace(self, outputs=tuple(held)).results)
         return [value for value in self.results if value not in lasting]
@@ -153,7 +153,7 @@ def loop_body(
 
 
 def evaluator(sizes: Mapping[sympy.Symbol, int]) -> Evaluate:
-    """Evaluates each distinct expression once. Symbols that are not in `sizes` remain."""
+    """A function that puts these numbers into a size. Other symbols stay in its result."""
     if not sizes:
         return int
     known: dict[Any, Any] = {}
@@ -183,7 +183,7 @@ def needed_for(calls: Sequence[Call], wanted: Iterable[Value]) -> list[Call]:
 
 
 def substituted(call: Call, values: Mapping[Value, Value]) -> Call:
-    """The call on other values, laid out like those that they replace."""
+    """The call with some values replaced by others of the same layout."""
 
     def change(operand: Any) -> Any:
         replaced = type(operand) is Ref and operand.value in values

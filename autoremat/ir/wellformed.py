@@ -1,4 +1,4 @@
-"""Checks that a pass has returned a step that can be lowered and run."""
+"""Checks that a pass has returned a valid step, in which each value is made before it is read."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class MalformedStep(AssertionError):
 
 
 class Checker:
-    """Checks the forms of one step. They share most of their calls, whose sizes it reads once."""
+    """Checks the variants of one step. They share most calls, so it examines each call once."""
 
     def __init__(self) -> None:
         self._symbols: dict[Call, set[sympy.Symbol]] = {}
@@ -33,6 +33,7 @@ class Checker:
         _require_bound(_symbols_of(results), bound, None)
 
     def _first_look(self, call: Call) -> set[sympy.Symbol]:
+        """Check the body of a loop or a fused kernel, and return the call's symbols."""
         operands = [*leaves((call.args, tuple(call.kwargs.values()))), *call.makes]
         if isinstance(call.func, Loop):
             if len(call.func.body.inputs) != 2 + len(call.args) + len(call.makes):

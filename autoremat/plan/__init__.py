@@ -1,1 +1,1 @@
-"""A plan as its reader gets it: figures, a file, a summary and a page. No torch is imported."""
+"""`Plan`, its file format, and its summary and report. Nothing here imports torch."""

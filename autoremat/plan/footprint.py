@@ -1,4 +1,4 @@
-"""What a device holds beside a training step. Imports no torch."""
+"""The memory that a device holds beside a training step, such as weights and optimizer state."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ class Footprint:
     gradient_bytes: int
     """The gradients of all the trainable weights, whether or not they exist yet."""
     held_gradient_bytes: int = 0
-    """Those that exist when the step starts, as they do under accumulation."""
+    """The gradients that exist when the step starts, as they do under accumulation."""
     optimizer: str = ""
-    """Its name, or nothing if no optimizer step has been seen."""
+    """The optimizer's name, or "" if none has stepped yet."""
     state_bytes: int = 0
     update_bytes: int = 0
     """The temporaries of the optimizer's step."""

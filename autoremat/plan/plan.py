@@ -1,4 +1,4 @@
-"""The outcome of planning one step. Imports no torch."""
+"""`Plan`, the result of planning one training step."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ class Plan:
     extra_seconds: float
     baseline_seconds: float
     bound_seconds: float
-    """No plan in the space searched adds less time."""
+    """A lower bound on the added time of any schedule of this graph that fits."""
     solve_seconds: float
     status: Literal["optimal", "feasible"]
     model: str
     fingerprint: str
-    """A digest of the names and shapes of the model's weights."""
+    """A digest of the model's layer classes, and of the names and shapes of its weights."""
     device: str
     measured: bool
     """Whether kernel times and workspace were measured on the device, or else estimated."""
@@ -44,9 +44,11 @@ class Plan:
     baseline_timeline: Timeline = field(default=(), repr=False)
     """Memory through the step without a plan, where that is not `problem` run in order."""
     problem: Problem = field(repr=False)
+    """The step's costed graph."""
     schedule: Schedule = field(repr=False)
+    """Indices into `problem.ops`, in execution order. A repeated index is a recomputation."""
     code: str = field(default="", repr=False)
-    """The generated Python of the rewritten regions."""
+    """The generated Python of a traced step, or a listing of what a recorded step recomputes."""
 
     def summary(self) -> str:
         """The verdict, then the figures, each marked predicted or measured, then the notes."""

@@ -1,1 +1,1 @@
-"""Planning: finds the variant of a step, and its schedule, that suit a model's budget."""
+"""Chooses the variant of a step, and the schedule, that fit a model's budget."""

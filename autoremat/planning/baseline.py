@@ -19,7 +19,7 @@ _UPCAST_BYTES = 8  # for each element of an output: its copy in fp32, and the gr
 
 
 class Baseline:
-    """Shares are taken of it, so it holds nothing that was only guessed."""
+    """The step without a plan. A share refers to its peak, so guessed workspace is left out."""
 
     def __init__(self, joint: Joint, sizes: Sizes, costs: Costs) -> None:
         self._step, self._lifetimes, self._costs = joint.step, joint.lifetimes, costs
@@ -54,7 +54,7 @@ class Baseline:
         return sum(evaluator(sizes)(call.makes[0].nbytes) for call in self._incoming)
 
     def callers_bytes(self, sizes: Sizes) -> int:
-        """What eager does without, if its caller drops the outputs and hands in a mere scalar."""
+        """The outputs and their gradients, which a caller with a scalar loss may never hold."""
         outputs = {output.value for output in self._step.outputs if type(output) is Ref}
         made = (value.nbytes for value in outputs if not value.external)
         return self.incoming_bytes(sizes) + sum(
@@ -62,7 +62,7 @@ class Baseline:
         )
 
     def slack_bytes(self, sizes: Sizes) -> int:
-        """What may be held beside a planned step, mostly by its caller."""
+        """Memory to leave free beside a plan: incoming gradients, copies of outputs, checksums."""
         retained = (call for call in self._incoming if call.reads)  # a hook may keep a copy
         retained_bytes = sum(evaluator(sizes)(call.makes[0].nbytes) for call in retained)
         own_bytes = CHECKSUM_BYTES * len(self._step.inputs)
@@ -92,6 +92,7 @@ class Baseline:
         return [held + (0 if guess else op.workspace_bytes) for held, op, guess in levels]
 
     def _upcast_bytes(self, sizes: Sizes) -> int:
+        """What Accelerate takes for its float32 copies of the outputs, and their gradients."""
         outputs = (output.layout for output in self._step.outputs if type(output) is Ref)
         upcast = (x.numel for x in outputs if will_be_upcast(x.dtype, x.device))
         return _UPCAST_BYTES * sum(map(evaluator(sizes), upcast))

@@ -1,4 +1,4 @@
-"""How much of a total budget is left for a step. Imports no torch."""
+"""Works out how much of a total budget, such as "24GiB total", is left for a step."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ _LEAST_AIM = 0.25  # of what is left, however much the precautions ask for
 
 @dataclass(frozen=True)
 class Headroom:
-    """A step is planned for `aim_bytes`. One with no such plan may take up to `utmost_bytes`."""
+    """What a total leaves for one step.
+
+    A step is planned for `aim_bytes`, which keeps margins for fragmentation and the optimizer. If
+    no plan fits that, it may take up to `utmost_bytes`, where the total itself is reached.
+    """
 
     aim_bytes: int
     utmost_bytes: int
@@ -28,12 +32,13 @@ class Headroom:
     """Makes the allocator ready for a step that nearly fills the device."""
 
     def prepare_for(self, peak_bytes: int) -> None:
+        """Guard the allocator against fragmentation, if a step with this peak crowds it."""
         if self.crowding and peak_bytes > _CROWDED * self.aim_bytes:
             self.crowding()
 
     @classmethod
     def of(cls, footprint: Footprint, capacity_bytes: int, spare_bytes: int = 0) -> Headroom:
-        """The aim leaves the usual margin below the device's capacity, and `spare_bytes` free."""
+        """The headroom beside `footprint`. Its aim also leaves `spare_bytes` free."""
         assert footprint.total_bytes is not None
         utmost_bytes = max(1, footprint.total_bytes - footprint.held_bytes)
         safe_bytes = _less_margin(capacity_bytes, footprint.weight_bytes, _USUAL_MARGIN)
@@ -57,5 +62,5 @@ def total_bytes(budget: Budget, capacity_bytes: int, weight_bytes: int) -> int:
 
 
 def _less_margin(capacity_bytes: int, weight_bytes: int, margin: float) -> int:
-    """Weights are allocated once, side by side, so they cause no fragmentation."""
+    """The capacity less a margin on all but the weights, which cause no fragmentation."""
     return capacity_bytes - int(margin * max(0, capacity_bytes - weight_bytes))

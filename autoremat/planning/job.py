@@ -31,6 +31,8 @@ _OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
 
 @dataclass(frozen=True)
 class Job:
+    """The optimizer, accumulation and sharding, which decide what is held beside a step."""
+
     optimizer: str | optim.Optimizer = "adamw"
     accumulation: int = 1
     """Backward passes for each optimizer step."""

@@ -1,4 +1,4 @@
-"""What the user asked for."""
+"""The options that the user gave to `optimize` or `analyze`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ class Options:
     budget: Budget
     exact: bool = False
     saved: Plan | None = None
+    """A plan from a file, whose schedule is used if it still fits."""
     stand_in: Roofline | None = None
+    """The device to estimate costs for, in place of measuring them."""
     manual: Manual | None = None
+    """`keep=` and `recompute=`."""
     compile: bool = False
     offload: bool = False

@@ -1,4 +1,4 @@
-"""Holds problems against one model's budget, and remembers the schedules that it finds."""
+"""Turns one model's budget into bytes, calls the solver, and remembers the schedules it finds."""
 
 from __future__ import annotations
 
@@ -40,10 +40,11 @@ class _Current(threading.local):
 
 
 class Planner:
-    """Slack, in the methods below, is memory that the step may need beyond its predicted peak.
+    """The budget of one model, and the schedules that have been found for it.
 
-    The schedules that it finds also fit with the allocator's blocks at their largest. Slack that is
-    given with a schedule, and not to find one, should include its `rounding_bytes`.
+    `slack_bytes`, in the methods below, is memory that the step may need beyond its predicted peak.
+    `solve` and `refit` allow for the allocator's oversized blocks by themselves. For the other
+    methods, add `rounding_bytes` to the slack.
     """
 
     def __init__(
@@ -52,16 +53,16 @@ class Planner:
         self.budget, self.saved, self.manual = budget, saved, manual or Manual()
         self._names_checked = self.manual.rooted
         self.own_bytes = int(budget.amount) if budget.kind == "bytes" else None
-        """None for "min", and until `settle` has been called. It may be changed between steps."""
+        """The budget in bytes: None for "min", and for a share until `settle` is called."""
         self.raised_bytes = 0
-        """What a share has become, where it was taken of more than this planner's first call."""
+        """A share's bytes, where it was taken of several forward passes or of a larger step."""
         self.baseline_bytes = 0
         """The unplanned peak of the pass that was planned last."""
         self.refused_bytes = 0
         """The limit that the pass which was refused last would have needed."""
         self._current = _Current()
         self._least_holding: set[Schedule] = set()
-        """Schedules that were the best to be had for a portion, and keep more than it asks."""
+        """Schedules that keep more than a portion's `hold_bytes`, because none keeps less."""
         self.rounding = NO_ROUNDING
         self.exact = False
         """Whether the user's `exact=True` has kept a step from being chunked."""
@@ -107,10 +108,10 @@ class Planner:
             yield
 
     def settle(self, baseline_peak_bytes: int, rounding: Rounding, doubt_bytes: int = 0) -> None:
-        """Turn a share into bytes. Only the first call counts.
+        """Turn a share into bytes, given the unplanned peak. Later calls leave those bytes alone.
 
-        Without a plan the step may take `doubt_bytes` more than its baseline, which a share of the
-        whole has to cover.
+        The real unplanned peak may be `doubt_bytes` higher, which a share of 100% or more must
+        cover.
         """
         self.rounding = rounding
         self.baseline_bytes = baseline_peak_bytes
@@ -121,20 +122,20 @@ class Planner:
         self._settled_on_bytes = baseline_peak_bytes
 
     def foresee(self, baseline_peak_bytes: int) -> int | None:
-        """What `settle` would make of the budget."""
+        """The budget in bytes that `settle` would arrive at. Nothing is changed."""
         if not self._is_unsettled:
             return self.budget_bytes
         return int(self.budget.amount * baseline_peak_bytes)
 
     def stretched(self, solution: Solution, slack_bytes: int) -> Solution:
-        """Rather than refuse a smallest plan, a total gives up its precautions and grows to it."""
+        """The solution, made feasible if it is over a total's aim but within the total itself."""
         if solution.status != "over budget" or self._current.portion is not None:
             return solution
         fits = self.stretch_to(self.needed_bytes(solution.peak_bytes, slack_bytes))
         return replace(solution, status="feasible") if fits else solution
 
     def stretch_to(self, needed_bytes: int) -> bool:
-        """Whether the budget is a total, and has grown to leave the step so much."""
+        """Let a total give up its margins until the step has `needed_bytes`. False if it cannot."""
         if not (headroom := self.headroom) or needed_bytes > headroom.utmost_bytes:
             return False
         grown_bytes = min(int(_STRETCH * needed_bytes), headroom.utmost_bytes)
@@ -157,7 +158,7 @@ class Planner:
         return int((self.budget_bytes - _MARGIN_BYTES) * (1 - _MARGIN_SHARE)) - slack_bytes
 
     def measuring_bytes(self, unsettled_bytes: float = math.inf) -> float:
-        """What measuring a kernel may take. A backward pass plans while its step holds memory."""
+        """The memory that measuring a kernel may take, beside what the step holds meanwhile."""
         limit_bytes = unsettled_bytes if self.budget_bytes is None else self.budget_bytes
         limit_bytes = self.headroom.utmost_bytes if self.headroom else limit_bytes
         return limit_bytes - current_reserve().lasting_bytes
@@ -170,13 +171,13 @@ class Planner:
         return simulate(largest, schedule).peak_bytes - simulate(problem, schedule).peak_bytes
 
     def admits(self, peak_bytes: int, eager_bytes: int) -> bool:
-        """Whether a step may do without margins, since the budget would hold without any plan."""
+        """Whether a plan may go without margins, since both it and eager's step fit the budget."""
         if self.budget_bytes is None or self.portion.hold_bytes is not None:
             return False
         return max(peak_bytes, eager_bytes) <= self.budget_bytes
 
     def check_names(self, problem: Problem) -> None:
-        """A function's modules are known only from its ops, so its first problem must match."""
+        """Check `keep=` and `recompute=` for a function, whose modules only its ops name."""
         if not self._names_checked:
             self.manual.check(dict.fromkeys(op.module for op in problem.ops))
             self._names_checked = True
@@ -201,7 +202,7 @@ class Planner:
         return next(self.fitting(problem, [self.saved.schedule], slack_bytes), None)
 
     def ladder(self, problem: Problem) -> list[Schedule]:
-        """Learn schedules from no recomputation down to the lowest peak, for `refit`."""
+        """Solve for a range of peaks, from the unplanned one to the lowest, for `refit` to pick."""
         if self.budget_bytes is None:
             return [self._solve(problem, None).schedule]
         rungs = [self._solve(problem, unplanned_peak_bytes(self.rounding.at_largest(problem)))]
@@ -214,7 +215,7 @@ class Planner:
         self._known.setdefault(structure(problem), {})[schedule] = None
 
     def refit(self, problem: Problem, slack_bytes: int = 0) -> Solution | None:
-        """The shortest known schedule that fits at other sizes, or for "min" the smallest."""
+        """Without solving, the shortest known schedule that fits, or for "min" the smallest."""
         known = sorted(self._known.get(structure(problem), ()), key=len)
         fitting = self.fitting(problem, known, slack_bytes)
         if self.budget_bytes is None:
@@ -253,7 +254,7 @@ class Planner:
         return refusal.of_work(what, needed_bytes, self.budget_bytes or 0, footprint, advice)
 
     def _own_causes(self) -> Iterator[Cause]:
-        """Those that lie in what the user asked for."""
+        """The causes of a refusal that lie in the user's options."""
         if self.manual.keep or self.manual.recompute:
             yield Cause("That is with `keep=` and `recompute=` as given.", "leave those out")
         if self.exact:
@@ -266,7 +267,7 @@ class Planner:
         return with_hold(problem, hold_bytes, room_bytes)
 
     def _solve_holding(self, problem: Problem, room_bytes: int | None) -> Solution:
-        """A portion's `hold_bytes` is an aim, and never the reason for a refusal."""
+        """Solve for a schedule that keeps at most the portion's `hold_bytes`, if there is one."""
         holding = self._holding(problem, room_bytes)
         solution = self._solve(holding, room_bytes)
         if holding is problem or solution.status != "over budget":
@@ -280,7 +281,7 @@ class Planner:
         return solution
 
     def _solve(self, problem: Problem, room_bytes: int | None) -> Solution:
-        """The solution's peak is that with the allocator's blocks at their largest."""
+        """Solve, through the disk cache, with the allocator's blocks at their largest."""
         constrained = constrain(self.rounding.at_largest(problem), self.manual)
         key = digest(_solver_digest(), constrained, room_bytes)
         if solution := _solutions.get(key):
@@ -300,5 +301,5 @@ def _solver_digest() -> str:
 
 
 def structure(problem: Problem) -> int:
-    """A name for a problem's ops and edges, whatever their sizes."""
+    """A hash of a problem's ops and edges, which ignores their sizes and times."""
     return hash(tuple((op.name, op.inputs, op.outputs, op.recomputable) for op in problem.ops))

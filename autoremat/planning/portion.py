@@ -10,15 +10,16 @@ from autoremat.solve.problem import Problem
 
 class Portion(NamedTuple):
     limit_bytes: int | None
-    """The bound on the pass's own peak, or None for "min"."""
+    """The bound on this forward pass and its backward pass, or None for "min"."""
     hold_bytes: int | None = None
-    """The most that it should keep of what can be recomputed, while the later passes run."""
+    """How much of its recomputable tensors it should keep while the later passes run."""
 
 
 def with_hold(problem: Problem, hold_bytes: int, room_bytes: int) -> Problem:
     """A problem whose schedules fit `room_bytes` only if they keep at most `hold_bytes`.
 
-    The rest of the room is taken up between the forward pass and the backward pass.
+    The solver knows only peaks. So the rest of the room becomes workspace between the forward pass
+    and the backward pass, where all that is kept is in memory.
     """
     first = next((op for op in problem.ops if not op.forward), None)
     if first is None:

@@ -1,1 +1,1 @@
-"""Support: files, the disk cache, progress and undoing. Nothing here imports torch."""
+"""Small utilities: files, the disk cache, progress and undoing. Nothing here imports torch."""

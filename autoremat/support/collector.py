@@ -11,7 +11,7 @@ from autoremat.support.undo import undoing
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Planning makes millions of small objects, and searching them for cycles adds a quarter."""
+    """A block without collections, which would make planning a quarter slower."""
     with undoing(_resume_collector, gc.isenabled()):
         gc.disable()
         yield
@@ -19,7 +19,7 @@ def collector_paused() -> Iterator[None]:
 
 def _resume_collector(enabled: bool) -> None:
     gc.collect(0)  # Dynamo's garbage holds the calling frames, and so would hold their outputs
-    if not gc.get_freeze_count():  # count them as old, or each generation would search them
+    if not gc.get_freeze_count():  # move the new objects to the oldest generation
         gc.freeze()
         gc.unfreeze()
     if enabled:

@@ -1,4 +1,4 @@
-"""Writes files so that nobody sees half of one, and reads them up to a limit."""
+"""Writes files atomically, and reads them up to a limit on their size."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A sign of life on the terminal while planning takes long."""
+"""Shows a spinner on the terminal while planning takes long."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""Puts shared state back, wherever an error or Ctrl-C lands.
+"""Restores shared state after an error or Ctrl-C, wherever that interrupts the code.
 
 A `finally` block is not enough, because an interrupt can land inside it, or between a change and
-the `try` that guards it. So each change is first written to a list of this thread's, and is struck
-off only after it has been undone. A block that ends also undoes whatever the blocks inside it left.
+the `try` that guards it. So the way to undo a change is first put on a per-thread list, and is
+removed only after it has run. A block that ends also undoes whatever the blocks inside it left.
 """
 
 from __future__ import annotations
@@ -26,8 +26,9 @@ _pending = _Pending()
 class undoing:
     """A block at whose end `undo(*args)` is called. Make the change itself inside the block.
 
-    `undo` may be called when the change was only partly made, or twice, and must not raise.
-    The outermost block cannot cover its own end, so surround it with a bare `undoing()`.
+    `undo` may be called when the change was only partly made, or twice, and must not raise. If an
+    interrupt lands in a block's own exit, only an enclosing block can finish the job. So surround
+    the outermost block with a bare `undoing()`.
     """
 
     def __init__(self, undo: Callable[..., object] | None = None, *args: Any) -> None:
@@ -38,7 +39,7 @@ class undoing:
 
     def __exit__(self, *_: object) -> None:
         blocks = _pending.blocks
-        while self in blocks:  # it is not if an abandoned generator is closed later
+        while self in blocks:  # an enclosing block may have undone this one already
             if (last := blocks[-1])._undo is not None:
                 last._undo(*last._args)
             blocks.pop()

@@ -199,7 +199,7 @@ class _Step:
         self.spent = False
 
     def forward(self, live: Sequence[Any]) -> list[Any]:
-        """`live` is the operands as the caller has them."""
+        """Run the forward pass. `live` has the caller's own tensors, with their history."""
         plan = self.plan
         if plan["forward_only"] and torch.is_grad_enabled():
             raise ValueError(
@@ -248,7 +248,7 @@ class _Step:
 
 @contextlib.contextmanager
 def _at_most(threads: int) -> Iterator[None]:
-    """CPU kernels take workspace for each thread, so more threads would break the budget."""
+    """Limit the CPU's threads. Kernels take workspace for each, which the plan must cover."""
     own = torch.get_num_threads()
     if not 0 < threads < own:
         yield
@@ -263,6 +263,8 @@ def _at_most(threads: int) -> Iterator[None]:
 
 
 class _OutputNode(torch.autograd.Function):
+    """Gives the outputs their history, and stores their gradients for the regions."""
+
     @staticmethod
     def forward(ctx: Any, step: _Step, outputs: list[Any], token: Tensor) -> tuple[Tensor, ...]:
         differentiable = [outputs[incoming["output"]] for incoming in step.plan["incoming"]]
@@ -300,6 +302,8 @@ class _OutputNode(torch.autograd.Function):
 
 
 class _RegionNode(torch.autograd.Function):
+    """Runs one backward region, and returns the gradients that it completes."""
+
     @staticmethod
     def forward(ctx: Any, step: _Step, region: Json, token: Tensor, *_delivered: Tensor) -> Tensor:
         ctx.step, ctx.region, ctx.last = step, region, not token.requires_grad
@@ -330,14 +334,14 @@ def _lies_at(tensor: Tensor, strides: Sequence[int]) -> bool:
 
 
 def _with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    """Regions address tensors by their strides, so each must be laid out as it was when planned."""
+    """The tensor laid out as when it was planned, since regions address it by its strides."""
     if _lies_at(tensor, strides):
         return tensor.as_strided(tensor.shape, strides)
     return _copy(tensor, strides, tensor.device)
 
 
 def _copy(tensor: Tensor, strides: Sequence[int], device: torch.device | str) -> Tensor:
-    """Along a stride of zero, `tensor` must repeat itself."""
+    """A copy with these strides. Along a stride of zero, `tensor` must repeat itself."""
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
     distinct = tuple(slice(None if stride else 1) for stride in strides)
     copy[distinct] = tensor[distinct]

@@ -1,1 +1,1 @@
-"""What a plan means to its reader, as text and as a page. Nothing here imports torch."""
+"""Describes a plan to the user, as text and as an HTML page."""

@@ -80,6 +80,7 @@ def curve_chart(curve: Curve, peak_bytes: int, extra_seconds: float) -> Chart:
 
 
 def _steps(timeline: Timeline) -> list[Pair]:
+    """The corners of a timeline, drawn as a staircase."""
     corners: list[Pair] = [(0.0, 0)]
     for end, held in timeline:
         corners += [(corners[-1][0], held), (end, held)]

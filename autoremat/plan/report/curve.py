@@ -1,4 +1,4 @@
-"""The trade between memory and time."""
+"""The added time at each of a range of budgets, for `sweep` and the report's chart."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Curve(NamedTuple):
 
 
 def budgets_above(floor_bytes: int, top_bytes: int, points: int) -> list[int]:
-    """The budgets that, with the floor, make `points`. They crowd where the curve is steep."""
+    """All but the last of `points` budgets, falling geometrically from the top to the floor."""
     if not 0 < floor_bytes < top_bytes:
         return []
     ratio = floor_bytes / top_bytes

@@ -1,4 +1,4 @@
-"""What makes up a schedule's peak."""
+"""Lists the tensors that a schedule holds at its peak."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a schedule keeps and recomputes, told by the user's modules."""
+"""Adds up what a schedule keeps and recomputes, for each of the user's modules."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Row(NamedTuple):
 
 
 def module_tree(name: str, problem: Problem, schedule: Schedule) -> Branch:
-    """Each tensor belongs to the module that makes it."""
+    """The totals as a tree of modules. Each tensor counts for the module that makes it."""
     root, sizes, runs = Branch(name), problem.tensor_bytes, Counter(schedule)
     run = simulate(problem, schedule)
     kept = {tensor for tensor, first, last in run.lifetimes if first < run.turn <= last}
@@ -92,7 +92,7 @@ def _rows(branch: Branch, label: str, level: int, depth: int) -> Iterator[Row]:
 
 
 def _likeness(branch: Branch) -> object:
-    """Numbered neighbours that are planned alike share a row."""
+    """A key under which numbered neighbours that are planned alike share a row."""
     return _contents(branch) if branch.name.isdigit() else branch.name
 
 

@@ -1,15 +1,19 @@
-"""Deferred outputs: logits that are returned without being computed.
+"""Deferred logits: an output head's result is returned without being computed.
 
-An output head's result is replaced by a tensor with no memory, which writes down the torch
-functions that are called on it. When a real value is needed, those calls run as a small traced step
-of their own, in chunks, inside what the model's step has left of the budget.
+The result is replaced by a tensor with no memory, which writes down the torch functions that are
+called on it. When a real value is needed, those calls run as a small traced step of their own, in
+chunks, inside what the model's step has left of the budget.
 
-In the order in which a call meets them:
+A *head* is the matrix product that makes logits, and a *term* is one call that was written down. A
+term is *wide* if it is larger than the head's input, as logits are, and otherwise *narrow*, as an
+accuracy is. A deferred tensor is *hollow* until it is *filled* with its values.
 
-    heads      which products count as output heads, and the room that their work needs
+The modules, in the order in which a call meets them:
+
+    heads      which products count as heads, and the memory that their work needs
     graphs     defers the heads of a traced step, which `split` takes out of Dynamo's graph
-    watch      defers those of code that runs as written
-    tensor     the stand-in for a result. `outcome` and `functions` say which calls can wait
+    watch      defers the heads of a recorded step, or of a call without gradients
+    tensor     the deferred tensor. `outcome` and `functions` say which calls on it can wait
     terms      the calls written down. `memory` ties them to tensors, and `edits` changes them
     filling    gives tensors their values
     recipe     terms as a function, with `rows` chosen before the head

@@ -1,4 +1,4 @@
-"""What the calls of one model share about their deferred outputs."""
+"""What one model's calls have learnt about its deferred logits, for later plans to use."""
 
 from __future__ import annotations
 
@@ -22,8 +22,7 @@ _UNREAD_SHARE = 8  # of the budget, at most
 
 class Deferral:
     _unread: ClassVar[weakref.WeakSet[Room]] = weakref.WeakSet()
-    """The room of the latest `no_grad` call of any model, such as a teacher's, while its logits are
-    alive."""
+    """The room of any model's latest `no_grad` call, such as a teacher's, while its logits live."""
 
     def __init__(self, session: Session, steps: HeadSteps, strict: bool = True) -> None:
         self.session, self.steps = session, steps
@@ -36,24 +35,22 @@ class Deferral:
         self.waiting: list[weakref.ref[Tensor]] = []
         """Small results, such as an accuracy, that the caller has asked for and not yet read."""
         self.head_shapes: set[tuple[int, ...]] = set()
-        """Those of the weights whose products have been deferred outside a traced step."""
+        """The shapes of the head weights that have been deferred outside a traced step."""
         self.read_whole: set[tuple[int, int]] = set()
         """The width and classes of products that the model's own code turned out to need whole."""
 
     @property
     def spare_logits(self) -> int:
-        """How many copies of the logits must fit beside the unplanned step for them not to be
-        deferred."""
+        """Logits stay plain only if the unplanned step fits with so many more copies of them."""
         return 0 if self._is_whole_share else _SPARE_LOGITS
 
     def limit_bytes(self) -> float:
-        """The budget, or what it will be. That is 0 if it will be below the unplanned peak."""
+        """The budget in bytes. Before that is known, infinity for 100% or more, and else 0."""
         planner = self.session.planner
         return planner.budget_bytes or (math.inf if self._is_whole_share else 0)
 
     def reserve(self, heads: Sequence[Head], least: Reserve) -> Reserve:
-        """`least`, raised to what earlier calls needed, plus what a teacher's deferred logits
-        hold."""
+        """`least`, raised to what earlier calls needed, plus what a teacher's logits hold."""
         unread_bytes = sum(room.own_bytes for room in self._unread if room.deferral is not self)
         if budget_bytes := self.session.planner.budget_bytes:
             unread_bytes = min(unread_bytes, budget_bytes // _UNREAD_SHARE)
@@ -65,6 +62,7 @@ class Deferral:
         )
 
     def unread(self, room: Room) -> None:
+        """Note a finished `no_grad` call, whose logits the next training call may yet read."""
         Deferral._unread = weakref.WeakSet([room])
 
     @property

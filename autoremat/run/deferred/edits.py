@@ -19,7 +19,10 @@ without_kernels = ContextVar("without_kernels", default=False)
 
 
 def edited(target: Hollow, term: Term, edit: Callable[[], Any]) -> Hollow | None:
-    """Makes `target` stand for `term`, or returns None if that would not be the same as `edit`."""
+    """Make `target` stand for `term`, the result of the in-place `edit`, without running it.
+
+    Its base and the other views of that change too. Returns None if the edit cannot be deferred.
+    """
     memory, layout = target._memory, Layout.of(target)
     (base, *views), before = memory.living(), memory.term
     assert before is not None
@@ -67,8 +70,10 @@ def _window(base: Tensor, *place: Any) -> Tensor:
 
 
 def _with_window(base: Tensor, values: Tensor, *place: Any) -> Tensor:
-    """A copy of `base` with one strided window replaced. `as_strided_scatter` has a wrong gradient
-    for `base`."""
+    """A copy of `base` with one strided window replaced.
+
+    `as_strided_scatter` would do, but has a wrong gradient for `base`.
+    """
     whole = base.clone(memory_format=torch.contiguous_format)
     whole.as_strided(*place).copy_(values)
     return whole

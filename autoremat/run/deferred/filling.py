@@ -36,7 +36,7 @@ def flush(deferral: Deferral) -> None:
 
 
 def fill(tensors: Sequence[Any]) -> None:
-    """Give these tensors their values. The narrow results that wait come along in the same pass."""
+    """Give these tensors their values. Waiting narrow results share the pass over the head."""
     if not (memories := list(dict.fromkeys(x._memory for x in tensors if is_hollow(x)))):
         return
     if is_describing():
@@ -49,7 +49,7 @@ def fill(tensors: Sequence[Any]) -> None:
 
 
 def filled(value: Any) -> Any:
-    """For a deferred tensor, an ordinary view of it with its values."""
+    """Any value unchanged, except that a deferred tensor becomes an ordinary one, filled."""
     if not isinstance(value, Hollow):
         return value
     fill([value])
@@ -69,8 +69,7 @@ def copied(value: Any) -> Any:
 
 
 def observe(tensor: Any) -> None:
-    """Stop deferring a tensor whose gradient the caller wants to see, by a hook, `retain_grad` or
-    `autograd.grad`."""
+    """Stop deferring a tensor whose gradient the caller wants to see, as a hook does."""
     if not isinstance(tensor, Hollow) or (term := tensor._origin()) is None:
         return
     fill([tensor])
@@ -81,6 +80,7 @@ def observe(tensor: Any) -> None:
 
 
 def store(memories: Sequence[Any], values: Sequence[Tensor]) -> None:
+    """Give each `Memory` its computed value, which all its tensors then become views of."""
     storages: set[torch.UntypedStorage] = set()
     for memory, value in zip(memories, values, strict=True):
         layout = memory.term.layout
@@ -100,9 +100,10 @@ def store(memories: Sequence[Any], values: Sequence[Tensor]) -> None:
 
 
 def waiting_with(terms: Sequence[Any]) -> list[Any]:
-    """The memories of the narrow results that wait for the same heads as `terms`.
+    """The `Memory` of each narrow result that waits for the same heads as `terms`.
 
-    Those that only lead to a term, such as the operands of its call, are about to be dropped.
+    Results that only lead to a term, such as the operands of its call, are about to be dropped, and
+    are left out.
     """
     rooms, inner = {room for term in terms for room in term.rooms}, set(walk(terms))
     found: dict[Memory, None] = {}

@@ -1,4 +1,7 @@
-"""What the torch functions that are no ordinary computation need from a tensor."""
+"""Sorts the torch functions that need special treatment on a deferred tensor.
+
+Some read only its shape, some copy its values out, and some are about its gradient.
+"""
 
 from __future__ import annotations
 
@@ -84,7 +87,7 @@ def copies_values_out(func: Function) -> bool:
 
 
 def changes_the_object(func: Function) -> bool:
-    """Whether a call on a view of the tensor would miss its point."""
+    """Whether a call changes the tensor object itself, so that a view cannot stand in for it."""
     return _name(func) in _CHANGE_THE_OBJECT
 
 

@@ -34,7 +34,7 @@ class FitsAnyway(Exception):
 
 
 class DeferringGraph:
-    """Stands in for one graph of Dynamo's, with plain logits for as long as the budget is loose."""
+    """Runs one Dynamo graph with its logits deferred, or as it is if the budget is loose."""
 
     def __init__(
         self,
@@ -154,7 +154,10 @@ def _head(node: fx.Node, sizes: dict[Any, int]) -> Head:
 
 
 def _results(split: HeadSplit, inputs: Sequence[Any], kept: Sequence[Any], room: Room) -> list[Any]:
-    """The original graph's results. Each loss also gets an autograd path through the logits."""
+    """The original graph's results, from those of its `body`, with deferred tensors for logits.
+
+    Each loss also gets an autograd path through the logits, for a caller who wants their gradient.
+    """
     computed = dict(zip(split.kept, kept, strict=True))
     values = {node: inputs[index] for node, index in split.placeholders.items()} | computed
     with describing():
@@ -183,7 +186,7 @@ def _described(node: fx.Node, values: dict[fx.Node, Any], room: Room | None) -> 
 
 
 def _describable(split: HeadSplit | None, deferral: Deferral) -> HeadSplit | None:
-    """The split, if a rehearsal on tensors without data shows that all of its tail can wait."""
+    """The split, if a trial on fake tensors shows that all of its tail can be deferred."""
     if split is None:
         return None
 

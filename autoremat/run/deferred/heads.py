@@ -91,8 +91,10 @@ def must_be_head(width: int, classes: int) -> bool:
 
 
 def reserve_for(heads: Sequence[Head], budget_bytes: int | None) -> Reserve:
-    """Room for a loss that the caller computes from the heads. Larger chunks run faster, so they
-    get up to a third of the budget."""
+    """The memory to leave for a loss that the caller computes from the heads.
+
+    Larger chunks run faster, so they get up to a third of the budget.
+    """
     gradient_bytes = sum(head.gradient_bytes for head in heads)
     least, most = (max(head.work_bytes(n) for head in heads) for n in (_FINEST, _COARSEST))
     share = 0 if budget_bytes is None else (budget_bytes - gradient_bytes) // 3

@@ -1,4 +1,4 @@
-"""Tensors without memory, each of which stands for a term until it is filled."""
+"""The state of a deferred tensor: the term that it stands for, and the views that share it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Memory:
 
 
 class Hollow(Tensor):
-    """What a deferred tensor knows of itself. `Deferred` adds how it behaves."""
+    """The attributes of a deferred tensor. Its subclass `Deferred` adds the behaviour."""
 
     _term: Term
     """The computation that the tensor stands for, until it is filled."""
@@ -45,6 +45,7 @@ class Hollow(Tensor):
 
 
 def is_hollow(value: object) -> bool:
+    """Whether this is a deferred tensor that has not been filled."""
     return isinstance(value, Hollow) and value._memory.term is not None
 
 
@@ -57,6 +58,7 @@ def term_of(tensor: Any) -> Term:
 
 
 def joined(tensor: Any, term: Term, memory: Memory) -> Hollow:
+    """The tensor, made to stand for `term` and to share `memory`."""
     tensor._memory = memory
     memory.tensors.append(weakref.ref(tensor))
     stand_for(tensor, term)
@@ -69,14 +71,14 @@ def stand_for(tensor: Hollow, term: Term) -> None:
 
 
 def is_wide(term: Term) -> bool:
-    """Whether it has more than a few numbers for each row of its heads."""
+    """Whether a term is larger than its heads' input, as logits are and a per-token loss is not."""
     widest = max((head.rows * head.width for room in term.rooms for head in room.heads), default=0)
     return term.layout.numel > widest
 
 
 @contextlib.contextmanager
 def describing() -> Iterator[None]:
-    """Calls on deferred tensors only build their terms, for results that are computed elsewhere."""
+    """A block in which calls on deferred tensors only build terms, and compute nothing."""
     token = _only_describing.set(True)
     try:
         yield
@@ -90,5 +92,6 @@ def is_describing() -> bool:
 
 @contextlib.contextmanager
 def natively() -> Iterator[None]:
+    """A block in which calls go straight to PyTorch, past the subclass and any dispatch mode."""
     with _subclass.no_subclass_functions(), _torch.no_dispatch_modes():
         yield

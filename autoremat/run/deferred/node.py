@@ -26,7 +26,7 @@ _FREED = (
 
 
 def sources(term: Term, stops: Callable[[Term], bool] = lambda _: False) -> list[Node]:
-    """The leaves that a term's gradient reaches, and the terms before them at which it `stops`."""
+    """The leaves that a term's gradient reaches, or the terms on the way at which it `stops`."""
 
     def descends(each: Term) -> bool:
         return each is term or (each.differentiable and not stops(each))
@@ -41,11 +41,12 @@ def attached(
     gradients: Gradients | None = None,
     computed: Tensor | None = None,
 ) -> Tensor:
-    """`make()` with the history of `term`.
+    """The result of `make()`, with an autograd node that runs the backward pass of `term`.
 
     Args:
-        gradients: Those of a scalar for its `sources`, if they are known already.
-        computed: The same value with a history of its own, which serves unless a term is observed.
+        gradients: For a scalar, its gradients for its `sources`, if they are known already.
+        computed: The same value with a history of its own. The gradient goes there, unless
+            the caller observes a term on the way.
     """
     if not term.differentiable:
         return make()
@@ -62,8 +63,7 @@ def attached(
 
 
 def make_room_for_gradients(term: Term) -> None:
-    """Reserve memory for the head's weight gradients, which are held through the model's backward
-    pass."""
+    """Reserve memory for the head's weight gradients, until the model's backward pass ends."""
     for leaf in sources(term):
         if isinstance(leaf, Leaf) and leaf.is_weight:
             for room in term.rooms:
@@ -102,8 +102,10 @@ class _State:
 
 
 def _is_observed(term: Term) -> bool:
-    """Whether the caller wants this gradient. `backward(inputs=...)` does not tell the tensor's
-    class."""
+    """Whether the caller wants a term's gradient.
+
+    `backward(inputs=...)` bypasses `__torch_function__`, and shows only in `retains_grad`.
+    """
     return term.observed or ((tensor := term.unedited_tensor()) is not None and tensor.retains_grad)
 
 

@@ -47,11 +47,15 @@ class Outcome:
     container: type | None
     """The type of the sequence that holds the results, if there is one."""
     by_row: bool
+    """Whether each row of the result comes from the same row of the first argument."""
     autocast: torch.dtype | None
 
 
 def outcome_of(func: Callable[..., Any], args: Any, kwargs: Any, device: str) -> Outcome | None:
-    """None if the call has an effect, draws random numbers, or needs data for its result's size."""
+    """What the call would return, or None if it cannot be deferred.
+
+    It cannot if it has an effect, draws random numbers, or needs data for its result's size.
+    """
     operands = list(atoms((args, kwargs)))
     if not all(isinstance(x, (Tensor, *_CONSTANTS)) for x in operands):
         return None
@@ -123,7 +127,7 @@ def _result(result: Tensor, tensors: list[Tensor]) -> Result:
 
 
 class _Operators(_torch.TorchDispatchMode):
-    """Stops at the first operator that may not be put off, and notes whether all keep to rows."""
+    """Raises at an operator that cannot be deferred, and notes whether all work row by row."""
 
     def __init__(self) -> None:
         super().__init__()

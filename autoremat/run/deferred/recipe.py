@@ -1,4 +1,4 @@
-"""Terms as a function of their leaves, which can be run as it is or traced and chunked."""
+"""Turns terms into a function of their real operands, to be run as it is or traced in chunks."""
 
 from __future__ import annotations
 
@@ -34,8 +34,10 @@ class Line(NamedTuple):
 
 @dataclass
 class Recipe:
-    """A chain of deferred calls as a straight-line function. Recipes with the same `key` differ
-    only in their inputs."""
+    """A chain of deferred calls as a straight-line function.
+
+    Recipes with the same `key` differ only in their inputs.
+    """
 
     inputs: list[Any] = field(default_factory=list)
     """Leaves, terms whose values are given, and numbers."""
@@ -47,8 +49,11 @@ class Recipe:
 
     @classmethod
     def of(cls, terms: Sequence[Term], given: Collection[Term] = ()) -> Recipe:
-        """The recipe that computes these terms. Inputs get negative positions, so that inputs and
-        lines can both be numbered as they are met."""
+        """The recipe that computes these terms, from real tensors and the `given` terms.
+
+        Inputs get negative positions, so that inputs and lines can both be numbered as they are
+        met.
+        """
         recipe, positions, calls = cls(), dict[Any, int](), dict[Any, int]()
         terms = rows_first(terms, given)
         for node in walk(terms, lambda term: term not in given):

@@ -1,4 +1,4 @@
-"""What one call of a model leaves of its budget, for the work on its deferred outputs."""
+"""The memory that one call of a model leaves for the work on its deferred logits."""
 
 from __future__ import annotations
 
@@ -25,14 +25,15 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-_LEARNT_SHARE = 0.85  # of what was free, so that a plan with that reserve surely exists
+_LEARNT_SHARE = 0.85  # of the free bytes: a later plan can surely reserve that much
 
 
 class Room:
-    """Accounts for the memory of the work on one call's deferred outputs.
+    """Accounts for the memory of the work on one call's deferred logits.
 
-    The budget binds until the backward pass ends, or under `no_grad` until the call returns. After
-    that, and with "min", it is only an aim: work that cannot fit runs at its lowest peak.
+    A room is open until the backward pass ends, or under `no_grad` until the call returns. While it
+    is open, work over the budget raises `BudgetError`. Afterwards, and with "min", such work runs
+    at its lowest peak.
     """
 
     def __init__(self, deferral: Deferral, heads: Iterable[Head] = ()) -> None:
@@ -42,8 +43,7 @@ class Room:
         self.hooks = _torch.innermost_hooks()
         """The saved-tensor hooks around the model's call."""
         self.peak_bytes = self.unplanned_bytes = 0
-        """The peak of the work so far with all that the step held meanwhile, and its peak in
-        eager."""
+        """The peak so far of the work and the step together, and the work's own peak in eager."""
         self.has_loss = False
         """Whether a differentiable scalar has been computed from its heads."""
         self.early_gradients: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -62,7 +62,7 @@ class Room:
         self._lasting: dict[Hashable, int] = {}
 
     def begin(self, plan: Plan, reserve: Reserve, body: Any, outputs: Iterable[Any]) -> None:
-        """The model's forward pass has ended. `body` keeps what its backward pass needs."""
+        """Note that the forward pass has ended. `body` holds what its backward pass needs."""
         self._plan, self._reserve, self._inside = plan, reserve, None
         self._standing_bytes = plan.problem.reserved_bytes - reserve.lasting_bytes
         self._body = weakref.ref(body)
@@ -77,7 +77,7 @@ class Room:
         return self._closed_in is None or self._closed_in == _torch.graph_task_id() >= 0
 
     def close(self) -> None:
-        """The step is over, or will be when the running backward pass ends."""
+        """Note that the step is over, or will be when the running backward pass ends."""
         self._closed_in, self._inside = _torch.graph_task_id(), None
         if not self.training:
             self.deferral.unread(self)
@@ -99,6 +99,7 @@ class Room:
 
     @property
     def own_bytes(self) -> int:
+        """What the deferred work holds: its operands, its results and its copies of weights."""
         copied_bytes = sum(leaf.copied_bytes for leaf in self._weights)
         return copied_bytes + sum(storage.nbytes() for storage in self._storages)
 
@@ -108,11 +109,12 @@ class Room:
 
     @property
     def binds(self) -> bool:
+        """Whether work over the budget must be refused now."""
         return self.open and self._is_counted and self._limit_bytes is not None
 
     @property
     def _is_counted(self) -> bool:
-        """Whether anything knows what the step holds."""
+        """Whether the step's memory is known, from a plan or from a running recorded pass."""
         return self._plan is not None or self._inside is not None
 
     @property
@@ -121,17 +123,18 @@ class Room:
 
     @property
     def _beside_bytes(self) -> int:
-        """What the model's other waiting passes hold. During the call, the limit allows for it."""
+        """What the model's other waiting passes hold, unless the present limit allows for it."""
         claim, planner = self._claim, self.session.planner
         is_whole = planner.budget_bytes is not None and planner.budget_bytes == planner.whole_bytes
         return claim.others_bytes() if claim and self.open and is_whole else 0
 
     def make_room(self, needed_bytes: int) -> None:
-        """Have the model's other passes give way, or a share grow, until the step has so much."""
+        """Make other forward passes drop tensors, or a share grow, until the step has so much."""
         if self._claim and self.open:
             self._claim.make_room(needed_bytes)
 
     def held_bytes(self) -> int:
+        """What the step and the deferred work hold together now."""
         own_bytes = self.own_bytes
         if self._inside is not None:
             return own_bytes + self._inside.forward_bytes()
@@ -185,7 +188,7 @@ class Room:
         self._plan = self.session.latest
 
     def _require(self, needed_bytes: int, what: str) -> None:
-        """With "min", the plan's budget grows to cover what the step really needs."""
+        """Find room for this peak, or raise `BudgetError`. With "min", the plan's budget grows."""
         if self._limit_bytes is not None and needed_bytes + self._beside_bytes > self._limit_bytes:
             self.make_room(needed_bytes)
         plan, budget_bytes = self._plan, self._limit_bytes
@@ -213,7 +216,10 @@ def callers_line() -> str:
 
 
 def within(rooms: tuple[Room, ...], what: str, attempt: Callable[[int | None], Result]) -> Result:
-    """`attempt(free_bytes)`, which raises `BudgetError` if that is too little, in every room."""
+    """Call `attempt(free_bytes)` with what all the rooms have free.
+
+    If it raises `BudgetError`, the steps drop what they can recompute, and it is called once more.
+    """
     try:
         return attempt(_free_bytes(rooms))
     except BudgetError as error:
@@ -238,8 +244,10 @@ def within(rooms: tuple[Room, ...], what: str, attempt: Callable[[int | None], R
 
 
 def _free_bytes(rooms: tuple[Room, ...], counted: tuple[Room, ...] | None = None) -> int | None:
-    """The least that any of the rooms has free. If some steps are unfinished, only those count, as
-    a student's does beside its teacher's."""
+    """The least that any of the `counted` rooms has free.
+
+    By default those are the open ones, if there are any: a student's, but not its teacher's.
+    """
     counted = (tuple(room for room in rooms if room.open) or rooms) if counted is None else counted
     return min((room.free_bytes() - _others_bytes(room, rooms) for room in counted), default=None)
 

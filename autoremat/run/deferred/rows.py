@@ -55,6 +55,7 @@ def _chooses_rows(term: Term, source: Term) -> bool:
 
 
 def _spares_columns(index: Any, rank: int) -> bool:
+    """Whether an index leaves the last dimension whole."""
     parts = index if isinstance(index, tuple) else (index,)
     used = [part for part in parts if part is not None and part is not ...]
     reaches = len(used) >= rank or any(part is ... for part in parts[:-1])

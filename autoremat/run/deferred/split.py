@@ -1,4 +1,4 @@
-"""Takes the logits out of the results of Dynamo's graph, and returns what makes them instead."""
+"""Cuts Dynamo's graph in front of its output heads, so that their logits can be deferred."""
 
 from __future__ import annotations
 
@@ -51,8 +51,7 @@ class HeadSplit:
 
     @property
     def expected(self) -> list[int]:
-        """The results of `body` that are expected to get gradients: without a loss, the heads'
-        operands."""
+        """The results of `body` to expect gradients for, if the model has no loss of its own."""
         trained = (x for x in self.kept if _is_differentiable(x))
         roots = [x for x in trained if x not in self.results or example(x).dim() == 0]
         roots += [x for head in self.heads for x in _ancestors([head], self.tail)]
@@ -143,11 +142,12 @@ def _has_weight(node: fx.Node, weights: set[fx.Node]) -> bool:
 
 
 def _ancestors(nodes: list[fx.Node], through: Any) -> set[fx.Node]:
-    """The nodes, and what they read by way of those in `through`."""
+    """The nodes and their inputs, and in turn the inputs of those that are in `through`."""
     return reached(nodes, lambda x: x.all_input_nodes if x in through or x in nodes else ())
 
 
 def _views_above(node: Any) -> Iterator[fx.Node]:
+    """A node if it is a view, and each view between it and its base."""
     while _is_view(node):
         yield node
         node = node.args[0]
@@ -174,8 +174,7 @@ def _is_edited(node: fx.Node) -> bool:
 
 
 def _edit_can_copy(node: fx.Node) -> bool:
-    """Whether an in-place edit can make a new tensor, as in `loss += penalty`, since nothing else
-    reads the old value."""
+    """Whether an edit such as `loss += penalty` can make a new tensor, as nothing reads the old."""
     edits = [x for x in node.users if x.target in OUT_OF_PLACE and x.args[0] is node]
     if edits:
         return len(node.users) == 1 and _torch.view_base(example(node)) is example(node)

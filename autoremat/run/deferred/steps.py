@@ -53,8 +53,7 @@ class _HeadStep:
         self._traced = Traced(self.session, function, options)
 
     def __call__(self, inputs: Sequence[Any], free_bytes: int | None) -> list[Tensor]:
-        """Run the step in `free_bytes`. That differs a little from call to call, so a plan for
-        slightly less is kept."""
+        """Run the step in `free_bytes`. The last plan is kept if it was made for a little less."""
         planner, last_bytes = self.session.planner, self.session.planner.budget_bytes
         if free_bytes and last_bytes and last_bytes <= free_bytes <= _WORTH_REPLANNING * last_bytes:
             with contextlib.suppress(BudgetError):
@@ -94,7 +93,7 @@ def differentiable_gradients(
     """For `create_graph=True` and batched gradients, under ordinary autograd and unchunked."""
     recipe, create_graph = Recipe.of([term], given.keys()), torch.is_grad_enabled()
 
-    def connected(node: Any) -> Any:  # an alias, so that no hook fires and none leads to another
+    def connected(node: Any) -> Any:  # an alias, so that the caller's hooks do not fire
         tensor = node.source if isinstance(node, Leaf) else given.get(node)
         return node if tensor is None else tensor.view_as(tensor)
 
@@ -145,8 +144,7 @@ def _casts_bytes(recipe: Recipe, inputs: list[Any]) -> int:
 
 
 def _is_wanted_whole(recipe: Recipe, trains: bool, rooms: tuple[Room, ...]) -> bool:
-    """Whether to compute a result in one piece: chunks would gain little, and no unfinished step's
-    budget binds."""
+    """Whether to compute a result in one piece: chunks would gain little, and no room is open."""
     gains_little = 3 * recipe.result_bytes >= recipe.unchunked_bytes
     return gains_little and not (trains or any(room.open for room in rooms))
 
@@ -158,8 +156,10 @@ def _note(rooms: tuple[Room, ...], work_bytes: int, unplanned_bytes: int) -> Non
 
 
 def _with_one_loss(function: Callable[..., list[Tensor]], trains: bool) -> Callable[..., Any]:
-    """`function` with its first result as the only differentiable one, and a scalar. Such a step
-    finds its gradients in one pass over the chunks."""
+    """`function`, with a scalar as its first result and no gradients for the others.
+
+    Such a step finds its gradients in one pass over the chunks.
+    """
 
     def logits_work(seed: Tensor | None, *inputs: Any) -> list[Tensor]:
         first, *others = function(*inputs)
@@ -189,8 +189,7 @@ def _gradients(
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Turns off the caller's modes, hooks and autocast. Each term sets the autocast state of its
-    own call."""
+    """Turn off the caller's modes, hooks and autocast. Each term has its own autocast state."""
     with (
         aside(),
         _subclass.no_modes(),

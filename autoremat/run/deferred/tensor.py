@@ -39,7 +39,7 @@ from autoremat.run.deferred.steps import evaluate
 from autoremat.run.deferred.terms import Leaf, Term, atoms, mapped, walk
 from autoremat.run.recorded import aside
 
-_MOST_TERMS = 64  # a longer record is no work on logits any more
+_MOST_TERMS = 64  # a longer chain is more than a loss or a metric, and is not deferred
 _NO_MEMORY = (
     "Native code asked for the memory of logits that autoremat has deferred. Call "
     "`logits.data_ptr()` first, which computes them, or pass exact=True to autoremat.optimize."
@@ -104,6 +104,7 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _on_itself(func: Any, args: Any, kwargs: Any, prepare: Callable[[Any], Any], some: Any) -> Any:
+    """Run a call on the deferred tensor objects themselves, after `prepare` of `some` of them."""
     with aside():
         for tensor in some:
             prepare(tensor)
@@ -112,6 +113,7 @@ def _on_itself(func: Any, args: Any, kwargs: Any, prepare: Callable[[Any], Any],
 
 
 def _template(value: Any) -> Any:
+    """For a deferred tensor, a tiny ordinary one with its shape, dtype and device."""
     if not is_hollow(value):
         return value
     return torch.empty((), dtype=value.dtype, device=value.device).expand(value.shape)
@@ -132,8 +134,7 @@ def _deferred_call(func: Any, args: Any, kwargs: Any, hollow: list[Hollow]) -> A
 
 
 def _edit(func: Any, copying: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """Defer an edit such as `logits /= temperature`, whose derivative needs none of the old
-    values."""
+    """Defer an edit such as `logits /= temperature`, whose derivative needs no old value."""
     target, others = args[0], [x for x in atoms((args[1:], kwargs)) if isinstance(x, Tensor)]
     if any(x.requires_grad or (is_hollow(x) and is_wide(term_of(x))) for x in others):
         return None
@@ -145,8 +146,7 @@ def _edit(func: Any, copying: Any, args: Any, kwargs: Any) -> Tensor | None:
 
 
 def _may_wait(hollow: list[Hollow]) -> bool:
-    """Whether a call can be put off. Inside a custom `Function` or a checkpoint it must run at
-    once."""
+    """Whether a call can be deferred. Inside a custom `Function` or a checkpoint it cannot."""
     terms = walk(x._term for x in hollow)
     hooks = _torch.innermost_hooks()
     return (
@@ -158,8 +158,7 @@ def _may_wait(hollow: list[Hollow]) -> bool:
 
 
 def _is_ddp_copy(func: Any) -> bool:
-    """Whether this is DDP copying an output, in a `Function` whose backward hands the gradients
-    on."""
+    """Whether this is DDP cloning an output, in a `Function` that only passes gradients on."""
     if func is not Tensor.clone or not _torch.inside_custom_function():
         return False
     frame: Any = sys._getframe()
@@ -223,7 +222,7 @@ def _result(term: Term) -> Tensor:
     if not is_wide(term):
         for room in term.rooms:
             room.deferral.waiting.append(weakref.ref(tensor))
-        if any(isinstance(x, Leaf) and x.is_weight for x in term.operands):  # a further network
+        if any(isinstance(x, Leaf) and x.is_weight for x in term.operands):  # another layer
             return filled(tensor)
     return tensor
 
@@ -231,8 +230,9 @@ def _result(term: Term) -> Tensor:
 def _loss(term: Term) -> Tensor:
     """Compute a scalar loss, and its gradients in the same pass where that is safe.
 
-    They wait for the backward pass in float16, where they would underflow without the loss's scale.
-    They also wait while another loss holds its own, since each has the size of the head.
+    The gradients wait for the backward pass in float16, where they would underflow without the
+    loss's scale. They also wait while another loss holds its own, since each set has the size of
+    the head.
     """
     halves = any(node.layout.dtype == torch.float16 for node in walk([term]))
     wanted = [] if halves or any(room.early_gradients for room in term.rooms) else sources(term)
@@ -256,6 +256,5 @@ def _new(term: Term) -> Hollow:
 
 
 def _view(view: Tensor, term: Term, base: Any) -> Hollow:
-    """A deferred view. Autograd knows it as a view too, so a later edit reaches the history of its
-    base."""
+    """A deferred view. Autograd knows it as a view too, so an edit reaches its base's history."""
     return joined(view.as_subclass(Deferred), term, base._memory)

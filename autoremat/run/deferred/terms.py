@@ -43,7 +43,7 @@ class Leaf:
 
     @property
     def copied_bytes(self) -> int:
-        """The memory that it has apart from its operand's."""
+        """The size of its own copy, or 0 while it shares the operand's memory."""
         shared = self._is_exposed or _torch.is_copy_on_write(self.source)
         return 0 if shared else self._value.nbytes
 
@@ -68,7 +68,7 @@ class Leaf:
 
 @functools.cache
 def _copy_before_optimizers() -> weakref.WeakSet[Leaf]:
-    """The leaves that an optimizer must copy first, because their memory cannot copy itself."""
+    """The leaves to copy before an optimizer steps, as their memory cannot be copy-on-write."""
     leaves = weakref.WeakSet[Leaf]()
 
     def copy(*_: Any) -> None:
@@ -81,8 +81,10 @@ def _copy_before_optimizers() -> weakref.WeakSet[Leaf]:
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
-    """A copy-on-write twin of an operand. A small part of a large storage is copied now, as a write
-    would copy all of it."""
+    """A copy-on-write twin of an operand.
+
+    A small part of a large storage is copied now, since a write would copy all of that storage.
+    """
     if isinstance(tensor, _torch.FakeTensor):
         return tensor
     if tensor.untyped_storage().nbytes() > 2 * tensor.nbytes:
@@ -110,7 +112,7 @@ class Term:
     pick: int | None = None
     """Which result it is, if the call has several."""
     by_row: bool = False
-    """Whether each row comes from that row of the first argument, and from nothing else by row."""
+    """Whether each row depends on the same row of the first argument, and on no other row."""
     rooms: tuple[Room, ...] = ()
     """The rooms of the model calls whose heads it comes from."""
     observed: bool = False
@@ -122,7 +124,7 @@ class Term:
     version: int = 0
     """The tensor's version counter, by which an edit in place shows."""
     parts: tuple[Term, ...] = ()
-    """Views that were edited into it, from which later work goes on without passing through it."""
+    """The edited views that it was made from. Later work may use them and bypass this term."""
 
     @property
     def operands(self) -> list[Term | Leaf]:
@@ -153,8 +155,7 @@ def walk(
 
 
 def _visit(node: Term | Leaf, descends: Callable[[Term], bool], found: dict[Any, None]) -> None:
-    """The recursion of `walk`. As a closure it would be a cycle, which holds the leaves until the
-    collector runs."""
+    """The recursion of `walk`. A closure would be a reference cycle, and hold the leaves."""
     if node not in found:
         for operand in node.operands if isinstance(node, Term) and descends(node) else ():
             _visit(operand, descends, found)

@@ -1,4 +1,4 @@
-"""Defers the heads of code that runs as it was written: a recorded step, or a call without one."""
+"""Defers output heads in code that is not traced, by watching its matrix products."""
 
 from __future__ import annotations
 
@@ -62,8 +62,7 @@ class _Watch(TorchFunctionMode):
         return result
 
     def _width_behind(self, hidden: Tensor, width: int) -> int:
-        """The width that a product widens. For the second of two in a row, as in LoRA, that is the
-        first one's input and not the rank."""
+        """The width that a product starts from. For LoRA's second product, that of the first."""
         if self._latest is None or self._latest[0]() is not hidden:
             return width
         return max(width, self._latest[1])
@@ -92,8 +91,7 @@ class _Watch(TorchFunctionMode):
         return logits
 
     def _may_wait(self, hidden: Tensor, weight: Tensor) -> bool:
-        """Whether a product can be put off. Inside a custom `Function` or a checkpoint it must run
-        at once."""
+        """Whether a product can be deferred. In a custom `Function` or a checkpoint it cannot."""
         return (
             functions.is_plain(hidden)
             and isinstance(_torch.view_base(weight), nn.Parameter)
@@ -103,6 +101,7 @@ class _Watch(TorchFunctionMode):
         )
 
     def _gains(self, head: Head) -> bool:
+        """Whether the budget is tight, and the logits are large enough to matter."""
         deferral, run = self.room.deferral, running_pass()
         saved_bytes = run.saved_bytes() if run else 0
         work_bytes = head.logits_bytes + 2 * deferral.spare_logits * head.float_bytes
@@ -111,8 +110,10 @@ class _Watch(TorchFunctionMode):
         return is_tight and _NOTICEABLE * head.float_bytes >= saved_bytes
 
     def unnoticed(self, has_torch_function: Callable[..., bool], tensors: Any) -> bool:
-        """`has_torch_function` without this mode. PyTorch's transformer layers leave their
-        inference kernels when they notice one."""
+        """`has_torch_function` as it would be without this mode.
+
+        PyTorch's transformer layers give up their inference kernels when they notice a mode.
+        """
         if _subclass.innermost_function_mode() is not self:
             return has_torch_function(tensors)
         with _subclass.without_function_mode():
@@ -132,7 +133,7 @@ def has_deferred() -> bool:
 
 
 class Watched:
-    """Calls a function with its heads deferred. Calls like those that had none are not watched."""
+    """Calls a function with its heads deferred. Calls like one without any are not watched."""
 
     def __init__(self, deferral: Deferral, forward: Callable[..., Any], exact: bool) -> None:
         self.deferral, self._forward, self.exact = deferral, forward, exact
@@ -156,8 +157,7 @@ class Watched:
         return output, watch.room if watch.room.heads else None
 
     def _keys(self, args: Any, kwargs: Any) -> tuple[Hashable, Hashable]:
-        """Two keys: one shared by calls that take the same path, and one by those that have the
-        same sizes too."""
+        """A key for the calls that take the same path, and one for those of the same sizes too."""
         inputs, session = Inputs.of(args, kwargs), self.deferral.session
         path = inputs.kind, inputs.options, getattr(session.model, "training", None)
         return path, (path, inputs.sizes, session.planner.budget_bytes)
@@ -228,8 +228,7 @@ class _Call:
 
 
 def _reserve(room: Room) -> Reserve:
-    """The memory to leave for the heads. The gradients of a loss that the model has computed
-    already belong to the step."""
+    """The memory to leave for the heads. The gradients of the model's own loss exist already."""
     reserve = reserve_for(room.heads, room.session.planner.budget_bytes)
     reserve = replace(reserve, unplanned_bytes=max(reserve.unplanned_bytes, room.unplanned_bytes))
     if not room.has_loss:
