@@ -39,6 +39,15 @@ def test_the_package_trains_without_autoremat_after_a_move(linear, tmp_path):
     assert run(sys.executable, "-c", _WITHOUT_AUTOREMAT, tmp_path) == "[1.0, 1.0, 1.0, 1.0]\n"
 
 
+def test_inputs_that_take_the_other_branch_are_refused(tmp_path):
+    model = Around(lambda self, x, mask: self.linear(x).sin() if mask.all() else self.linear(x))
+    mask = torch.ones(1, dtype=torch.bool)
+    exported = load(autoremat.export(model, tmp_path / "python", (X, mask), budget="1MiB"))
+    assert torch.equal(exported(X, mask), model(X, mask))
+    with pytest.raises(ValueError, match="take another branch"):
+        exported(X, ~mask)
+
+
 def test_module_names_stay_text(tmp_path, driver):
     name = 'a"""\\\nraise SystemExit #\r é😀'
     model = nn.Sequential()
