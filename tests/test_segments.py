@@ -9,6 +9,7 @@ from hazards import further, reported  # noqa: F401 (they file their cases)
 from hazards.harness import CASES, differences, identity
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import autoremat
 from autoremat.peak import measure_peak_bytes
@@ -145,6 +146,24 @@ def test_a_step_inside_a_checkpoint_stays_on_the_tape():
     with in_segments():
         actual = case(lambda model: autoremat.optimize(model, "min"))
     assert not next(differences(actual, case(identity), "result"), None)
+
+
+def test_a_checkpoint_that_is_turned_on_later_keeps_its_dropout_masks():
+    class Checkpointed(Block):
+        def forward(self, x):
+            plain = super().forward
+            return checkpoint(plain, x, use_reentrant=False) if switches["on"] else plain(x)
+
+    class Switched(Logging):
+        def forward(self, x):
+            switches["on"] = self.checkpoints
+            return super().forward(x)
+
+    model, switches = Switched(), {}
+    model.blocks[2] = Checkpointed()
+    steps = [(512, {"checkpoints": False}), *[(1024, {"checkpoints": True})] * 2]
+    with in_segments():
+        assert not any(which_ran_in_segments(model, steps))
 
 
 def test_a_second_forward_pass_shares_the_budget():

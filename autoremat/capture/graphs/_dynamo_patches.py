@@ -18,7 +18,10 @@ import torch
 from torch import fx
 from torch._dynamo import exc, output_graph, symbolic_convert, variables
 from torch._dynamo.utils import get_real_value
-from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
+from torch._dynamo.variables.higher_order_ops import (
+    AutogradFunctionApplyVariable,
+    CheckpointHigherOrderVariable,
+)
 
 from autoremat.capture.graphs.purity import names_used, require_pure
 from autoremat.compat._torch import version
@@ -71,6 +74,11 @@ def tracing_like_eager(whole: bool) -> Iterator[None]:
             (random, "setstate", _skip),
         ):
             stack.enter_context(intercepted(owner, name, handler if whole else _breaking(handler)))
+        if not whole:
+            refuse = _breaking(_refuse_checkpoint)
+            stack.enter_context(
+                intercepted(CheckpointHigherOrderVariable, "_call_function", refuse)
+            )
         for check in _AOT_CHECKS:
             stack.enter_context(intercepted(output_graph.OutputGraph, check, _skip))
         for translator in _translators(symbolic_convert.InstructionTranslatorBase) if whole else ():
@@ -119,6 +127,11 @@ def _log(call: Any, logger: Any, translator: Any, name: str, args: Any, kwargs: 
 def _refuse_randomness(*_args: Any, **_kwargs: Any) -> None:
     """Stop the trace at Python's randomness. Dynamo would draw once to trace, and again to run."""
     raise Untraceable(PYTHON_RANDOMNESS)
+
+
+def _refuse_checkpoint(*_args: Any, **_kwargs: Any) -> None:
+    """A segment may run unplanned, and Dynamo's form of a checkpoint then draws new masks."""
+    raise Untraceable("it has a checkpoint of its own")
 
 
 def _call_tensor_method(
