@@ -19,12 +19,13 @@ from torch import Tensor, fx
 
 from autoremat.codegen.bindings import use_bindings
 from autoremat.codegen.unused import joining, origins
+from autoremat.compat._torch import OpOverload
 from autoremat.cost.lower import Lowering
 from autoremat.ir import operators
 from autoremat.ir.calls import Call, Ref, Value, map_operands
 from autoremat.ir.emit import Emitter
 from autoremat.ir.primitives import get_random_state, set_random_state, zero_if_unused
-from autoremat.ir.step import INCOMING, Fused, Loop
+from autoremat.ir.step import INCOMING, Loop
 from autoremat.offload.splice import Splicer
 from autoremat.offload.transfers import Transfer
 from autoremat.solve.graph import first_steps
@@ -48,6 +49,8 @@ class Region:
     recomputed_ops: int = 0
     stop: int | None = None
     """The output at which it stops. It leaves that output's partial gradients in `kept[PARTS]`."""
+    is_tracked: bool = True
+    """Whether PyTorch has to track its views and version counters, which takes host time."""
 
     @property
     def modules(self) -> list[fx.GraphModule]:
@@ -86,10 +89,17 @@ def rewrite(
     schedule: Schedule,
     transfers: Sequence[Transfer] = (),
     exported: bool = False,
+    trainable_bytes: int = 0,
 ) -> Program:
-    """An `exported` program cannot be planned again for other outputs, and so serves any subset:
-    `kept["given"]` is the set of those whose gradients are not zeros. It needs no `Draws`."""
-    return _Rewriter(lowering, schedule, Splicer(transfers, lowering.values), exported).program()
+    """The code that runs `schedule`.
+
+    An `exported` program cannot be planned again for other outputs, and so serves any subset:
+    `kept["given"]` is the set of those whose gradients are not zeros. It needs no `Draws`.
+
+    `trainable_bytes` are the whole model's. A graph that covers only a part gets fewer regions.
+    """
+    splicer = Splicer(transfers, lowering.values)
+    return _Rewriter(lowering, schedule, splicer, exported).program(trainable_bytes)
 
 
 class _Rewriter:
@@ -129,8 +139,9 @@ class _Rewriter:
         self.live: dict[Value, int] = {}
         """For each value made so far, the last position at which its current copy is needed."""
 
-    def program(self) -> Program:
-        ends = dict(sorted((dict.fromkeys(self.stops, ()) | self._region_ends()).items()))
+    def program(self, trainable_bytes: int) -> Program:
+        ends = dict.fromkeys(self.stops, ()) | self._region_ends(trainable_bytes)
+        ends = dict(sorted(ends.items()))
         forward = self._region("forward", range(self.turn), None)
         kept_outputs = tuple(
             index
@@ -149,15 +160,14 @@ class _Rewriter:
         return Program(forward, backward, incoming, kept_outputs, constants, self._rereads())
 
     def _rereads(self) -> frozenset[int]:
-        """Loops and the fused kernels of the backward pass recompute inside themselves."""
+        """A loop recomputes inside itself, where the schedule does not show it."""
         calls = (
             self._call_at(at)
             for at, call in enumerate(self.calls)
-            if (self._is_replay(at) and at >= self.turn)
-            or isinstance(call.func, Loop)
-            or (isinstance(call.func, Fused) and not call.forward)
+            if (self._is_replay(at) and at >= self.turn) or isinstance(call.func, Loop)
         )
-        return frozenset(self.slots[v] for call in calls for v in call.reads if v.external)
+        values = self.step.rederived_from.union(*(call.reads for call in calls))
+        return frozenset(self.slots[value] for value in values if value.external)
 
     def _input_slots(self) -> dict[Any, int]:
         handles = enumerate((*self.step.inputs, *self.step.constants))
@@ -173,7 +183,7 @@ class _Rewriter:
         call = self.calls[at]
         return (operators.replayed(call) or call) if self._is_replay(at) else call
 
-    def _region_ends(self) -> dict[int, tuple[int, ...]]:
+    def _region_ends(self, trainable_bytes: int) -> dict[int, tuple[int, ...]]:
         """Where each backward region ends, and whose gradients it delivers.
 
         A gradient waits for the last read of its weight, which a hook may update on delivery.
@@ -188,7 +198,8 @@ class _Rewriter:
             for index, ref in self.step.gradients.items()
         )
         self.delivered_at: dict[Value, int] = {}
-        share = sum(sizes[ref.value] for ref in self.step.gradients.values()) / _REGIONS
+        gradient_bytes = sum(sizes[ref.value] for ref in self.step.gradients.values())
+        share = max(gradient_bytes, trainable_bytes) / _REGIONS
         ends: dict[int, tuple[int, ...]] = {}
         waiting: list[int] = []
         waiting_bytes = 0
@@ -231,7 +242,9 @@ class _Rewriter:
             sum(map(self._is_replay, span)),
         )
         stop = self.stops.get(span.stop)
-        return Region(module, tuple(reads), delivers or (), recomputed_ops, stop)
+        is_tracked = any(map(_needs_tracking, self.calls[span.start : span.stop]))
+        is_tracked |= delivers is None and _shares_memory(results)
+        return Region(module, tuple(reads), delivers or (), recomputed_ops, stop, is_tracked)
 
     def _module(self, emitter: Emitter, result: Any, name: str) -> fx.GraphModule:
         if not self.exported:
@@ -294,6 +307,25 @@ class _Rewriter:
             body = _loop_body(self.lowering.bodies[call])
             self.bodies[call] = self._module(body, None, f"chunk_{len(self.bodies)}")
         return emitter.run_loop(call, self.bodies[call], overwritten)
+
+
+def _needs_tracking(call: Call) -> bool:
+    """Autograd must hear of a write to an input, and an extension's operator may use autograd."""
+    if any(before.external for before, _ in call.writes):
+        return True
+    if isinstance(call.func, Loop):
+        return any(map(_is_an_extensions, call.func.body.calls))
+    return _is_an_extensions(call)
+
+
+def _is_an_extensions(call: Call) -> bool:
+    return isinstance(call.func, OpOverload) and call.func.namespace != "aten"
+
+
+def _shares_memory(outputs: Sequence[Any]) -> bool:
+    """Whether an output is a view of an input or of another output, so that both see an edit."""
+    values = [ref.value for ref in {x for x in outputs if type(x) is Ref}]
+    return len(set(values)) < len(values) or any(value.external for value in values)
 
 
 def _loop_body(lowering: Lowering) -> Emitter:

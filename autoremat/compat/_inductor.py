@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,29 +25,53 @@ _OPTIONS = {
     "triton.autotune_pointwise": False,
 }
 
+_TRACKING = functools.reduce(
+    operator.or_,
+    (
+        torch.DispatchKeySet(getattr(torch.DispatchKey, name))
+        for name in (
+            "ADInplaceOrView",
+            "AutogradFunctionality",
+            "AutogradOther",
+            "AutogradNestedTensor",
+        )
+    ),
+)
+
 
 def compile_for(
     module: fx.GraphModule, examples: Callable[..., list[Any]], sizes: Sequence[int], writes: bool
 ) -> tuple[Callable[[Sequence[int]], bool], Callable[..., Any]]:
     """Compile `module` with symbols for `sizes`.
 
-    Returns a function that tells whether the code is valid for other sizes, and the code.
+    Returns a function that tells whether the code is valid for other sizes, and the code, which
+    takes the module's arguments as one list.
     """
     shapes = ShapeEnv()
     symbols = [_symbolic(size, f"size_{n}", shapes) for n, size in enumerate(sizes)]
     mode = FakeTensorMode(shape_env=shapes)
-    with mode:
-        inputs = examples(*symbols)
-    with torch.no_grad(), no_autocast(), tracing(TracingContext(mode)):
-        function = (_wrapped if writes else _bare)(module, inputs)
+    with _tracked():
+        with mode:
+            inputs = examples(*symbols)
+        with torch.no_grad(), no_autocast(), tracing(TracingContext(mode)):
+            function = (_wrapped if writes else _bare)(module, inputs)
     guards = shapes.produce_guards_expression(symbols, ignore_static=False)
     code = compile(guards or "True", "<guards>", "eval")
     scope, names = dict(SYMPY_INTERP), [f"t{n}" for n in range(len(sizes))]
     return lambda sizes: eval(code, scope, {"L": dict(zip(names, sizes, strict=True))}), function
 
 
-def _wrapped(module: fx.GraphModule, inputs: list[Any]) -> Any:
-    return compile_fx(module, inputs, config_patches=_OPTIONS)
+def _tracked() -> Any:
+    """Undoes `_torch.untracked`, under which a region may be the first to call a kernel."""
+    core: Any = torch._C
+    return core._ForceDispatchKeyGuard(
+        core._dispatch_tls_local_include_set(), core._dispatch_tls_local_exclude_set() - _TRACKING
+    )
+
+
+def _wrapped(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    function: Any = compile_fx(module, inputs, config_patches=_OPTIONS)
+    return lambda args: function(*args)
 
 
 def _bare(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -61,8 +87,7 @@ def _bare(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
 
     with intercepted(CompiledFxGraph, "post_compile", noting):
         _wrapped(module, inputs)
-    function = graphs[-1].current_callable
-    return lambda *args: function(list(args))
+    return graphs[-1].current_callable
 
 
 def _symbolic(size: int, name: str, shapes: ShapeEnv) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,10 @@ def has_storage(tensor: torch.Tensor) -> bool:
 def copy_all(targets: Any, sources: Any) -> None:
     """Copy between two sequences of tensors, in one launch on a GPU."""
     torch._foreach_copy_(targets, sources)
+
+
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+"""`(shape, strides, dtype)` to a new CUDA tensor, in half the host time of `torch.empty`."""
 
 
 def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -114,6 +118,11 @@ def depends_on_data(tensor: torch.Tensor) -> bool:
 def no_autocast() -> Any:
     """A context without autocast on any device."""
     return torch._C._DisableAutocast()
+
+
+def untracked() -> Any:
+    """A context in which operators skip autograd's layers: no view or write is noted."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def transforms_active() -> bool:
@@ -427,6 +436,15 @@ def has_global_module_hooks() -> bool:
 def has_tensor_hooks(tensor: torch.Tensor) -> bool:
     """Whether `register_hook` or `retain_grad` watches the tensor's gradient."""
     return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def with_accumulation_hooks(leaves: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those of the leaves that have `accumulation_hooks`. Each step asks this of all weights."""
+    return [
+        x
+        for x in leaves
+        if x._post_accumulate_grad_hooks or getattr(x, "_in_backward_optimizers", None)
+    ]
 
 
 def accumulation_hooks(leaf: torch.Tensor) -> list[Any]:

@@ -11,7 +11,7 @@ import dis
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,7 +23,7 @@ from autoremat.compat._autograd import is_partial_backward
 from autoremat.support.undo import undoing
 
 _freed = WeakTensorKeyDictionary()
-_accumulates: ContextVar[Callable[[Tensor], bool]] = ContextVar("adds", default=lambda _: False)
+_accumulates: ContextVar[Callable[[Tensor], bool] | None] = ContextVar("adds", default=None)
 
 
 @contextlib.contextmanager
@@ -41,7 +41,7 @@ def has_gradient_hook(leaf: Tensor) -> bool:
 
 def frees_gradient(leaf: Tensor) -> bool:
     """Whether a new gradient is freed on arrival, by a hook or by being added to `.grad`."""
-    if _accumulates.get()(leaf):
+    if (has_gradient := _accumulates.get()) and has_gradient(leaf):
         return True
     if not (hooks := _torch.accumulation_hooks(leaf)):
         return False
@@ -50,9 +50,16 @@ def frees_gradient(leaf: Tensor) -> bool:
     return any(_frees(code) for hook in hooks for code in _codes(hook))
 
 
+def freed_gradients(inputs: Sequence[Any], leaves: Sequence[int]) -> tuple[int, ...]:
+    """Those of the indices `leaves` whose inputs `frees_gradient` holds for."""
+    if _accumulates.get() or _torch.with_accumulation_hooks(map(inputs.__getitem__, leaves)):
+        return tuple(index for index in leaves if frees_gradient(inputs[index]))
+    return ()
+
+
 def observe(leaves: Iterable[Tensor]) -> None:
     """During a backward pass, have `frees_gradient` learn from how it ends for these leaves."""
-    hooked = [leaf for leaf in leaves if has_gradient_hook(leaf)]
+    hooked = _torch.with_accumulation_hooks(leaves)
 
     def learn(_retained: bool) -> None:
         for leaf in hooked:

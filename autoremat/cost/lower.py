@@ -256,7 +256,7 @@ def _compile(kernels: Iterable[Kernel]) -> bool:
     """Whether there were fused kernels among these."""
     fused = {kernel: None for kernel in kernels if isinstance(kernel.func, Fused)}
     for kernel in fused:
-        kernel.func.compiled(kernel.args)
+        kernel.func.compile(kernel.args)
     return bool(fused)
 
 

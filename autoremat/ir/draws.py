@@ -14,10 +14,11 @@ import ctypes
 import functools
 import struct
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Generator, Tensor
+from torch import Generator
 
 from autoremat.compat._torch import OpOverload, schema
 from autoremat.compat.accelerator import is_capturing
@@ -30,7 +31,7 @@ _DISTURBED = (
     "cannot be computed again. Give that thread a torch.Generator of its own."
 )
 _CAPTURED_APART = (
-    "{func} drew random numbers in a CUDA graph, and cannot be recomputed outside that graph. "
+    "{func} draws random numbers, and cannot be recomputed across the border of a CUDA graph. "
     "Capture the forward and backward passes in one graph, or name its module in `keep=`."
 )
 
@@ -40,13 +41,23 @@ COMPARED_BYTES = 2 * torch.get_rng_state().nbytes
 _borrowing = threading.RLock()
 _quiet: set[OpOverload] = set()
 """The operators that have been seen to leave the generator alone, as most extensions do."""
+_default_generator = functools.cache(default_generator)
+
+State = bytes | tuple[int, int]
+"""A generator's state. It is no tensor, since on a CPU that would count in the budget.
+
+On CUDA it is the seed and the offset, which are quicker to read, unless a graph is being captured.
+"""
 
 
 class Draw(NamedTuple):
+    """Where one random operator's numbers came from."""
+
     source: Generator
-    before: Generator | Tensor
-    after: Generator | Tensor | None
-    """None if the operator takes a generator."""
+    before: Generator | State
+    """A private copy of `source` if the operator takes a generator, and otherwise its state."""
+    after: State | None = None
+    """The state in which an operator that borrowed `source` left it."""
 
 
 def draw(
@@ -56,13 +67,17 @@ def draw(
 
     Unless another thread draws meanwhile, the result and the generator's state are eager's.
     """
-    given = (x for x in (*args, *kwargs.values()) if isinstance(x, Generator))
-    source = next(given, None) or default_generator(device)
-    if taking_a_generator(func) is None or is_capturing(source.device):
-        return locked(_borrowing, _draw_borrowing, source, func, args, kwargs)
+    source = _default_generator(device)
+    for operand in (*args, *kwargs.values()):
+        if type(operand) is Generator:
+            source, device = operand, operand.device
+    capturing = is_capturing(device)
+    if capturing or taking_a_generator(func) is None:
+        read = _seed_and_offset if device.type == "cuda" and not capturing else _bytes
+        return locked(_borrowing, _draw_borrowing, source, read, func, args, kwargs)
     before = source.clone_state()
     if threading.active_count() == 1:
-        return func(*args, **kwargs), Draw(source, before, None)
+        return func(*args, **kwargs), Draw(source, before)
     own = before.clone_state()
     result = _call_with(own, func, args, kwargs)
     if not _advance(source, before, own):  # the other thread got the same numbers
@@ -70,15 +85,14 @@ def draw(
         seed = torch.randint(1 << 62, (), generator=source, device=source.device)
         before.manual_seed(int(seed))
         result = _call_with(before.clone_state(), func, args, kwargs)
-    return result, Draw(source, before, None)
+    return result, Draw(source, before)
 
 
 def redraw(drawn: Draw | None, func: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """The result that `draw` gave. No shared generator is changed."""
     if drawn is None:
         return func(*args, **kwargs)
-    if drawn.after is None:
-        assert isinstance(drawn.before, Generator)
+    if isinstance(drawn.before, Generator):
         return _call_with(drawn.before.clone_state(), func, args, kwargs)
     return locked(_borrowing, _redraw_borrowing, drawn, func, args, kwargs)
 
@@ -106,7 +120,7 @@ def _call_with(generator: Generator, func: OpOverload, args: Any, kwargs: Any) -
 
 def _advance(source: Generator, before: Generator, after: Generator) -> bool:
     """Move `source` on, if it is still where it was. Nothing between the two releases the GIL."""
-    expected, wanted = _state(before), after.get_state()
+    expected, wanted = _bytes(before), after.get_state()
     now = source.get_state()
     if ctypes.string_at(now.data_ptr(), now.nbytes) != expected:
         return False
@@ -114,27 +128,28 @@ def _advance(source: Generator, before: Generator, after: Generator) -> bool:
     return True
 
 
-def _snapshot(generator: Generator) -> Generator | Tensor:
-    """A copy where that can be made, since a CPU's state as a tensor would count in the budget."""
-    return generator.get_state() if is_capturing(generator.device) else generator.clone_state()
-
-
-def _as_tensor(state: Generator | Tensor) -> Tensor:
-    return state if isinstance(state, Tensor) else state.get_state()
-
-
-def _state(generator: Generator | Tensor) -> bytes:
-    state = _as_tensor(generator)
+def _bytes(generator: Generator) -> bytes:
+    state = generator.get_state()
     return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
+def _seed_and_offset(generator: Generator) -> State:
+    return generator.initial_seed(), generator.get_offset()
+
+
+def _assign(generator: Generator, state: State) -> None:
+    if isinstance(state, bytes):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    else:
+        generator.manual_seed(state[0]).set_offset(state[1])
+
+
 def _draw_borrowing(
-    source: Generator, func: OpOverload, args: Any, kwargs: Any
+    source: Generator, read: Callable[[Generator], State], func: OpOverload, args: Any, kwargs: Any
 ) -> tuple[Any, Draw | None]:
-    before = _snapshot(source)
+    before = read(source)
     result = func(*args, **kwargs)
-    after = _snapshot(source)
-    if _state(after) != _state(before):
+    if (after := read(source)) != before:
         return result, Draw(source, before, after)
     _quiet.add(func)
     return result, None
@@ -143,24 +158,27 @@ def _draw_borrowing(
 def _redraw_borrowing(drawn: Draw, func: OpOverload, args: Any, kwargs: Any) -> Any:
     source, before, after = drawn
     assert after is not None
-    if isinstance(after, Tensor) and not _is_in_the_graph_of(source, after):
+    assert not isinstance(before, Generator)
+    if source.device.type == "cuda" and not _is_in_the_same_graph(source, after):
         raise RuntimeError(_CAPTURED_APART.format(func=func))
-    with undoing(), undoing(_assign, source, _snapshot(source)):
+    read = _bytes if isinstance(before, bytes) else _seed_and_offset
+    with undoing(), undoing(_assign, source, read(source)):
         _assign(source, before)
         result = func(*args, **kwargs)
-        reached = _state(source)
-    if reached == _state(before):
+        reached = read(source)
+    if reached == before:
         _quiet.add(func)
-    if reached != _state(after) and func not in _quiet:
+    if reached != after and func not in _quiet:
         raise RuntimeError(_DISTURBED.format(func=func))
     return result
 
 
-def _is_in_the_graph_of(source: Generator, state: Tensor) -> bool:
-    """A CUDA state is a seed and an offset. The offset starts at zero in each graph."""
-    now, then = (struct.unpack("QQ", _state(each))[1] for each in (source, state))
-    return is_capturing(source.device) and now >= then
+def _is_in_the_same_graph(source: Generator, then: State) -> bool:
+    """Whether the CUDA graph that is being captured, or none, is the one of the state `then`.
 
-
-def _assign(generator: Generator, state: Generator | Tensor) -> None:
-    generator.set_state(_as_tensor(state))
+    A CUDA state is a seed and an offset. The offset starts at zero in each graph.
+    """
+    if not isinstance(then, bytes):
+        return not is_capturing(source.device)
+    offset_now, offset_then = (struct.unpack("QQ", x)[1] for x in (_bytes(source), then))
+    return is_capturing(source.device) and offset_now >= offset_then

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,6 +54,8 @@ class Step:
     parameters: frozenset[Value] = frozenset()
     saved: frozenset[Value] = frozenset()
     """What eager's backward pass reads."""
+    rederived_from: frozenset[Value] = frozenset()
+    """The inputs from which backward calls compute values of the forward pass once more."""
     notes: tuple[str, ...] = ()
     assumptions: tuple[sympy.Basic, ...] = ()
     """Relations between sizes on which a pass relied. The step is right only where they hold."""
@@ -123,15 +125,15 @@ class Fused(abc.ABC):
         return f"{self.__name__}_{self._key}"
 
     @abc.abstractmethod
-    def compiled(self, args: Sequence[Any]) -> Callable[..., Sequence[Tensor]]:
-        """The function for these arguments, of which only the leading sizes matter."""
+    def __call__(self, *args: Any) -> Sequence[Tensor]:
+        """Takes the body's sizes and then its tensors, and returns new tensors."""
+
+    def compile(self, args: Sequence[Any]) -> None:  # noqa: B027 (not every kind needs it)
+        """Get ready for these arguments, of which only the leading sizes matter."""
 
     def likely_workspace_bytes(self, args: Sequence[Any]) -> int:
         """What to leave room for, until the kernel has been compiled and measured."""
         return 0
-
-    def __call__(self, *args: Any) -> Sequence[Tensor]:
-        return self.compiled(args)(*args)
 
 
 START, ROWS = sympy.symbols("start rows", integer=True, nonnegative=True)

@@ -6,6 +6,7 @@ import re
 import traceback
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -174,8 +175,13 @@ def _needed_ties(state: TracedPass, roots: Collection[int]) -> dict[int, TiedOut
 
 
 def run_region(region: Region, kept: dict[str, Any], inputs: Sequence[Any]) -> Any:
+    is_tracked = region.is_tracked or _torch.transforms_active()
     try:
-        with torch.no_grad(), _torch.no_autocast():
+        with (
+            torch.no_grad(),
+            _torch.no_autocast(),
+            nullcontext() if is_tracked else _torch.untracked(),
+        ):
             return region.module.forward(kept, *[inputs[i] for i in region.reads])
     except Exception as error:
         kept.clear()

@@ -21,7 +21,7 @@ from autoremat.capture.graphs.exactness import require_eagers_gradients
 from autoremat.capture.graphs.joint import Choose, Joint, trace_joint
 from autoremat.capture.graphs.own_errors import contained
 from autoremat.codegen.regions import straight_line
-from autoremat.compat.gradient_hooks import frees_gradient
+from autoremat.compat.gradient_hooks import freed_gradients
 from autoremat.cost.lower import Sizes
 from autoremat.cost.reserve import Reserve, current_reserve, reserving
 from autoremat.errors import BudgetError, Untraceable
@@ -160,8 +160,7 @@ class TracedGraph:
     def usage(self, inputs: Sequence[Any]) -> Usage:
         if (claim := self.session.claim) and claim.adds_gradients:
             return Usage(self.seeds, self.trained)
-        released = tuple(index for index in self.leaves if frees_gradient(inputs[index]))
-        return Usage(self.seeds, released)
+        return Usage(self.seeds, freed_gradients(inputs, self.leaves))
 
     def sizes(self, inputs: Sequence[Any]) -> Sizes:
         return {symbol: inputs[index] for index, symbol in self._symbols.items()}

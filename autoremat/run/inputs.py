@@ -24,14 +24,17 @@ class SavedInputs:
         """If the whole forward pass `may_rerun`, every input is guarded against unseen edits."""
         self._runnable = runnable = prepared.runnable
         self.live = list(live)
-        self.values = values = [x.detach() if isinstance(x, Tensor) else x for x in live]
+        self.values = values = list(live)
         """What the forward pass saw. Assigning to an input's `.data` does not change these."""
+        for index in (*runnable.exposed, *runnable.written):
+            values[index] = live[index].detach()
         self._versions = {
             index: _torch.version(x)
-            for index, x in enumerate(values)
-            if isinstance(x, Tensor) and not x.is_inference()
+            for index in runnable.exposed
+            if not (x := live[index]).is_inference()
         }
-        _replace_by_copies(values, runnable.copied)
+        with torch.no_grad():
+            _replace_by_copies(values, runnable.copied)
         self._checksums: list[Checksums] = []
         self._unguarded = runnable.exposed
         room_bytes = min(prepared.spare_bytes, int(prepared.plan.budget_bytes * _STACKING_SHARE))
@@ -48,7 +51,7 @@ class SavedInputs:
             self._checksums.append(Checksums(resident, room_bytes))
 
     def changed(self, index: int) -> bool:
-        """Whether an input has been written to in place, by its version counter."""
+        """Whether an input that is read where it is has been edited, by its version counter."""
         versions = self._versions
         return index in versions and _torch.version(self.live[index]) != versions[index]
 
@@ -59,8 +62,7 @@ class SavedInputs:
 
     def require_unchanged(self, indices: Iterable[int]) -> None:
         for index in filter(self.changed, indices):
-            if index in self._runnable.exposed:
-                raise modified(f"a tensor of shape {list(self.values[index].shape)}")
+            raise modified(f"a tensor of shape {list(self.values[index].shape)}")
 
     def require_same_contents(self, indices: Iterable[int]) -> None:
         """Raises after an edit that no version counter shows."""

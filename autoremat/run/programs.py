@@ -198,7 +198,8 @@ class Programs:
     ) -> Runnable:
         key = lowering, schedule, transfers
         if key not in self._runnables:
-            program = rewrite(lowering, schedule, transfers)
+            trainable_bytes = self._weights.trainable_bytes
+            program = rewrite(lowering, schedule, transfers, trainable_bytes=trainable_bytes)
             self._runnables[key] = Runnable.of(program, lowering, self.joint)
         return self._runnables[key]
 

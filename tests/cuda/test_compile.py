@@ -47,12 +47,16 @@ MODELS = {
 }
 
 
+def uncompiled(graph, *_):
+    return lambda _sizes: True, lambda args: graph(*args)
+
+
 @pytest.fixture
 def values(monkeypatch):
     """The mock runs no Triton kernel, so there each fused graph runs call by call."""
     if mockgpu.ACTIVE:
         monkeypatch.setattr(kernel, "_kernels", {})
-        monkeypatch.setattr(_inductor, "compile_for", lambda graph, *_: (lambda _: True, graph))
+        monkeypatch.setattr(_inductor, "compile_for", uncompiled)
 
 
 @pytest.mark.usefixtures("values")

@@ -42,7 +42,7 @@ def recomputed(plan):
 def test_no_generator_is_copied_and_a_second_graph_is_refused(capturing):
     func, x = torch.ops.aten.bernoulli.default, torch.full((64,), 0.5)
     result, drawn = draws.draw(func, x.device, x)
-    assert isinstance(drawn.before, torch.Tensor)
+    assert not isinstance(drawn.before, torch.Generator)
     assert torch.equal(draws.redraw(drawn, func, x), result)
     drawn.source.set_offset(0)  # as at the start of a graph
     with pytest.raises(RuntimeError, match="in one graph"):

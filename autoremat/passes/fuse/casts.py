@@ -6,17 +6,18 @@ no neighbour to fuse with, and on a GPU they can be a quarter of all launches.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
-from autoremat.compat._torch import copy_all
+from autoremat.compat._torch import copy_all, empty_on_current_gpu
 from autoremat.ir.calls import Call, Evaluate, Layout, Ref, Value
 from autoremat.ir.step import Fused, Step, substituted
 from autoremat.passes.fuse.kernel import fused_call
+from autoremat.passes.fuse.operators import gains_alone
 from autoremat.solve.manual import Manual
 
 aten = torch.ops.aten
@@ -43,6 +44,23 @@ def with_casts_shared(step: Step, manual: Manual) -> Step:
     return step.with_calls(calls)
 
 
+def with_casts_beside_sums(step: Step) -> Step:
+    """Move the cast of a bias's gradient up to the sum that makes it, so that the two are fused."""
+    sums = _sums(step)
+    casts = {c.reads[0]: c for c in step.calls if _is_plain_cast(c) and c.reads[0] in sums}
+    moved = set(casts.values())
+    calls = []
+    for call in step.calls:
+        if call not in moved:
+            calls += [call, *(casts[value] for value in call.makes if value in casts)]
+    return step.with_calls(calls)
+
+
+def _sums(step: Step) -> set[Value]:
+    """The results of the reductions that are compiled even with no neighbour to fuse with."""
+    return {value for call in step.calls if gains_alone(call) for value in call.makes}
+
+
 def with_casts_batched(step: Step, evaluate: Evaluate, manual: Manual) -> Step:
     """A weight's cast moves up to the first in its batch, and a gradient's down to the last.
 
@@ -66,10 +84,11 @@ def _batches(step: Step, limit_bytes: int, manual: Manual) -> Iterator[list[int]
     read = {value for call in step.calls for value in call.reads}
     written = {old for call in step.calls for old, _ in call.writes}
     weights = step.parameters - written
+    sums = _sums(step)
     batch: list[int] = []
     batch_bytes = 0
     for position, call in enumerate(step.calls):
-        if not _is_plain_cast(call):
+        if not _is_plain_cast(call) or call.reads[0] in sums:
             continue
         source, result = call.reads[0], call.makes[0]
         if source not in weights if call.forward else result in read or source in written:
@@ -87,12 +106,12 @@ def _batches(step: Step, limit_bytes: int, manual: Manual) -> Iterator[list[int]
 
 
 def _is_plain_cast(call: Call) -> bool:
-    """Whether a call changes only the type of a GPU tensor whose size is fixed."""
+    """Whether a call changes only the type of a CUDA tensor whose size is fixed."""
     if call.func is not aten._to_copy.default:
         return False
     source, result = call.refs[0].layout, call.makes[0].layout
     same = source._replace(dtype=result.dtype, offset=result.offset) == result
-    return same and result.device.type != "cpu" and isinstance(result.numel, int)
+    return same and result.device.type == "cuda" and isinstance(result.numel, int)
 
 
 def _kind(cast: Call) -> tuple[object, ...]:
@@ -100,14 +119,16 @@ def _kind(cast: Call) -> tuple[object, ...]:
 
 
 class _Casts(Fused):
+    """Casts several tensors in one launch."""
+
     def __init__(self, name: str, key: str, body: Step) -> None:
         super().__init__(name, key, body)
-        self._dtype = body.calls[0].makes[0].layout.dtype
-
-    def compiled(self, args: Sequence[Any]) -> Callable[..., Sequence[Tensor]]:
-        return self
+        layouts = [ref.layout for ref in body.outputs]
+        self._results = [(x.shape, x.strides, x.dtype) for x in layouts]
+        self._gpu = layouts[0].device.index
 
     def __call__(self, *sources: Tensor) -> Sequence[Tensor]:
-        results = [torch.empty_like(source, dtype=self._dtype) for source in sources]
+        with torch.cuda.device(self._gpu):
+            results = list(starmap(empty_on_current_gpu, self._results))
         copy_all(results, sources)
         return results

@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from autoremat.ir.calls import Call, Layout, Ref, Value, free_symbols, map_operands
 from autoremat.ir.step import Fused, Step, evaluator
@@ -96,7 +96,16 @@ class _Inductor(Fused):
         self._size_count = sum(isinstance(handle, sympy.Symbol) for handle in body.inputs)
         self._versions: list[tuple[Callable[[Sequence[int]], bool], Callable[..., Any]]] = []
 
-    def compiled(self, args: Sequence[Any]) -> Callable[..., Any]:
+    def __call__(self, *args: Any) -> Sequence[Tensor]:
+        if self._size_count or not self._versions:
+            return self._version(args)([*args])
+        return self._versions[0][1]([*args])
+
+    def compile(self, args: Sequence[Any]) -> None:
+        self._version(args)
+
+    def _version(self, args: Sequence[Any]) -> Callable[[list[Any]], Sequence[Tensor]]:
+        """Inductor's function for these sizes."""
         sizes = args[: self._size_count]
         for applies, function in self._versions:
             if applies(sizes):

@@ -39,7 +39,8 @@ def rederived(step: Step, evaluate: Evaluate, manual: Manual) -> Step:
         elif not is_fusible(call):  # the next reader is in another kernel
             twins.clear()
         calls.append(call)
-    return without_dead_calls(step.with_calls(calls))
+    sources = frozenset(v for value in derived for v in makers[value].reads if v.external)
+    return without_dead_calls(replace(step, calls=tuple(calls), rederived_from=sources))
 
 
 class _Derivation:
