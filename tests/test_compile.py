@@ -90,6 +90,44 @@ def test_changing_shapes_share_their_kernels(compilations):
     assert is_fused(autoremat.get_plan(model))
 
 
+class Scaled(nn.Module):
+    """A backward kernel derives `x * scale` again. It reads the norm's weight as eager does."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.norm = nn.Parameter(torch.randn(32)), nn.LayerNorm(32)
+
+    def forward(self, x):
+        return self.norm((x * self.scale).sin()).square().mean()
+
+
+def test_an_edit_through_data_is_an_error_only_if_a_kernel_derives_from_it(x):
+    def gradients(model, name):
+        loss = model(x.requires_grad_())
+        model.get_parameter(name).data.mul_(2)
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    plain = Scaled()
+    model = autoremat.optimize(copy.deepcopy(plain), "1GiB", compile=True)
+    torch.testing.assert_close(gradients(model, "norm.weight"), gradients(plain, "norm.weight"))
+    with pytest.raises(RuntimeError, match=r"through `\.data`"):
+        gradients(model, "scale")
+
+
+def test_a_kernel_compiles_for_new_sizes_inside_a_region(x):
+    """Regions run below autograd, where Inductor could not trace."""
+
+    def fused(x):
+        return [x.t().sin()]
+
+    from autoremat.compat import _inductor, _torch
+
+    with _torch.untracked():
+        graph = torch.fx.symbolic_trace(fused)
+        _, function = _inductor.compile_for(graph, lambda: [torch.empty(1024, 32)], (), False)
+    torch.testing.assert_close(list(function([x])), fused(x))
+
+
 class Convolutions(nn.Module):
     def __init__(self):
         super().__init__()

@@ -156,3 +156,30 @@ def test_small_tensors_are_checked_together_within_their_room(edited):
     assert checksums.changed() == set()
     tensors[edited].data[100] += 1
     assert checksums.changed() == {number for number in tensors if number // 3 == edited // 3}
+
+
+class Aliasing(nn.Module):
+    """Beside its loss, it returns two views of one tensor or updates a buffer."""
+
+    def __init__(self, updates):
+        super().__init__()
+        self.blocks, self.updates = network(), updates
+        self.register_buffer("total", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        loss, mean = self.blocks(x).square().mean(), x.mean(0)
+        if self.updates:
+            self.total.add_(mean)
+            return loss, None, None
+        return loss, mean[:8], mean[4:]
+
+
+@pytest.mark.parametrize("updates", [False, True])
+def test_autograd_notices_a_write_to_what_the_caller_saved(updates):
+    planned, x = autoremat.optimize(Aliasing(updates), "min"), torch.randn(512, WIDTH)
+    _, first, second = planned(x)
+    outside = (torch.ones((), requires_grad=True) * (planned.total if updates else first)).sum()
+    planned(x) if updates else second.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        outside.backward()
+    assert autoremat.get_plan(planned).capture == "traced"
