@@ -7,7 +7,7 @@ import math
 import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from autoremat.compat.accelerator import is_capturing, require_supported
 from autoremat.cost.devices import ROOFLINES, Roofline
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.measure import Measurement, is_autotuned, measure
-from autoremat.cost.operands import Operands, accepts_made_up, may_borrow
+from autoremat.cost.operands import Operands, accepts_made_up, borrowable
 from autoremat.cost.rounding import NO_ROUNDING, Rounding, rounding_on
 from autoremat.cost.settings import backend_settings
 from autoremat.ir.calls import Call, Layout
@@ -199,13 +199,20 @@ class Costs:
 
     def _borrowed(self, kernel: Kernel) -> dict[Layout, Tensor]:
         """The lent tensors that the kernel can read in place of made-up operands."""
-        wanted = kernel.operands if may_borrow(kernel) else ()
-        found = {x: self._lent.get((x.span_bytes, x.dtype, x.device)) for x in wanted}
-        return {
-            layout: tensor
-            for layout, tensor in found.items()
-            if tensor is not None and _key(tensor) == (layout.span_bytes, *layout[3:])
-        }
+        found = {layout: self._lent_for(layout) for layout in borrowable(kernel)}
+        return {layout: tensor for layout, tensor in found.items() if tensor is not None}
+
+    def _lent_for(self, layout: Layout) -> Tensor | None:
+        """A tensor of the operand's size, or else one of which the operand could be a slice.
+
+        A few rows of an image reach across nearly all of it, and so would a made-up operand.
+        """
+        span_bytes, kind = layout.span_bytes, layout[3:]
+        if (exact := self._lent.get(key := (span_bytes, *kind))) is not None and _key(exact) == key:
+            return exact
+        strides = {stride for n, stride in zip(layout.shape, layout.strides, strict=True) if n > 1}
+        alike = (x for x in self._lent.values() if strides.issubset(x.stride()))
+        return next((x for x in alike if _key(x)[1:] == kind and _key(x)[0] > span_bytes), None)
 
     @cached_property
     def _setting(self) -> str:
@@ -244,7 +251,7 @@ def _guess(operands: Operands) -> int:
     """A workspace as large as the kernel's own tensors, unless it is known to need none."""
     if operands.kernel.is_simple:
         return 0
-    return max(replace(operands, shared=False).nbytes, operands.kernel.likely_workspace_bytes)
+    return max(operands.apart.nbytes, operands.kernel.likely_workspace_bytes)
 
 
 def _can_be_lent(tensor: Tensor) -> bool:

@@ -66,22 +66,23 @@ class Lowering:
         self._resized: tuple[Sizes, dict[Call, Kernel]] = sizes, {}
         self.problem = self._problem()
 
-    def measure(self, limit_bytes: float, required: bool = True) -> None:
+    def measure(self, limit_bytes: float, required: bool = True) -> int:
         """Replace estimates with measurements, for the kernels that fit in `limit_bytes`.
 
         Unless they are `required`, kernels with a workspace yet to be found must leave room for it.
+        Returns the most memory that measuring one kernel took.
         """
-        for body in self.bodies.values():
-            body.measure(limit_bytes, required)
+        taken = [body.measure(limit_bytes, required) for body in self.bodies.values()]
         ready = [
             k for k in self.kernels.values() if self._compiled or not isinstance(k.func, Fused)
         ]
         if not required:
-            self.costs.measure(ready, limit_bytes / 2)
+            taken.append(self.costs.measure(ready, limit_bytes / 2))
             ready = [kernel for kernel in dict.fromkeys(ready) if kernel.is_simple]
-        self.costs.measure(ready, limit_bytes, required=required)
+        taken.append(self.costs.measure(ready, limit_bytes, required=required))
         if self._revision != self.costs.revision:
             self._revision, self.problem = self.costs.revision, self._problem()
+        return max(taken)
 
     def measure_at(self, sizes: Sizes, limit_bytes: float) -> bool:
         """Find the workspace at other sizes, where scaling could miss it. False if all is known."""

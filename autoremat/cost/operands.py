@@ -8,7 +8,7 @@ raises an exception instead, and may be tried with anything.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -58,13 +58,16 @@ def accepts_made_up(kernel: Kernel) -> bool:
     )
 
 
-def may_borrow(kernel: Kernel) -> bool:
-    """Whether the kernel can read the model's floating-point tensors in place of made-up ones."""
+def borrowable(kernel: Kernel) -> list[Layout]:
+    """The operands for which the model's floating-point tensors can stand in."""
     if not isinstance(kernel.func, OpOverload):
-        return True
+        return kernel.operands
+    if kernel.packet is aten.copy_:
+        return [x for x in kernel.operands[1:] if x != kernel.operands[0]]
     if (traits := traits_of(kernel.func)).extension:  # its floats may be positions, as in RoIAlign
-        return False
-    return not (traits.writes or traits.may_draw or kernel.packet in _TAKE_PROBABILITIES)
+        return []
+    unsafe = traits.writes or traits.may_draw or kernel.packet in _TAKE_PROBABILITIES
+    return [] if unsafe else kernel.operands
 
 
 @dataclass(frozen=True)
@@ -83,9 +86,15 @@ class Operands:
         results = (x.span_bytes for x in self.kernel.outputs if x)
         return sum(own) + sum(x.span_bytes for x in self._widest().values()) + sum(results)
 
+    @property
+    def apart(self) -> Operands:
+        """With a buffer for each operand, except one that is all of a borrowed tensor."""
+        whole = {x: data for x, data in self.borrowed.items() if x.span_bytes == data.nbytes}
+        return Operands(self.kernel, whole, shared=False)
+
     def apart_within(self, room_bytes: float) -> Operands:
         """These operands with a buffer each, if that leaves ample room for any workspace."""
-        apart = replace(self, shared=False)
+        apart = self.apart
         return apart if apart.nbytes * (1 if self.kernel.is_simple else 4) <= room_bytes else self
 
     def make(self) -> tuple[Any, dict[str, Any]]:

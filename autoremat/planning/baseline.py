@@ -35,8 +35,9 @@ class Baseline:
         """Whether the model calls `torch.utils.checkpoint` itself."""
         return bool(self._lifetimes.dropped)
 
-    def measure(self, limit_bytes: float) -> None:
-        self._lowering.measure(limit_bytes, required=False)
+    def measure(self, limit_bytes: float) -> int:
+        """Returns the most memory that this took."""
+        return self._lowering.measure(limit_bytes, required=False)
 
     def timeline(self, sizes: Sizes) -> Timeline:
         ops = self._lowering.at(sizes, current_reserve().unplanned).ops

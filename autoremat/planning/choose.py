@@ -69,6 +69,8 @@ class Chooser:
         self._halved: dict[Lowering, Lowering | None] = {}
         self._link = link_to_host(costs.device) if options.offload and costs.measures else None
         self._baseline_bytes, self._solve_seconds = 0, 0.0
+        self._taken_bytes = 0
+        """The most that measuring a kernel has taken, during this choice."""
         self._compiles = options.compile
         planner.exact = options.exact
 
@@ -78,12 +80,16 @@ class Chooser:
     def choose(self) -> Chosen:
         """The fastest choice that fits the planner's budget as it is now, or else the smallest."""
         self._settle()
-        self._solve_seconds = 0.0
+        self._solve_seconds, self._taken_bytes = 0.0, 0
         choice = self._best()
         if not choice.fits:
             choice = self._without_margins(choice)
         solution = self.planner.stretched(choice.solution, choice.slack_bytes)
-        self._eager.measure(self.planner.measuring_bytes(solution.peak_bytes))
+        taken_bytes = self._eager.measure(self.planner.measuring_bytes(solution.peak_bytes))
+        if self.planner.budget_bytes is None:  # "min" is what the step takes, measuring included
+            taken_bytes = max(taken_bytes, self._taken_bytes) + self._reserve.lasting_bytes
+            excess_bytes = max(0, taken_bytes - solution.peak_bytes)
+            choice = replace(choice, slack_bytes=choice.slack_bytes + excess_bytes)
         return replace(choice, solution=replace(solution, solve_seconds=self._solve_seconds))
 
     def unplanned(self, sizes: Sizes, baseline_bytes: int) -> Chosen | None:
@@ -326,7 +332,8 @@ class Chooser:
 
     def _measure(self, lowering: Lowering, limit_bytes: float | None = None) -> bool:
         """Whether the variant's kernels then prove to lay out their results as traced."""
-        lowering.measure(limit_bytes or self.planner.measuring_bytes())
+        taken_bytes = lowering.measure(limit_bytes or self.planner.measuring_bytes())
+        self._taken_bytes = max(self._taken_bytes, taken_bytes)
         return lowering.layouts_hold(self.sizes)
 
     def _solve(self, lowering: Lowering) -> Chosen:

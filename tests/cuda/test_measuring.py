@@ -135,6 +135,36 @@ def test_a_sum_whose_staging_buffer_exceeds_the_budget_is_not_run_to_find_out():
         assert measure_peak_bytes(lambda: step(x).backward(), "cuda") <= 64 * MIB
 
 
+def segmenter(memory_format):
+    """A step whose input is far larger than anything that it makes."""
+    net = nn.Sequential(nn.Conv2d(64, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 4, 1))
+    net.to(memory_format=memory_format)
+    return lambda x: net(x).log_softmax(1).mean(), torch.zeros(2, 64, 256, 256)
+
+
+@pytest.mark.mock
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("budget", ["min", "16MiB"])
+def test_measuring_a_convolution_copies_no_large_input(memory_format, budget):
+    """Neither to make up a slice of it, nor to reorder it for a variant that cannot fit."""
+    with mockgpu.shapes_only():
+        loss, x = segmenter(memory_format)
+        step = autoremat.optimize(loss, budget)
+        first_bytes = measure_peak_bytes(lambda: step(x).backward(), "cuda")
+    assert first_bytes <= autoremat.get_plan(step).budget_bytes <= x.nbytes / 2
+
+
+@pytest.mark.mock
+def test_min_covers_a_workspace_that_only_measuring_reveals(monkeypatch):
+    monkeypatch.setattr("autoremat.cost.kernel.Kernel.likely_workspace_bytes", 0)
+    with mockgpu.shapes_only():
+        loss, x = segmenter(torch.channels_last)
+        step = autoremat.optimize(loss, "min")
+        first_bytes = measure_peak_bytes(lambda: step(x).backward(), "cuda")
+    plan = autoremat.get_plan(step)
+    assert 2 * plan.peak_bytes < first_bytes <= plan.budget_bytes
+
+
 def test_planning_leaves_no_memory_and_no_draw_behind(capture):
     model = Function(lambda x: F.dropout(x) + torch.randn(x.shape, device="cpu").to(x.device), 96)
     x = torch.randn(512, 96)
