@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoremat.compat._torch import OpOverload
+from autoremat.compat._torch import OpOverload, is_composite
 from autoremat.cost.kernel import Kernel
 from autoremat.ir.calls import Layout, leaves, map_operands
 from autoremat.ir.operators import NLL_LOSSES, by_name, traits_of
@@ -65,6 +65,8 @@ def borrowable(kernel: Kernel) -> list[Layout]:
     if kernel.packet is aten.copy_:
         return [x for x in kernel.operands[1:] if x != kernel.operands[0]]
     if (traits := traits_of(kernel.func)).extension:  # its floats may be positions, as in RoIAlign
+        return []
+    if is_composite(kernel.func):  # as in inference mode. `batch_norm` declares no writes
         return []
     unsafe = traits.writes or traits.may_draw or kernel.packet in _TAKE_PROBABILITIES
     return [] if unsafe else kernel.operands
