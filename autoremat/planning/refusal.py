@@ -14,6 +14,11 @@ from autoremat.solve.simulate import simulate
 
 _UNITS = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10}
 
+STOPPED_CALL = (
+    "It was stopped before it took that, and may need more further on. It cannot be split into "
+    "chunks, so shrink its batch or raise the budget."
+)
+
 
 @dataclass(frozen=True)
 class Cause:
@@ -81,10 +86,43 @@ def of_work(
         needed_bytes, budget_bytes = footprint.peak_bytes(needed_bytes), footprint.total_bytes
         scope, contents = " in total", f" {_contents(footprint).fact}"
     return BudgetError(
-        f"{what} needs {format_bytes(needed_bytes)} ({needed_bytes:,} bytes){scope}, and the "
-        f"budget is {format_bytes(budget_bytes)} ({budget_bytes:,} bytes).{contents} {advice}",
+        f"{what} needs {_exactly(needed_bytes)}{scope}, and the budget is "
+        f"{_exactly(budget_bytes)}.{contents} {advice}",
         needed_bytes,
     )
+
+
+def without_gradients(error: BudgetError) -> BudgetError:
+    """The same refusal, of a call under `no_grad`."""
+    opening = "This call is made without gradients, as in evaluation."
+    return BudgetError(f"{opening} {error}", error.minimum_bytes)
+
+
+def of_passes(budget_bytes: int, own_bytes: int, others_bytes: int) -> BudgetError:
+    """For a pass whose smallest plan takes `own_bytes`, beside others that await backward."""
+    needed_bytes = own_bytes + others_bytes
+    return BudgetError(
+        f"Cannot fit {format_bytes(budget_bytes)}. The budget covers all the forward passes that "
+        f"await a backward pass, and those so far need {_exactly(needed_bytes)}. The smallest plan "
+        f"for one needs {format_bytes(own_bytes)}, and the inputs, outputs and gradients of the "
+        f'others take {format_bytes(others_bytes)}. Raise the budget, use "min", shrink the batch '
+        "or call backward() sooner.",
+        needed_bytes,
+    )
+
+
+def of_share(fraction: float, share_bytes: int, needed_bytes: int) -> BudgetError:
+    """For a share that is still too small when all the step's forward passes have run."""
+    return BudgetError(
+        f"Cannot fit {format_bytes(share_bytes)}, which is {fraction:.0%} of this step's unplanned "
+        f"peak. The smallest plan found needs {_exactly(needed_bytes)}. Raise the budget or use "
+        '"min".',
+        needed_bytes,
+    )
+
+
+def _exactly(nbytes: int) -> str:
+    return f"{format_bytes(nbytes)} ({nbytes:,} bytes)"
 
 
 def _culprit(footprint: Footprint) -> Cause | None:

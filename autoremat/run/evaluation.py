@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
-import math
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +14,16 @@ from torch import Tensor, nn
 
 from autoremat.budget import Budget
 from autoremat.capture.tape.inputs import Inputs, contents, tensors_in
-from autoremat.capture.tape.opaque import Watch
-from autoremat.capture.tape.sharding import is_sharded
+from autoremat.capture.tape.rollback import rollback
+from autoremat.capture.tape.sharding import root_bytes
+from autoremat.compat.reachable import reachable
 from autoremat.errors import BudgetError, Untraceable
 from autoremat.plan.plan import Plan
+from autoremat.planning import refusal
 from autoremat.planning.options import Options
 from autoremat.run.deferred import Deferral, DeferringGraph, FitsAnyway, HeadSteps, Watched
+from autoremat.run.metering import CallMeter, Peaks
+from autoremat.run.recorded.buffers import restored_on_refusal
 from autoremat.run.session import Session
 from autoremat.run.traced import Traced
 
@@ -28,12 +31,33 @@ log = logging.getLogger(__name__)
 
 _DATA = Tensor, type(None), bool, int, float, str
 _FEWEST_TOKENS = 512  # in a call with a cache. With fewer, it is one step of decoding
-_MOST_PEAKS = 32
-_UNTRAINED = "This call is made without gradients, as in evaluation."
+
+
+class _Call:
+    """The arguments of one call, which may include objects such as a key-value cache."""
+
+    def __init__(self, args: Any, kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.objects = [x for x in contents((args, kwargs)) if not isinstance(x, _DATA)]
+        self.inputs = Inputs.of((*args, *self.held()), kwargs)
+
+    def held(self) -> list[Tensor]:
+        """The tensors inside the objects. They are not stored, so that the call can free them."""
+        return [x for x in reachable(*self.objects) if isinstance(x, Tensor)]
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it adds a few tokens to a cache. Chunks would save little of its memory."""
+        first = next(iter(tensors_in((self.args, self.kwargs))), None)
+        is_short = (
+            first is not None and first.dim() < 4 and first.shape[:2].numel() < _FEWEST_TOKENS
+        )
+        return is_short and any(x.numel() for x in self.held())
 
 
 class Evaluation:
-    """A call runs the original code if it is known to fit, and is traced and chunked if not.
+    """A call runs the original code if it is known to fit, and is traced and chunked if not. One
+    that does not trace runs as written, under a meter.
 
     Only a budget that was given as a size is grounds for refusing one. The others describe the
     training step, so a call that cannot keep to them runs at its lowest peak.
@@ -51,10 +75,12 @@ class Evaluation:
         graph = functools.partial(DeferringGraph, self.deferral)
         self._traced = Traced(self._session, forward, options, graph)
         self._watched = Watched(self.deferral, forward, options.exact)
-        self._peaks: deque[tuple[Inputs, int]] = deque(maxlen=_MOST_PEAKS)
-        """The peaks of earlier calls under the original code, measured or predicted."""
-        self._watched_peaks: deque[tuple[Inputs, int]] = deque(maxlen=_MOST_PEAKS)
-        """The measured peaks of calls that ran with only their heads deferred."""
+        self._peaks = Peaks()
+        """Under the original code."""
+        self._deferring_peaks = Peaks()
+        """Under the original code with its heads deferred."""
+        self._excesses = Peaks()
+        """What trials had reached when they were stopped."""
         self._noted: Plan | None = None
 
     def trained(self, args: Any, kwargs: Any) -> None:
@@ -63,99 +89,117 @@ class Evaluation:
             self._noted = plan
             made = (x for op in plan.problem.ops if op.forward for x in op.outputs)
             made_bytes = sum(plan.problem.tensor_bytes[tensor] for tensor in made)
-            self._peaks.append((Inputs.of(args, kwargs), plan.baseline_peak_bytes + made_bytes))
+            peak_bytes = plan.baseline_peak_bytes + made_bytes
+            self._peaks.add(_Call(args, kwargs).inputs, peak_bytes, for_any_options=True)
 
-    def run(self, args: Any, kwargs: Any, traceable: bool) -> Any:
+    def run(self, args: Any, kwargs: Any, is_traceable: Callable[[], bool]) -> Any:
         latest, planner = self._training.latest, self._session.planner
         budget_bytes = self._training.planner.budget_bytes or (latest and latest.budget_bytes)
         planner.budget_bytes = budget_bytes or None
         if headroom := self._training.planner.headroom:
             planner.allow(headroom)
-        leaves = list(contents((args, kwargs)))
-        if not all(isinstance(x, _DATA) for x in leaves):  # a key-value cache, say
-            first = next((x for x in leaves if isinstance(x, Tensor)), None)
-            decodes = first is not None and first.shape[:2].numel() < _FEWEST_TOKENS
-            return self._forward(*args, **kwargs) if decodes else self._as_written(args, kwargs)
-        if self._fits(inputs := Inputs.of(args, kwargs), planner.budget_bytes):
+        if self._fits(call := _Call(args, kwargs)):
             return self._forward(*args, **kwargs)
-        if traceable and (planner.room_bytes() or 0) > 0:  # tracing itself takes a few KiB
-            try:
-                return self._planned(args, kwargs)
-            except FitsAnyway as fits:
-                self._peaks.append((inputs, fits.peak_bytes))
-                reason = None
-            except Untraceable as refusal:
-                log.debug("the call does not trace whole", exc_info=True)
-                reason = str(refusal)
-            if reason is None:
-                return self._forward(*args, **kwargs)
-            output = self._untraced(inputs, args, kwargs)
-            self._traced.give_up(reason)
-            return output
-        return self._untraced(inputs, args, kwargs)
+        if call.decodes:
+            return self._as_written(call, self._forward, self._peaks)
+        if not is_traceable() or (planner.room_bytes() or 0) <= 0:  # tracing itself takes a few KiB
+            return self._untraced(call)
+        is_too_large = self._excesses.show_an_excess(call.inputs, planner.budget_bytes or 0)
+        if call.objects and not is_too_large:
+            with contextlib.suppress(BudgetError):
+                return self._tried(call)
+        return self._traced_if_possible(call)
 
-    def _fits(self, inputs: Inputs, budget_bytes: int | None) -> bool:
-        if budget_bytes is None:
+    def _fits(self, call: _Call) -> bool:
+        if (budget_bytes := self._session.planner.budget_bytes) is None:
             return self._budget.kind == "share" and self._budget.amount >= 1
-        return _is_below(self._peaks, inputs, budget_bytes)
+        return self._peaks.show_a_fit(call.inputs, budget_bytes)
+
+    def _tried(self, call: _Call) -> Any:
+        """Run the original code, and undo it if it is about to exceed the budget.
+
+        Most prompts of `generate` fit, and a trace would delay them by many seconds.
+        """
+
+        def stop(needed_bytes: int) -> int:
+            self._excesses.add(call.inputs, needed_bytes)
+            raise self._refusal(needed_bytes)
+
+        with contextlib.ExitStack() as undo:
+            journal = rollback(undo, self._session.model, self._forward, call.args, call.kwargs)
+            with self._measuring(call, self._peaks, stop), journal:
+                output = self._forward(*call.args, **call.kwargs)
+            undo.pop_all()
+        return output
+
+    def _traced_if_possible(self, call: _Call) -> Any:
+        try:
+            return self._planned(call.args, call.kwargs)
+        except FitsAnyway as fits:
+            self._peaks.add(call.inputs, fits.peak_bytes)
+            run = functools.partial(self._forward, *call.args, **call.kwargs)
+        except Untraceable as refused:
+            log.debug("the call does not trace whole", exc_info=True)
+            run = functools.partial(self._after_failed_trace, call, str(refused))
+        except BudgetError:
+            if not any(x.numel() for x in call.held()):
+                raise
+            # A graph holds the old cache beside the new one, and the original code does not.
+            run = functools.partial(self._untraced, call)
+        return run()
 
     def _planned(self, args: Any, kwargs: Any) -> Any:
         try:
             return self._traced(args, kwargs)
         except BudgetError as error:
             if self.deferral.strict:
-                raise BudgetError(f"{_UNTRAINED} {error}", error.minimum_bytes) from None
+                raise refusal.without_gradients(error) from None
         self._session.planner.budget_bytes = None
         return self._traced(args, kwargs)
 
-    def _untraced(self, inputs: Inputs, args: Any, kwargs: Any) -> Any:
-        """Run a call that does not trace. It cannot be made smaller, so it is measured until it is
-        known to fit.
-
-        Sharded models are not: FSDP frees its storages by resizing them, which the meter would not
-        see.
-        """
-        budget_bytes, model = self._session.planner.budget_bytes, self._session.model
-        if not (budget_bytes and self.deferral.strict) or is_sharded(model):
-            return self._as_written(args, kwargs)
-        if _is_below(self._watched_peaks, inputs, budget_bytes):
-            return self._as_written(args, kwargs)
-        weights = model.parameters() if isinstance(model, nn.Module) else ()
-        devices = (x.device for x in (*tensors_in((args, kwargs)), *weights) if not x.is_cpu)
-        costs = self._session.costs(next(devices, torch.device("cpu")))
-        with Watch(costs, budget_bytes, lambda _: None) as watch:
-            output = self._as_written(args, kwargs)
-        planner = self._session.planner
-        needed_bytes = planner.needed_bytes(watch.reached_bytes)
-        if watch.reached_bytes > budget_bytes and not planner.stretch_to(needed_bytes):
-            advice = "It cannot be split into chunks, so shrink its batch or raise the budget."
-            raise planner.refuse_work(f"{_UNTRAINED} It", needed_bytes, advice)
-        self._watched_peaks.append((inputs, watch.reached_bytes))
+    def _after_failed_trace(self, call: _Call, reason: str) -> Any:
+        output = self._untraced(call)
+        self._traced.give_up(reason)
         return output
 
-    def _as_written(self, args: Any, kwargs: Any) -> Any:
+    def _untraced(self, call: _Call) -> Any:
+        return self._as_written(call, self._deferring, self._deferring_peaks)
+
+    def _deferring(self, /, *args: Any, **kwargs: Any) -> Any:
         output, room = self._watched(args, kwargs)
         if room is not None:
             room.close()
         return output
 
+    def _as_written(self, call: _Call, forward: Callable[..., Any], peaks: Peaks) -> Any:
+        """Run code that cannot be made smaller. Until `peaks` show that it fits, it is measured,
+        and stopped before it exceeds the budget."""
+        planner = self._session.planner
+        budget_bytes = planner.budget_bytes if self.deferral.strict else None
+        if budget_bytes is None or peaks.show_a_fit(call.inputs, budget_bytes):
+            return forward(*call.args, **call.kwargs)
 
-def _is_below(peaks: Iterable[tuple[Inputs, int]], inputs: Inputs, budget_bytes: int) -> bool:
-    """Whether the peak of an earlier call, scaled to these inputs, is within the budget."""
-    for known, peak_bytes in peaks:
-        if list(map(len, known.sizes)) == list(map(len, inputs.sizes)):
-            growth = _growth(inputs, known)
-            if peak_bytes * max(growth, growth**2) <= budget_bytes:  # as for attention
-                return True
-    return False
+        def stop(reached_bytes: int) -> int:
+            if not planner.stretch_to(needed_bytes := planner.needed_bytes(reached_bytes)):
+                raise self._refusal(needed_bytes)
+            return planner.budget_bytes or 0
 
+        with self._measuring(call, peaks, stop):
+            return forward(*call.args, **call.kwargs)
 
-def _growth(inputs: Inputs, known: Inputs) -> float:
-    """How much larger a call is at most. A size that shrinks does not offset one that grows."""
+    @contextlib.contextmanager
+    def _measuring(self, call: _Call, peaks: Peaks, stop: Callable[[int], int]) -> Iterator[None]:
+        model, planner = self._session.model, self._session.planner
+        weights = model.parameters() if isinstance(model, nn.Module) else ()
+        tensors = *tensors_in((call.args, call.kwargs)), *weights
+        device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+        taken_bytes = 0 if planner.headroom else root_bytes(model)  # a total has counted them
+        costs = self._session.costs(device)
+        meter = CallMeter(costs, planner.budget_bytes or 0, stop, call.held(), taken_bytes)
+        with restored_on_refusal(model), meter.running():
+            yield
+        peaks.add(call.inputs, meter.reached_bytes)
 
-    def of_one(new: tuple[int, ...], old: tuple[int, ...]) -> float:
-        ratios = [size / max(1, before) for size, before in zip(new, old, strict=True)]
-        return math.prod([ratio for ratio in ratios if ratio > 1] or ratios)
-
-    pairs = zip(inputs.sizes, known.sizes, strict=True)
-    return max((of_one(*pair) for pair in pairs if pair[0]), default=1.0)
+    def _refusal(self, needed_bytes: int) -> BudgetError:
+        error = self._session.planner.refuse_work("It", needed_bytes, refusal.STOPPED_CALL)
+        return refusal.without_gradients(error)

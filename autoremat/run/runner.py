@@ -62,7 +62,7 @@ class Runner:
         flush(self._evaluation.deferral)
         with _inside():
             if not torch.is_grad_enabled():
-                return self._evaluation.run(args, kwargs, _obstacle(self.session) is None)
+                return self._evaluation.run(args, kwargs, lambda: not _obstacle(self.session))
             with self.session.claiming(tensors_in((args, kwargs))):
                 output = self._either(self.traced, self.recorded, args, kwargs)
         self._evaluation.trained(args, kwargs)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from language import LOGITS_BYTES, Language, assert_close, observed, tokens
 from torch import nn
 
@@ -67,18 +68,69 @@ class Branching(nn.Sequential):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_call_that_does_not_trace_is_refused_with_a_budget_that_it_meets(mode):
-    model = Branching(nn.Conv2d(3, 32, 3), nn.GELU(), nn.Conv2d(32, 32, 3))
+def test_a_call_that_does_not_trace_is_stopped_inside_the_budget(mode):
+    """In inference mode the meter sees `batch_norm` itself, which does not declare its writes."""
+    model = Branching(nn.BatchNorm2d(3), nn.Conv2d(3, 32, 3), nn.GELU(), nn.Conv2d(32, 32, 3))
     x = torch.randn(8, 3, 32, 32)
+
+    def refused():
+        with pytest.raises(autoremat.BudgetError, match="cannot be split") as refusal:
+            model(x)
+        assert eager_bytes // 2 < refusal.value.minimum_bytes <= 1.1 * eager_bytes
+
     with mode():
         wanted, eager_bytes = model(x), measure_peak_bytes(lambda: model(x))
         autoremat.optimize(model, eager_bytes // 2)
         model(x[:1])
-        with pytest.raises(autoremat.BudgetError, match="cannot be split") as refusal:
-            model(x)
-        assert eager_bytes <= refusal.value.minimum_bytes <= 1.1 * eager_bytes
-        autoremat.optimize(model, refusal.value.minimum_bytes)
+        buffers = [buffer.clone() for buffer in model.buffers()]
+        assert measure_peak_bytes(refused) <= eager_bytes // 2
+        assert_close(list(model.buffers()), buffers)
+        autoremat.optimize(model, int(1.1 * eager_bytes))
         assert torch.equal(model(x), wanted)
+
+
+def decoder(layers=2):
+    config = transformers.LlamaConfig(
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=256,
+        num_hidden_layers=layers,
+        num_attention_heads=2,
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def generate(model, ids):
+    lengths = {"min_new_tokens": 4, "max_new_tokens": 4}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **lengths)
+
+
+def test_a_long_prompt_runs_in_chunks_and_a_short_one_is_never_traced():
+    plain, ids, traced = decoder(), torch.randint(3, 64, (8, 256)), set()
+    (wanted, _), eager_bytes = observed(plain, generate, ids)
+    planned = autoremat.optimize(copy.deepcopy(plain), budget_bytes := eager_bytes // 2)
+    hook = planned.model.register_forward_hook(lambda *_: traced.add(torch.compiler.is_compiling()))
+    assert torch.equal(generate(planned, ids[:2]), wanted[:2])
+    assert traced == {False}
+    hook.remove()
+    for _ in range(2):
+        (found, _), peak_bytes = observed(planned, generate, ids)
+        assert torch.equal(found, wanted)
+        assert peak_bytes <= budget_bytes
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_step_of_decoding_is_charged_only_for_what_it_adds_to_the_cache():
+    plain, ids = decoder(layers=8), torch.randint(3, 64, (8, 256))
+    with torch.no_grad():
+        cache = plain(ids).past_key_values
+        layer_bytes = 2 * cache.layers[0].keys.nbytes
+        wanted = plain(ids[:, :1], past_key_values=copy.deepcopy(cache)).logits
+        planned = autoremat.optimize(copy.deepcopy(plain), 2 * layer_bytes)
+        assert torch.equal(planned(ids[:, :1], past_key_values=cache).logits, wanted)
+        autoremat.optimize(planned, layer_bytes // 4)
+        with pytest.raises(autoremat.BudgetError, match="without gradients"):
+            planned(ids[:, :1], past_key_values=cache)
 
 
 def test_a_share_never_ends_an_evaluation():

@@ -180,18 +180,32 @@ def fsdp_inside_an_optimized_function():
     compare(shard(Model()), planned, half(lambda ids: planned(ids)))
 
 
-def fsdp_counts_gathered_weights():
-    def heavy():
-        model = Model()
-        for block in model.blocks:
-            block.mlp[0], block.down = nn.Linear(WIDTH, 4096), nn.Linear(4096, WIDTH)
-        return shard(model)
+def heavy():
+    model = Model()
+    for block in model.blocks:
+        block.mlp[0], block.down = nn.Linear(WIDTH, 4096), nn.Linear(4096, WIDTH)
+    return shard(model)
 
+
+def fsdp_counts_gathered_weights():
     model, ids = autoremat.optimize(heavy(), "min"), torch.randint(VOCABULARY, (1, 4))
     for _ in range(2):
         model.zero_grad()
         peak_bytes = measure_peak_bytes(lambda: model(ids).backward())
         assert peak_bytes <= autoremat.get_plan(model).budget_bytes <= 2 * peak_bytes
+
+
+def fsdp_evaluates_inside_the_budget():
+    def refused():
+        with pytest.raises(autoremat.BudgetError, match="without gradients"):
+            planned(ids.repeat(64, 1))
+
+    eager, ids = heavy().eval(), torch.randint(VOCABULARY, (1, 4))
+    with torch.no_grad():
+        budget_bytes = int(1.1 * measure_peak_bytes(lambda: eager(ids)))
+        planned = autoremat.optimize(heavy().eval(), budget_bytes, exact=True)
+        assert measure_peak_bytes(refused) <= budget_bytes
+        assert torch.equal(planned(ids), eager(ids))
 
 
 def stays_under_its_logits(distribute):

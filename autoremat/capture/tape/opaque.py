@@ -118,11 +118,15 @@ class Watch(Meter):
 
     def _result(self, func: _torch.OpOverload, args: Any, kwargs: Any) -> Any:
         self._bury()
-        needed_bytes = self._live_bytes + self._allocation_bytes(func, args, kwargs)
+        self._require(self._allocation_bytes(func, args, kwargs))
+        return func(*args, **kwargs)
+
+    def _require(self, more_bytes: int) -> None:
+        self._bury()
+        needed_bytes = self._live_bytes + more_bytes
         self.reached_bytes = max(self.reached_bytes, needed_bytes)
         if self.allowed_bytes is not None and needed_bytes > self.allowed_bytes:
             self.allowed_bytes = self._make_room(needed_bytes)
-        return func(*args, **kwargs)
 
     def _allocation_bytes(self, func: _torch.OpOverload, args: Any, kwargs: Any) -> int:
         result_bytes = storages.result_bytes(func, args, kwargs) or 0

@@ -110,6 +110,12 @@ def reserved_bytes(units: Sequence[Unit]) -> int:
     return sum(resident.values()) + _GATHERED_COPIES * gathered_bytes + reduced_bytes
 
 
+def root_bytes(model: object) -> int:
+    """The model's own gathered weights and their buffer, which exist before its forward starts."""
+    groups = _fsdp.fsdp_groups(model) if is_sharded(model) else ()
+    return 2 * sum(_fsdp.fsdp_facts(group).gathered_bytes for group in groups)
+
+
 def opening_bytes(units: Sequence[Unit]) -> tuple[int, int]:
     """The buffers for the outermost unit's weights, and the last entry that they live through."""
     if (outermost := _outermost(units)) is None:

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from autoremat.budget import format_bytes
 from autoremat.compat import _torch
 from autoremat.errors import BudgetError
 from autoremat.plan.plan import Plan
+from autoremat.planning import refusal
 from autoremat.planning.planner import Planner
 from autoremat.planning.portion import Portion
 from autoremat.run.checkpoints import Checkpoints
@@ -255,8 +255,8 @@ class Claim:
             may_wait = self._task is None and (not is_whole_step or bool(ledger.others(self)))
             self._retake(needed_bytes, may_grow=may_wait or ledger.share.is_proven)
         elif self._may_follow_logged_losses and needed_bytes <= (self._budget_bytes or 0):
-            refusal = self._explained(error)
-            ledger.suspend(self, (str(refusal), refusal.minimum_bytes))
+            explained = self._explained(error)
+            ledger.suspend(self, (str(explained), explained.minimum_bytes))
 
     def _needed_bytes(self, error: BudgetError) -> int:
         """The error of a total budget gives a total."""
@@ -284,16 +284,7 @@ class Claim:
     def _explained(self, error: BudgetError) -> BudgetError:
         if not (others_bytes := self.others_bytes()) or self._planner.headroom:
             return error
-        needed_bytes, own = others_bytes + error.minimum_bytes, format_bytes(error.minimum_bytes)
-        return BudgetError(
-            f"Cannot fit {format_bytes(self._budget_bytes or 0)}. The budget covers all the "
-            "forward passes that await a backward pass, and those so far need "
-            f"{format_bytes(needed_bytes)} ({needed_bytes:,} bytes). The smallest plan for one "
-            f"needs {own}, and the inputs, outputs and gradients of the others take "
-            f'{format_bytes(others_bytes)}. Raise the budget, use "min", shrink the batch or call '
-            "backward() sooner.",
-            needed_bytes,
-        )
+        return refusal.of_passes(self._budget_bytes or 0, error.minimum_bytes, others_bytes)
 
     def _refused(self, error: BudgetError) -> BudgetError:
         if not (self.is_alone or self._planner.headroom):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import logging
 
 from autoremat.budget import format_bytes
-from autoremat.errors import BudgetError
+from autoremat.planning import refusal
 
 log = logging.getLogger("autoremat")
 
@@ -44,18 +44,13 @@ class Share:
         share_bytes, needed_bytes = max(self._kept_bytes, self._followed_bytes), self._needed_bytes
         if needed_bytes <= share_bytes or self.fraction >= 1:
             return None
-        share, needed = format_bytes(share_bytes), format_bytes(needed_bytes)
-        percent = f"{self.fraction:.0%}"
         if self.is_proven:
             message = "No plan fits %s of this step, which is %s. The budget grows to %s."
-            log.warning(message, percent, share, needed)
+            sizes = format_bytes(share_bytes), format_bytes(needed_bytes)
+            log.warning(message, f"{self.fraction:.0%}", *sizes)
             return self.keep(needed_bytes)
         self._needed_bytes = 0
-        raise BudgetError(
-            f"Cannot fit {share}, which is {percent} of this step's unplanned peak. The smallest "
-            f'plan found needs {needed} ({needed_bytes:,} bytes). Raise the budget or use "min".',
-            needed_bytes,
-        )
+        raise refusal.of_share(self.fraction, share_bytes, needed_bytes)
 
     def end_step(self, unplanned_bytes: int | None) -> None:
         """`unplanned_bytes` is the step's peak, if it was counted with passes that took no part."""
