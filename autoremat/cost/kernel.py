@@ -137,7 +137,8 @@ class Kernel:
 
     def _reordered_bytes(self) -> int:
         """A convolution copies an input that has its channels first, if its result has not."""
-        result = next(filter(None, self.outputs))
+        if (result := next(filter(None, self.outputs), None)) is None:  # the call has yet to run
+            return 0
         x = self.operands[self.packet is aten.convolution_backward]
         differs = _has_channels_last(result) and x.shape[1] > 1 and x.strides[1] != 1
         return x.numel * x.dtype.itemsize if differs else 0

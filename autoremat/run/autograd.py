@@ -78,7 +78,7 @@ def _without_data(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device
 
 def _expanded(saved: tuple[torch.Size, torch.dtype, torch.device]) -> Tensor:
     shape, dtype, device = saved
-    return torch.empty((), dtype=dtype, device=device).expand(shape)
+    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
 
 
 class _OutputNode(torch.autograd.Function):
