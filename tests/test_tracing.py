@@ -243,3 +243,16 @@ def test_backward_without_a_fake_kernel_is_traced_for_each_size():
     for rows in (4, 5):
         model(torch.randn(rows, 8)).backward()
         assert autoremat.get_plan(model).capture == "traced"
+
+
+def test_blocks_of_a_class_that_is_allowed_in_graphs_are_traced():
+    """Diffusers marks all its transformer blocks so."""
+
+    @torch.compiler.allow_in_graph
+    class Marked(nn.Sequential):
+        pass
+
+    blocks = (Marked(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)) for _ in range(3))
+    plan, peak_bytes, eager_bytes = check(Net(nn.Sequential(*blocks)), "min", torch.randn(512, 8))
+    assert plan.capture == "traced"
+    assert peak_bytes < 0.7 * eager_bytes

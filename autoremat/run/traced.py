@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from torch import fx
 from autoremat.capture.graphs.dynamo import History, Miss, Symbols, Tracer
 from autoremat.capture.graphs.labels import name_modules
 from autoremat.capture.graphs.own_errors import contained
+from autoremat.capture.graphs.returned_views import take_out_views
 from autoremat.compat.stacks import trained_module
 from autoremat.errors import Untraceable
 from autoremat.plan.plan import Plan
@@ -108,11 +110,26 @@ class Traced:
         with contained(runs_model=True):
             if (model := trained_module(self._session.model)) is not None:
                 name_modules(module.graph, model)
-            return self._graph(module, inputs, self._session, self._options)
+            # A view that is made later adds its gradient in another order.
+            views = None if self._options.exact else take_out_views(module)
+            graph = self._graph(module, inputs, self._session, self._options)
+            return graph if views is None else _WithViews(graph, views)
 
     def _put_first(self, tracer: Tracer[Executable]) -> None:
         others = [x for x in self._tracers.get(_attention_backends(), ()) if x is not tracer]
         self._tracers[_attention_backends()] = [tracer, *others][:_MOST_GRAPHS]
+
+
+@dataclass(frozen=True)
+class _WithViews:
+    graph: Executable
+    views: fx.GraphModule
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return self.views.forward(*self.graph.run(inputs))
+
+    def plan(self, inputs: Sequence[Any]) -> Plan:
+        return self.graph.plan(inputs)
 
 
 def _run(graph: Executable, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -254,3 +254,56 @@ def test_a_backward_pass_that_is_traced_late_and_branches_on_a_size(rows):
         use = USES["loss" if step < 2 else "loss_and_side"]
         assert same(observe(planned, x, use)[0], observe(eager, x, use)[0])
         assert step >= 2 or autoremat.get_plan(planned).capture == "traced"
+
+
+class Viewing(Branching):
+    def forward(self, x):
+        out = super().forward(x)
+        transposed = out["logits"].t()
+        return out | {"transposed": transposed, "corner": transposed[:2].T, "first": out["neck"][0]}
+
+
+def edited_through_a_view(out):
+    out["corner"].mul_(3)
+    return out["logits"].square().mean()
+
+
+def hooked_view(out):
+    out["first"].register_hook(lambda gradient: 2 * gradient)
+    return out["loss"] + out["first"].sum()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [lambda out: out["loss"] + out["transposed"][3].sum(), edited_through_a_view, hooked_view],
+)
+def test_views_that_are_returned_beside_their_bases(loss):
+    def step(model):
+        torch.manual_seed(0)
+        seen.append(model(x))
+        loss(seen[-1]).backward()
+
+    eager, x, seen = Viewing(), torch.randn(512, WIDTH), []
+    planned = copy.deepcopy(eager)
+    budget_bytes = int(0.7 * measure_peak_bytes(lambda: step(eager)))
+    autoremat.optimize(planned, budget_bytes)
+    assert measure_peak_bytes(lambda: step(planned)) <= budget_bytes
+    assert autoremat.get_plan(planned).capture == "traced"
+    torch.testing.assert_close(seen[1], seen[0], check_stride=True)
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (planned, eager)))
+
+
+def test_a_returned_view_that_the_model_computes_with_sees_that_gradient():
+    class Using(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            transposed = logits.t()
+            return transposed.softmax(0)[0].sum(), logits, transposed
+
+    def gradient(model):
+        loss, _, transposed = model(x)
+        return torch.autograd.grad(loss, transposed)
+
+    model, x = Using(WIDTH, WIDTH), torch.randn(64, WIDTH)
+    expected = gradient(model)
+    torch.testing.assert_close(gradient(autoremat.optimize(model, "min")), expected)

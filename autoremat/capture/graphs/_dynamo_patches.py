@@ -15,8 +15,8 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import fx
-from torch._dynamo import exc, output_graph, symbolic_convert, variables
+from torch import fx, nn
+from torch._dynamo import exc, output_graph, symbolic_convert, trace_rules, variables
 from torch._dynamo.utils import get_real_value
 from torch._dynamo.variables.higher_order_ops import (
     AutogradFunctionApplyVariable,
@@ -68,6 +68,7 @@ def tracing_like_eager(whole: bool) -> Iterator[None]:
             (variables.user_defined, "call_random_fn", _refuse_randomness),
             (AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
             (variables.TensorVariable, "call_method", _call_tensor_method),
+            (trace_rules, "is_callable_allowed", _is_opaque),
             # A trace draws nothing, and Dynamo's rewinding would repeat other threads' draws.
             (torch.random, "set_rng_state", _skip),
             (torch.cuda, "set_rng_state", _skip),
@@ -122,6 +123,12 @@ def _log(call: Any, logger: Any, translator: Any, name: str, args: Any, kwargs: 
         return call(logger, translator, name, args, kwargs)
     getattr(logger.value, name)(*(argument.as_python_constant() for argument in args))
     return variables.ConstantVariable.create(None)
+
+
+def _is_opaque(is_allowed_in_graph: Any, value: Any) -> bool:
+    """Diffusers puts `allow_in_graph` on its blocks. Dynamo cannot call such a class's methods."""
+    is_module_class = isinstance(value, type) and issubclass(value, nn.Module)
+    return not is_module_class and is_allowed_in_graph(value)
 
 
 def _refuse_randomness(*_args: Any, **_kwargs: Any) -> None:
