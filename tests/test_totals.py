@@ -1,6 +1,7 @@
 """Budgets that bound all that the process holds."""
 
 import gc
+import re
 
 import pytest
 import torch
@@ -101,6 +102,15 @@ def test_an_optimizers_memory_is_foreseen(name, foreach):
     assert not optimizer.state
     assert sum(found) == pytest.approx(measure_peak_bytes(optimizer.step), abs=8192)
     assert found.state_bytes == pytest.approx(state_bytes(optimizer, torch.device("cpu")), abs=64)
+
+
+def test_the_summary_counts_accumulated_gradients_once():
+    model, x = deep(16, 256), torch.randn(64, 256)
+    plan = autoremat.analyze(model, "1GiB", (x,), optimizer="sgd", accumulation=2)
+    autoremat.optimize(model, "1GiB")(x).backward()
+    step_bytes = measure_peak_bytes(lambda: model(x).backward())
+    shown = re.search(r"Whole device +([\d.]+) MiB", plan.summary())
+    assert float(shown[1]) * MIB == pytest.approx(plan.footprint.held_bytes + step_bytes, rel=0.03)
 
 
 def test_a_saved_plan_keeps_its_total(tmp_path):

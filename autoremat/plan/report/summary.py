@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from autoremat.budget import format_bytes
 from autoremat.plan.footprint import ADAM_COPIES, Footprint
+from autoremat.solve.simulate import simulate
 
 if TYPE_CHECKING:
     from autoremat.plan.plan import Plan
+
+_WAITING_SHARE = 1 / 32  # of the new gradients, which are handed over a region at a time
 
 
 class Figure(NamedTuple):
@@ -98,9 +101,21 @@ def _device_figures(plan: Plan) -> list[Figure]:
             held.other_bytes,
             "inputs, other models, buffers for communication and workspace",
         ),
-        ("Whole device", held.peak_bytes(plan.peak_bytes), f"the most at one time{limit}"),
+        ("Whole device", held.peak_bytes(_step_bytes(plan, held)), f"the most at one time{limit}"),
     )
     return [Figure(label, format_bytes(size), "predicted", remark) for label, size, remark in rows]
+
+
+def _step_bytes(plan: Plan, held: Footprint) -> int:
+    """The step's peak beside gradients that are held already, to which each new one is added.
+
+    Only a total's plan counts on that. Any other keeps the new gradients, as a first batch does.
+    """
+    if held.total_bytes or not held.held_gradient_bytes:
+        return plan.peak_bytes
+    freeing = replace(plan.problem, results=tuple(plan.problem.outputs))
+    waiting_bytes = int(_WAITING_SHARE * plan.trainable_bytes)
+    return min(plan.peak_bytes, simulate(freeing, plan.schedule).peak_bytes + waiting_bytes)
 
 
 def peak_figures(budget_bytes: int, before_bytes: int, after_bytes: int) -> list[Figure]:
