@@ -151,6 +151,18 @@ def ddp_reduces_during_backward():
     assert len(set(progress)) >= 3
 
 
+def ddp_buckets_count_in_a_total():
+    def others_bytes(distribute):
+        model = autoremat.optimize(Model(), "4GiB total")
+        wrapper = distribute(model)
+        wrapper(torch.randint(VOCABULARY, (2, 8))).backward()
+        return autoremat.get_plan(model).footprint.other_bytes
+
+    gradient_bytes = sum(weight.nbytes for weight in Model().parameters())
+    alone_bytes = others_bytes(lambda model: model)
+    assert others_bytes(replicate) - alone_bytes == pytest.approx(gradient_bytes, rel=0.05)
+
+
 def fsdp_around_an_optimized_model():
     compare(shard(Model()), shard(half(Model())))
 
