@@ -236,7 +236,9 @@ def test_outputs_get_their_whole_second_order_gradients(last):
     assert autoremat.get_plan(planned).capture == "traced"
 
 
-def test_maml():
+def test_maml_holds_half():
+    """The last call has no derivative, and a share must not count one for it."""
+
     def loss(model, x):
         weights = dict(model.named_parameters())
         for _ in range(2):
@@ -245,12 +247,12 @@ def test_maml():
             weights = {n: w - 0.1 * g for (n, w), g in zip(weights.items(), gradients, strict=True)}
         return torch.func.functional_call(model, weights, x).sin().mean()
 
-    planned = autoremat.optimize(network()[-3:], "1GiB")
-    x = torch.randn(64, 48, dtype=torch.float64)
+    planned, x = autoremat.optimize(network()[-5:], "50%"), torch.randn(1024, 48).double()
+    expected, eager_bytes = observe(network()[-5:], loss, x)
     for _ in range(2):
-        torch.testing.assert_close(
-            observe(planned, loss, x)[0], observe(network()[-3:], loss, x)[0]
-        )
+        found, peak_bytes = observe(planned, loss, x)
+        torch.testing.assert_close(found, expected)
+        assert peak_bytes <= autoremat.get_plan(planned).budget_bytes <= 0.51 * eager_bytes
 
 
 def test_a_frozen_model_that_returns_forces():

@@ -115,11 +115,13 @@ def test_too_many_passes_are_refused_with_nothing_lost(capture, x):
     assert peak(rollout, model, x, 2) <= 4 << 20
 
 
-def test_independent_passes_that_do_not_fit_are_refused_before_any_gradient(capture):
+def test_independent_passes_are_refused_before_they_exceed_the_budget(capture):
+    def refused(model):
+        with pytest.raises(autoremat.BudgetError, match="all the forward passes"):
+            sum(model(torch.randn(1024, WIDTH)).square().mean() for _ in range(64))
+
     model = autoremat.optimize(network(), "4MiB", exact=True)
-    total = sum(model(torch.randn(1024, WIDTH)).square().mean() for _ in range(24))
-    with pytest.raises(autoremat.BudgetError, match="all the forward passes"):
-        total.backward()
+    assert peak(refused, model) <= 4 << 20
     assert gradients(model) == [None] * len(gradients(model))
 
 

@@ -106,7 +106,7 @@ def of_passes(budget_bytes: int, own_bytes: int, others_bytes: int) -> BudgetErr
         f"await a backward pass, and those so far need {_exactly(needed_bytes)}. The smallest plan "
         f"for one needs {format_bytes(own_bytes)}, and the inputs, outputs and gradients of the "
         f'others take {format_bytes(others_bytes)}. Raise the budget, use "min", shrink the batch '
-        "or call backward() sooner.",
+        "or call backward() sooner. Make a call that is only logged under torch.no_grad().",
         needed_bytes,
     )
 

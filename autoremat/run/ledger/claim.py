@@ -127,7 +127,12 @@ class Claim:
         output_bytes = _total_bytes(self.outputs)
         fixed_bytes = max(self.fixed_bytes, output_bytes) + standing_bytes
         return Demand(
-            plan.baseline_peak_bytes, saved_bytes(), fixed_bytes, output_bytes, plan.trainable_bytes
+            plan.baseline_peak_bytes,
+            saved_bytes(),
+            fixed_bytes,
+            output_bytes,
+            plan.trainable_bytes,
+            has_derivative=len(self._passes) > 1,
         )
 
     @property
@@ -170,7 +175,10 @@ class Claim:
         """Let a share that is following the step count this pass."""
         if self._is_share and self._ledger.share.is_following and self._ledger.others(self):
             known = self._ledger.demands.get(self.shapes)
-            self._follow(known.peak_bytes if known else unplanned_peak_bytes())
+            if known is None or known.has_derivative or self._passes:
+                self._follow(unplanned_peak_bytes())
+            else:
+                self._follow(known.peak_bytes)
 
     def note(self, plan: Plan, spare_bytes: int, beside_bytes: int = 0) -> None:
         """This plan is about to run, beside what the others hold."""
@@ -207,11 +215,9 @@ class Claim:
         ledger = self._ledger
         if (task := _torch.graph_task_id()) != self._task:
             self._task = task
-            if ledger.start_backward(self):
-                if ledger.reaches_suspended():
-                    raise self._refused(BudgetError(*ledger.refusal))
-                if not torch.is_grad_enabled():  # or the step has further to go
-                    ledger.share.require_enough()
+            is_first = ledger.start_backward(self)
+            if is_first and not torch.is_grad_enabled():  # with create_graph, the step goes on
+                ledger.share.require_enough()
         if self.is_alone:
             return True
         self._want(needed_bytes)
@@ -240,7 +246,7 @@ class Claim:
                 tried[-1] = portion, self._budget_bytes  # a share has now become bytes
                 self._remedy(error, is_whole_step)
                 if (self._portion(), self._budget_bytes) in tried:
-                    raise self._refused(self._explained(error)) from None
+                    raise self._refusal(error) from None
 
     def _remedy(self, error: BudgetError, is_whole_step: bool) -> None:
         ledger, needed_bytes = self._ledger, self._needed_bytes(error)
@@ -254,9 +260,6 @@ class Claim:
         if self._is_share:
             may_wait = self._task is None and (not is_whole_step or bool(ledger.others(self)))
             self._retake(needed_bytes, may_grow=may_wait or ledger.share.is_proven)
-        elif self._may_follow_logged_losses and needed_bytes <= (self._budget_bytes or 0):
-            explained = self._explained(error)
-            ledger.suspend(self, (str(explained), explained.minimum_bytes))
 
     def _needed_bytes(self, error: BudgetError) -> int:
         """The error of a total budget gives a total."""
@@ -281,14 +284,13 @@ class Claim:
                 share.follow(ledger.others_unplanned_bytes(self) + unplanned_peak_bytes)
             self._planner.raised_bytes = share.budget_bytes
 
-    def _explained(self, error: BudgetError) -> BudgetError:
-        if not (others_bytes := self.others_bytes()) or self._planner.headroom:
+    def _refusal(self, error: BudgetError) -> BudgetError:
+        """The error for the whole step, given that of this pass. A total's counts all already."""
+        if self.is_alone or self._planner.headroom:
             return error
-        return refusal.of_passes(self._budget_bytes or 0, error.minimum_bytes, others_bytes)
-
-    def _refused(self, error: BudgetError) -> BudgetError:
-        if not (self.is_alone or self._planner.headroom):
-            self._ledger.refused_bytes = error.minimum_bytes
+        if others_bytes := self.others_bytes():
+            error = refusal.of_passes(self._budget_bytes or 0, error.minimum_bytes, others_bytes)
+        self._ledger.refused_bytes = error.minimum_bytes
         return error
 
     def _expected_bytes(self) -> int:
@@ -368,12 +370,6 @@ class Claim:
     @property
     def _is_foreseen(self) -> bool:
         return self._position is not None and self._position < len(self._ledger.forecast.demands)
-
-    @property
-    def _may_follow_logged_losses(self) -> bool:
-        """Whether only the backward pass can tell that the earlier passes belong to the step."""
-        is_unrelated = self._task is None and not (self._is_chained or self._is_foreseen)
-        return is_unrelated and bool(self._ledger.others(self))
 
     @property
     def _is_followed(self) -> bool:

@@ -28,6 +28,8 @@ class Demand(NamedTuple):
     """Its inputs and outputs, and copies of them, which no plan can drop."""
     output_bytes: int
     gradient_bytes: int
+    has_derivative: bool
+    """Whether these figures include a backward pass with `create_graph=True`."""
 
 
 def unplanned_bytes(demands: Sequence[Demand]) -> int:

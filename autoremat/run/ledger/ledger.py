@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from autoremat.budget import format_bytes
-from autoremat.capture.tape.roots import dependencies
 from autoremat.compat import _autograd, _torch
 from autoremat.plan.plan import Plan
 from autoremat.run.ledger.forecast import Demand, Forecast, unplanned_bytes
@@ -43,8 +42,6 @@ class Ledger:
         """By model, the bytes of the weight gradients that the step has made so far."""
         self._task: int | None = None
         self._running: Claim | None = None
-        self._suspended: list[range] = []
-        """The autograd nodes of the passes that the step has stopped counting."""
         self._peak_bytes = self._needed_bytes = 0
         self._begin_step()
 
@@ -173,15 +170,14 @@ class Ledger:
     def drop_abandoned(self) -> None:
         """Stop counting the passes that are garbage, or that a step has left out."""
         gc.collect()
-        if abandoned := [claim for claim in self._waiting() if claim.missed_steps]:
-            self._write_off(abandoned)
-
-    def suspend(self, claim: Claim, refusal: tuple[str, int]) -> None:
-        """Stop counting the other passes, and keep a refusal for a backward pass through them."""
-        others = self.others(claim)
-        self._suspended = [*self._suspended, *(other.nodes for other in others)]
-        self.refusal = refusal
-        self._write_off(others)
+        if not (abandoned := [claim for claim in self._waiting() if claim.missed_steps]):
+            return
+        for claim in abandoned:
+            claim.shed()
+            self.remove(claim)
+        self._gradients, self._running = {}, None
+        self._clear_counts()
+        self._count_all()
 
     def note_peak(self, peak_bytes: int, needed_bytes: int) -> None:
         self._peak_bytes = max(self._peak_bytes, peak_bytes)
@@ -203,14 +199,6 @@ class Ledger:
                 self._gradients[last.model] = last.costing.plan.trainable_bytes
                 self.count(last)
         return is_first
-
-    def reaches_suspended(self) -> bool:
-        """Whether the running backward pass goes through a pass that was no longer counted."""
-        if not self._suspended:
-            return False
-        roots = (node for node, _ in _torch.backward_roots() if node is not None)
-        numbers = set(map(_torch.sequence_number, dependencies(roots, lambda _: True)))
-        return any(not numbers.isdisjoint(nodes) for nodes in self._suspended)
 
     def _end_backward(self, is_partial: bool, retained: bool) -> None:
         if not (is_partial and retained):
@@ -238,9 +226,6 @@ class Ledger:
         self._served: dict[Claim, None] = {}
         self._has_ended = self._has_trained = self._is_divided = False
         self._peak_bytes = self._needed_bytes = 0
-        self._suspended = []
-        self.refusal = "", 0
-        """The arguments of the `BudgetError` for a backward pass through a suspended pass."""
         self.refused_bytes = 0
         """What the step needed, if it has been refused."""
         if all(claim.missed_steps for claim in self._claims):
@@ -256,14 +241,6 @@ class Ledger:
         self._unplanned: dict[Claim, int] = {}
         """What each would keep without a plan."""
         self._outputs: dict[Claim, int] = {}
-
-    def _write_off(self, claims: list[Claim]) -> None:
-        for claim in claims:
-            claim.shed()
-            self.remove(claim)
-        self._gradients, self._running = {}, None
-        self._clear_counts()
-        self._count_all()
 
     def _count_all(self) -> None:
         if len(self._held) < len(self._claims):
