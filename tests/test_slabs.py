@@ -212,6 +212,13 @@ def test_large_weights_get_their_gradients_after_the_wide_layers():
     assert ours < gradient_bytes + x.nbytes
 
 
+def test_a_volume_whose_channels_come_last():
+    """The whole convolution would give its weight's gradient in another layout than a slab's."""
+    x = torch.randn(1, 8, 8, 8, 4).permute(0, 4, 1, 2, 3)
+    model = Squared(nn.Conv3d(4, 4, 3, padding=1))
+    agree(model, Slabbing(SPATIAL, 200, 500, True), (x,), rounding=1e-5)
+
+
 class Dice(nn.Conv2d):
     def forward(self, x):
         scores = super().forward(x).sigmoid()

@@ -125,11 +125,7 @@ class Convolver:
     def weight_gradient(self, first: Size, count: Size) -> Ref:
         """The share of these rows of the result. Those beyond the last count as zero."""
         (gradient, x, weight, *_), (result,) = self._call.args, self._call.makes
-        order = order_of(result.layout, self._sizes.evaluate)
-        if order_of(x.layout, self._sizes.evaluate)[-1] == 1 or order[-1] == 1:
-            order = [0, *range(2, len(order)), 1]
-        else:
-            order = sorted(order)
+        order = self._gradient_order(x.layout, result.layout)
         halves = self._halves(changed(gradient.layout.shape, self._dim, count))
         same = halves and (_Taps(1, 0, 0, False), halves[1])
         even = divides(count, gradient.layout.shape[self._dim])
@@ -142,6 +138,14 @@ class Convolver:
             replace(self._call, args=args, outputs=(None, share, None), forward=False)
         )
         return Ref.whole(share)
+
+    def _gradient_order(self, x: Layout, result: Layout) -> Order:
+        """The order of operands from which a weight's gradient comes in the layout `result`."""
+        rank = len(result.shape)
+        channels_last = [0, *range(2, rank), 1]
+        wanted = any(order_of(each, self._sizes.evaluate)[-1] == 1 for each in (x, result))
+        possible = result.agrees_with(dense(result.shape, channels_last, result).strides)
+        return channels_last if wanted and possible else list(range(rank))
 
     def _halves(self, shape: tuple[Size, ...]) -> tuple[_Taps, Size] | None:
         """For a result that is better made as two samples, the rows of the first across it."""
