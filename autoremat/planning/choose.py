@@ -318,14 +318,14 @@ class Chooser:
         bounds = {each: lower_bound_bytes(each.problem) for each in self._variants()}
         for lowering in sorted(bounds, key=bounds.__getitem__):
             target_bytes = best.solution.peak_bytes * _WORTH_SHRINKING if best else math.inf
-            if bounds[lowering] < target_bytes and self._measure(lowering, math.inf):
-                choice = self._solve(lowering)
-                if (
-                    best is None
-                    or (choice.fits and not best.fits)
-                    or choice.solution.peak_bytes < target_bytes
-                ):
-                    best = choice
+            if bounds[lowering] >= target_bytes or not self._measure(lowering, math.inf):
+                continue
+            if best and best.fits and lower_bound_bytes(lowering.problem) >= target_bytes:
+                continue  # now that its workspace is known
+            choice = self._solve(lowering)
+            is_first_to_fit = best is None or (choice.fits and not best.fits)
+            if is_first_to_fit or choice.solution.peak_bytes < target_bytes:
+                best = choice
         if best is None:
             raise Untraceable("a kernel lays out its result otherwise than PyTorch predicts")
         return best
