@@ -210,12 +210,52 @@ REASONS = {
     "as `.item()` does": lambda y: y * y.max().item(),
     "depends on the data": lambda y: y[y > 0],
     "NumPy": lambda y: y * np.tanh(y.detach().numpy()).sum(),
+    "computes with NumPy": lambda y: y * np.sqrt(np.random.rand()),
     "Python's random module": lambda y: y * (random.random() < 2),
     "it prints": printing,
     "it logs a message": logging_a_message,
     "it asks for a graph break": breaking,
     "`torch.compile` is disabled": torch.compiler.disable(lambda y: y),
 }
+
+
+def padded(y):
+    sizes = np.array(y.shape)
+    if (sizes % np.power(2, 2) > 0).any():
+        y = y + int(np.ceil(len(y) / 4)) * 4
+    return y * (np.where(sizes > 4)[0] + 2).tolist()[0]
+
+
+def in_numpys_own_types(y):
+    """Python's numbers would give other results."""
+    third = np.array([1, 3]).astype(np.float32).mean() / 6
+    third += 1e-9
+    return y * (third - 0.33) + int(~np.any([len(y) > 4])) + isinstance(np.prod(y.shape), int)
+
+
+ON_NUMBERS = {
+    "a divisor": lambda y: y / np.sqrt(y.shape[-1]),
+    "on the left": lambda y: np.log(len(y)) * y,
+    "a size": lambda y: y.reshape(np.prod(y.shape[1:]), -1),
+    "arrays": padded,
+    "types": in_numpys_own_types,
+}
+
+
+@pytest.mark.parametrize("name", ON_NUMBERS)
+def test_numpy_on_sizes_and_plain_numbers_is_traced(name):
+    plain = Net(ON_NUMBERS[name])
+    model = autoremat.optimize(copy.deepcopy(plain), "min")
+    for rows in (4, 5, 6):
+        x = torch.randn(rows, 8)
+        assert torch.equal(model(x), plain(x))
+        assert autoremat.get_plan(model).capture == "traced"
+
+
+def test_an_error_in_numpy_is_the_users_to_catch():
+    model = autoremat.optimize(Net(lambda y: y * np.max([])), "min")
+    with pytest.raises(ValueError, match="zero-size"):
+        model(torch.randn(4, 8))
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from torch.fx.experimental import recording, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autoremat.capture.graphs._dynamo_numbers import numbers_as_inputs
+from autoremat.capture.graphs._dynamo_numpy import folding_numpy
 from autoremat.capture.graphs._dynamo_patches import (
     PYTHON_RANDOMNESS,
     expect,
@@ -77,6 +78,7 @@ def tracing(
         quiet("torch._dynamo", _REPEAT_ERRORS),  # its warnings are advice on torch.compile
         tracing_like_eager(whole),
         numbers_as_inputs(varies),
+        folding_numpy() if whole else contextlib.nullcontext(),
     ):
         yield
 
