@@ -25,7 +25,9 @@ class SavedInputs:
         self._runnable = runnable = prepared.runnable
         self.live = list(live)
         self.values = values = list(live)
-        """What the forward pass saw. Assigning to an input's `.data` does not change these."""
+        """What the forward pass saw. Assigning to an input's `.data` does not change these.
+
+        The stacked inputs are put here only by `for_rerun`, since nothing else reads them."""
         for index in (*runnable.exposed, *runnable.written):
             values[index] = live[index].detach()
         self._versions = {
@@ -33,14 +35,20 @@ class SavedInputs:
             for index in runnable.exposed
             if not (x := live[index]).is_inference()
         }
-        with torch.no_grad():
+        with torch.no_grad(), _torch.no_autocast():
             _replace_by_copies(values, runnable.copied)
+            self._stacks = [torch.stack([live[i] for i in group]) for group in runnable.stacked]
         self._checksums: list[Checksums] = []
         self._unguarded = runnable.exposed
         room_bytes = min(prepared.spare_bytes, int(prepared.plan.budget_bytes * _STACKING_SHARE))
         self.guard(runnable.program.rereads, room_bytes)
         if may_rerun:
             self.guard(runnable.exposed)
+
+    @property
+    def copied_bytes(self) -> int:
+        copies = (self.values[index] for index in self._runnable.copied)
+        return sum(x.nbytes for x in (*copies, *self._stacks))
 
     def guard(self, indices: Iterable[int], room_bytes: int = 0) -> None:
         """Notice any edit of these inputs from now on."""
@@ -91,6 +99,9 @@ class SavedInputs:
     def for_rerun(self, indices: Sequence[int]) -> list[Any]:
         """Inputs with which a forward pass that reads these repeats, and changes nothing."""
         self.require_unchanged(indices)
+        for group, stack in zip(self._runnable.stacked, self._stacks, strict=True):
+            for index, copy in zip(group, stack.unbind(), strict=True):
+                self.values[index] = copy
         values = list(self.values)
         _replace_by_copies(values, self._runnable.written)
         return values

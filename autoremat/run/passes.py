@@ -139,8 +139,7 @@ class TracedPass:
 
     def least_bytes(self) -> int:
         """What stays once it is shed: the outputs that are held, and its copies of inputs."""
-        copied = self.prepared.runnable.copied if self._inputs else ()
-        copied_bytes = sum(self.inputs.values[index].nbytes for index in copied)
+        copied_bytes = self._inputs.copied_bytes if self._inputs else 0
         return self.outside_bytes() - self._more_bytes + copied_bytes
 
     def clear(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from autoremat.cost.lower import Lowering, Sizes
 from autoremat.cost.reserve import current_reserve
 from autoremat.cost.settings import backend_settings
 from autoremat.ir.calls import Layout, Ref, Value
+from autoremat.ir.externals import SMALL_BYTES
 from autoremat.ir.step import INCOMING, evaluator
 from autoremat.offload.transfers import Transfer
 from autoremat.plan.plan import Plan
@@ -29,6 +30,8 @@ from autoremat.solve import Schedule
 from autoremat.solve.timeline import Timeline, highest_bytes
 
 _REMEMBERED_SIZES = 64
+_ALIGNMENT = 256  # bytes: the most on which a library's choice of kernel depends
+_LARGEST_STACK_BYTES = 1 << 20  # above this, CUDA's allocator may hand out a much larger block
 
 
 class Usage(NamedTuple):
@@ -61,7 +64,9 @@ class Runnable:
     deliveries: tuple[Delivery, ...]
     """In the order in which the program completes them, and then those that it never does."""
     copied: tuple[int, ...]
-    """Inputs that the backward pass reads from copies."""
+    """Inputs that are copied after the forward pass, since the caller is free to edit them."""
+    stacked: tuple[tuple[int, ...], ...]
+    """Likewise, but only a second forward pass would read these. Each group is copied as one."""
     written: tuple[int, ...]
     """Inputs that the forward pass updates, and whose values decide nothing else."""
     exposed: frozenset[int]
@@ -81,13 +86,16 @@ class Runnable:
         copied = tuple(i for i, x in inputs.items() if x in lowering.protection.copied)
         written = tuple(i for i, x in inputs.items() if x in overwritten)
         exposed = frozenset(inputs).difference(copied, written)
+        read = {index for region in program.backward for index in region.reads}
+        stacked = tuple(_stacks({i: inputs[i].layout for i in copied if i not in read}))
         outputs = {i: x.value for i, x in enumerate(joint.step.outputs) if type(x) is Ref}
         return cls(
             program,
             program.code,
             joint.seeds,
             _deliveries(program, joint.outputs),
-            copied,
+            tuple(sorted(set(copied).difference(*stacked))),
+            stacked,
             written,
             exposed,
             saved_inputs=tuple(i for i in sorted(exposed) if joint.step.inputs[i] in saved),
@@ -202,6 +210,19 @@ class Programs:
             program = rewrite(lowering, schedule, transfers, trainable_bytes=trainable_bytes)
             self._runnables[key] = Runnable.of(program, lowering, self.joint)
         return self._runnables[key]
+
+
+def _stacks(layouts: Mapping[int, Layout]) -> Iterator[tuple[int, ...]]:
+    """Groups of inputs whose stack has each of them aligned, and takes no more than they do."""
+    alike: dict[Layout, list[int]] = {}
+    for index, layout in layouts.items():
+        nbytes = layout.span_bytes
+        fits = isinstance(nbytes, int) and 0 < nbytes <= SMALL_BYTES and nbytes % _ALIGNMENT == 0
+        if fits and layout == Layout.contiguous(layout.shape, layout):
+            alike.setdefault(layout, []).append(index)
+    for layout, indices in alike.items():
+        count = _LARGEST_STACK_BYTES // layout.span_bytes
+        yield from (tuple(indices[at : at + count]) for at in range(0, len(indices), count))
 
 
 def _deliveries(program: Program, outputs: Outputs) -> tuple[Delivery, ...]:
