@@ -23,6 +23,7 @@ from autoremat.compat._torch import OpOverload
 from autoremat.cost.lower import Lowering
 from autoremat.ir import operators
 from autoremat.ir.calls import Call, Ref, Value, map_operands
+from autoremat.ir.draws import random_operator
 from autoremat.ir.emit import Emitter
 from autoremat.ir.primitives import get_random_state, set_random_state, zero_if_unused
 from autoremat.ir.step import INCOMING, Loop
@@ -36,7 +37,7 @@ _REGIONS = 32  # so that about 3% of the gradients wait to be handed over, at mo
 
 PARTS = "parts"
 DRAWS = "draws"
-"""The key of the `Draws` through which the forward pass's random operators run."""
+"""The key of the dict in which the random operators note their draws, to repeat them."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def rewrite(
     """The code that runs `schedule`.
 
     An `exported` program cannot be planned again for other outputs, and so serves any subset:
-    `kept["given"]` is the set of those whose gradients are not zeros. It needs no `Draws`.
+    `kept["given"]` is the set of those whose gradients are not zeros. It needs no `kept[DRAWS]`.
 
     `trainable_bytes` are the whole model's. A graph that covers only a part gets fewer regions.
     """
@@ -287,8 +288,10 @@ class _Rewriter:
         call, overwritten = self._call_at(at), self.overwritten.get(at)
         device, number = call.makes[0].layout.device, self.draws[self.calls[at]]
         if not self.exported:
-            draws = emitter.node(operator.getitem, kept, DRAWS)
-            return emitter.run(call, overwritten, through=(draws, number, device))
+            made = emitter.node(operator.getitem, kept, DRAWS)
+            return emitter.run(
+                call, overwritten, lambda func: (random_operator(func, device), made, number)
+            )
         if self.runs[self.calls[at]] == 1:
             return emitter.run(call, overwritten)
         state, key = emitter.node(get_random_state, device), f"random{number}"

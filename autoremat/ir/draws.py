@@ -60,6 +60,39 @@ class Draw(NamedTuple):
     """The state in which an operator that borrowed `source` left it."""
 
 
+class RandomOperator:
+    """An operator on one device. Generated code calls it, so what can be is looked up once."""
+
+    def __init__(self, func: OpOverload, device: torch.device) -> None:
+        self.__name__ = func.overloadpacket.__name__.strip("_")
+        self._func, self._device, self._on_cuda = func, device, device.type == "cuda"
+        self._borrows = taking_a_generator(func) is None
+        self._may_get_generator = any("Generator" in kind for _, kind in _signature(func))
+
+    def __call__(
+        self, made: dict[int, Draw | None], number: int, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Draws and notes that in `made[number]`, or repeats the draw that is noted there."""
+        if number in made:
+            return redraw(made[number], self._func, *args, **kwargs)
+        result, made[number] = self.draw(args, kwargs)
+        return result
+
+    def draw(self, args: Any, kwargs: Any) -> tuple[Any, Draw | None]:
+        func, source, on_cuda = self._func, _default_generator(self._device), self._on_cuda
+        for operand in (*args, *kwargs.values()) if self._may_get_generator else ():
+            if isinstance(operand, Generator):
+                source, on_cuda = operand, operand.device.type == "cuda"
+        capturing = on_cuda and torch.cuda.is_current_stream_capturing()
+        if not (capturing or self._borrows):
+            return _draw_privately(source, func, args, kwargs)
+        read = _seed_and_offset if on_cuda and not capturing else _bytes
+        return locked(_borrowing, _draw_borrowing, source, read, func, args, kwargs)
+
+
+random_operator = functools.cache(RandomOperator)
+
+
 def draw(
     func: OpOverload, device: torch.device, /, *args: Any, **kwargs: Any
 ) -> tuple[Any, Draw | None]:
@@ -67,25 +100,7 @@ def draw(
 
     Unless another thread draws meanwhile, the result and the generator's state are eager's.
     """
-    source = _default_generator(device)
-    for operand in (*args, *kwargs.values()):
-        if type(operand) is Generator:
-            source, device = operand, operand.device
-    capturing = is_capturing(device)
-    if capturing or taking_a_generator(func) is None:
-        read = _seed_and_offset if device.type == "cuda" and not capturing else _bytes
-        return locked(_borrowing, _draw_borrowing, source, read, func, args, kwargs)
-    before = source.clone_state()
-    if threading.active_count() == 1:
-        return func(*args, **kwargs), Draw(source, before)
-    own = before.clone_state()
-    result = _call_with(own, func, args, kwargs)
-    if not _advance(source, before, own):  # the other thread got the same numbers
-        del result
-        seed = torch.randint(1 << 62, (), generator=source, device=source.device)
-        before.manual_seed(int(seed))
-        result = _call_with(before.clone_state(), func, args, kwargs)
-    return result, Draw(source, before)
+    return random_operator(func, device).draw(args, kwargs)
 
 
 def redraw(drawn: Draw | None, func: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,6 +125,22 @@ def taking_a_generator(func: OpOverload) -> OpOverload | None:
 
 def _signature(func: OpOverload) -> set[tuple[str, str]]:
     return {(argument.name, str(argument.type)) for argument in schema(func).arguments}
+
+
+def _draw_privately(
+    source: Generator, func: OpOverload, args: Any, kwargs: Any
+) -> tuple[Any, Draw]:
+    before = source.clone_state()
+    if threading.active_count() == 1:
+        return func(*args, **kwargs), Draw(source, before)
+    own = before.clone_state()
+    result = _call_with(own, func, args, kwargs)
+    if not _advance(source, before, own):  # the other thread got the same numbers
+        del result
+        seed = torch.randint(1 << 62, (), generator=source, device=source.device)
+        before.manual_seed(int(seed))
+        result = _call_with(before.clone_state(), func, args, kwargs)
+    return result, Draw(source, before)
 
 
 def _call_with(generator: Generator, func: OpOverload, args: Any, kwargs: Any) -> Any:

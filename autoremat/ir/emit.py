@@ -73,11 +73,14 @@ class Emitter:
         return node
 
     def run(
-        self, call: Call, overwritten: Value | None = None, through: Sequence[Any] = ()
+        self,
+        call: Call,
+        overwritten: Value | None = None,
+        head: Callable[[Any], Sequence[Any]] = lambda func: (func,),
     ) -> None:
         """Emit `call`, which may destroy the value `overwritten` and no other.
 
-        With `through=(f, x)`, the code is `f(x, operator, *its arguments)`.
+        `head` gives the function to call in place of the operator, and its leading arguments.
         """
         self._labels = {"module": call.module, "source": call.source}
         func, kwargs = call.func, call.kwargs
@@ -89,8 +92,7 @@ class Emitter:
                 self.tensors[old] = self.node(aten.clone.default, tensor)
 
         args, kwargs = map_operands(self.operand, (call.args, kwargs))
-        head = (operator.call, *through, func) if through else (func,)
-        result = self.node(*head, *args, **kwargs)
+        result = self.node(*head(func), *args, **kwargs)
 
         for old, new in call.writes:
             self.tensors[new] = self.tensor(old)

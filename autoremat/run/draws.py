@@ -5,11 +5,9 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-import torch
-
-from autoremat.compat._torch import OpOverload, ThreadMode
+from autoremat.compat._torch import ThreadMode
 from autoremat.ir.calls import Call
-from autoremat.ir.draws import Draw, draw, redraw
+from autoremat.ir.draws import Draw, redraw
 from autoremat.ir.operators import is_random
 
 
@@ -18,14 +16,6 @@ class Draws:
 
     def __init__(self) -> None:
         self.made: dict[int, Draw | None] = {}
-
-    def __call__(
-        self, number: int, device: torch.device, func: OpOverload, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if number in self.made:
-            return redraw(self.made[number], func, *args, **kwargs)
-        result, self.made[number] = draw(func, device, *args, **kwargs)
-        return result
 
     def copy(self) -> Draws:
         """For a step that begins with the same random operators, and may go on to others."""

@@ -87,7 +87,7 @@ class SavedInputs:
         return tuple(
             index
             for index in self._runnable.saved_inputs
-            if _alike(live[index], values[index]) and not live[index].is_set_to(values[index])
+            if not live[index].is_set_to(values[index]) and _alike(live[index], values[index])
         )
 
     def present(self, index: int) -> Tensor:

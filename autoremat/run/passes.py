@@ -68,7 +68,7 @@ class TracedPass:
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
         graph, runnable = self.graph, self.prepared.runnable
-        program, kept = runnable.program, {DRAWS: self.draws}
+        program, kept = runnable.program, {DRAWS: self.draws.made}
         outputs = run_region(program.forward, kept, [*inputs, *program.constants])
         outputs = [x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in outputs]
         if not graph.outputs.order:
@@ -186,7 +186,7 @@ class TracedPass:
             saved.guard(self.prepared.runnable.exposed)
         further = *map(saved.present, usage.swapped), *program.constants
         if kept is None:
-            kept = {DRAWS: self.draws}
+            kept = {DRAWS: self.draws.made}
             run_region(program.forward, kept, [*saved.for_rerun(program.forward.reads), *further])
         if is_first and not graph.outputs.serves(self.terms.usage.seeds, seeds):
             graph.seeds = seeds

@@ -83,6 +83,27 @@ def test_casts_of_weights_and_gradients_share_launches():
     assert sum(name.strip("_").startswith("to_copy") for name in names) <= 2
 
 
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.projections = nn.ModuleList(nn.Linear(64, 64) for _ in "qkv")
+
+    def forward(self, x):
+        heads = (layer(x).unflatten(2, (2, 32)).transpose(1, 2) for layer in self.projections)
+        return nn.functional.scaled_dot_product_attention(*heads).float().sin().mean()
+
+
+@pytest.mark.usefixtures("values")
+def test_the_bias_gradients_of_query_key_and_value_share_one_kernel():
+    planned, plain, x = Attention(), Attention(), torch.randn(8, 64, 64)
+    plain.load_state_dict(planned.state_dict())
+    autoremat.optimize(planned, "1GiB", compile=True)
+    ours, eager = (observe(model, x, context=autocast) for model in (planned, plain))
+    assert_same(ours, eager, rounding=2e-2)
+    names = [op.name for op in autoremat.get_plan(planned).problem.ops]
+    assert [name for name in names if "sum" in name] == ["fused_sum_to_copy"]
+
+
 @pytest.mark.usefixtures("values")
 def test_an_activation_that_several_products_read_is_cast_once():
     layers, x = (

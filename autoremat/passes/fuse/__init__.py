@@ -11,17 +11,14 @@ from __future__ import annotations
 from autoremat.ir.calls import Evaluate
 from autoremat.ir.step import Step
 from autoremat.passes.fuse.batch_norm import with_statistics_apart
-from autoremat.passes.fuse.casts import (
-    with_casts_batched,
-    with_casts_beside_sums,
-    with_casts_shared,
-)
+from autoremat.passes.fuse.casts import with_casts_batched, with_casts_shared
 from autoremat.passes.fuse.groups import grouped
 from autoremat.passes.fuse.rederive import rederived
+from autoremat.passes.fuse.sums import with_sums_together
 from autoremat.solve.manual import Manual
 
 
 def fuse(step: Step, evaluate: Evaluate, manual: Manual) -> Step:
     step = rederived(with_statistics_apart(with_casts_shared(step, manual)), evaluate, manual)
-    step = with_casts_batched(with_casts_beside_sums(step), evaluate, manual)
+    step = with_casts_batched(with_sums_together(step), evaluate, manual)
     return grouped(step, evaluate, manual)

@@ -17,7 +17,7 @@ from autoremat.compat._torch import copy_all, empty_on_current_gpu
 from autoremat.ir.calls import Call, Evaluate, Layout, Ref, Value
 from autoremat.ir.step import Fused, Step, substituted
 from autoremat.passes.fuse.kernel import fused_call
-from autoremat.passes.fuse.operators import gains_alone
+from autoremat.passes.fuse.sums import bias_gradients
 from autoremat.solve.manual import Manual
 
 aten = torch.ops.aten
@@ -44,23 +44,6 @@ def with_casts_shared(step: Step, manual: Manual) -> Step:
     return step.with_calls(calls)
 
 
-def with_casts_beside_sums(step: Step) -> Step:
-    """Move the cast of a bias's gradient up to the sum that makes it, so that the two are fused."""
-    sums = _sums(step)
-    casts = {c.reads[0]: c for c in step.calls if _is_plain_cast(c) and c.reads[0] in sums}
-    moved = set(casts.values())
-    calls = []
-    for call in step.calls:
-        if call not in moved:
-            calls += [call, *(casts[value] for value in call.makes if value in casts)]
-    return step.with_calls(calls)
-
-
-def _sums(step: Step) -> set[Value]:
-    """The results of the reductions that are compiled even with no neighbour to fuse with."""
-    return {value for call in step.calls if gains_alone(call) for value in call.makes}
-
-
 def with_casts_batched(step: Step, evaluate: Evaluate, manual: Manual) -> Step:
     """A weight's cast moves up to the first in its batch, and a gradient's down to the last.
 
@@ -84,7 +67,7 @@ def _batches(step: Step, limit_bytes: int, manual: Manual) -> Iterator[list[int]
     read = {value for call in step.calls for value in call.reads}
     written = {old for call in step.calls for old, _ in call.writes}
     weights = step.parameters - written
-    sums = _sums(step)
+    sums = bias_gradients(step)  # their casts join the kernels that make them
     batch: list[int] = []
     batch_bytes = 0
     for position, call in enumerate(step.calls):

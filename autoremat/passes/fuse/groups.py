@@ -15,6 +15,7 @@ from autoremat.ir.calls import Call, Evaluate, Value
 from autoremat.ir.step import ROWS, Loop, Step, evaluator
 from autoremat.passes.fuse.kernel import fused_call
 from autoremat.passes.fuse.operators import gains_alone, is_fusible
+from autoremat.passes.fuse.sums import is_bias_gradient
 from autoremat.solve.manual import Manual
 
 _SMALLEST = 1 << 14  # elements: a group with no larger tensor is not worth compiling
@@ -70,7 +71,8 @@ def _groups(step: Step, evaluate: Evaluate, manual: Manual) -> list[list[int]]:
             open_groups.clear()
         forward, fusible = call.forward, is_fusible(call)
         group = _Group([position], unfused)
-        for source in dict.fromkeys(open_groups[v] for v in call.reads if v in open_groups):
+        joined = [*call.reads, *_sums_before(step, position)]
+        for source in dict.fromkeys(open_groups[v] for v in joined if v in open_groups):
             close(source)
             alike = not forward or manual.treats_alike(
                 call.module, step.calls[source.positions[0]].module
@@ -92,6 +94,17 @@ def _groups(step: Step, evaluate: Evaluate, manual: Manual) -> list[list[int]]:
         ):
             open_groups.update({v: group for p in group.positions for v in step.calls[p].makes})
     return [group.positions for group in groups]
+
+
+def _sums_before(step: Step, position: int) -> list[Value]:
+    """For a bias's gradient, those of other biases that the last two calls made.
+
+    They share a kernel, since one call of Inductor's code takes less host time than several.
+    """
+    if not is_bias_gradient(step.calls[position]):
+        return []
+    before = step.calls[max(0, position - 2) : position]
+    return [call.makes[0] for call in before if is_bias_gradient(call)]
 
 
 def _touched(call: Call) -> list[Value]:
