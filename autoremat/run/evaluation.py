@@ -33,7 +33,7 @@ _DATA = Tensor, type(None), bool, int, float, str
 _FEWEST_TOKENS = 512  # in a call with a cache. With fewer, it is one step of decoding
 
 
-class _Call:
+class _Arguments:
     """The arguments of one call, which may include objects such as a key-value cache."""
 
     def __init__(self, args: Any, kwargs: Any) -> None:
@@ -90,7 +90,7 @@ class Evaluation:
             made = (x for op in plan.problem.ops if op.forward for x in op.outputs)
             made_bytes = sum(plan.problem.tensor_bytes[tensor] for tensor in made)
             peak_bytes = plan.baseline_peak_bytes + made_bytes
-            self._peaks.add(_Call(args, kwargs).inputs, peak_bytes, for_any_options=True)
+            self._peaks.add(_Arguments(args, kwargs).inputs, peak_bytes, for_any_options=True)
 
     def run(self, args: Any, kwargs: Any, is_traceable: Callable[[], bool]) -> Any:
         latest, planner = self._training.latest, self._session.planner
@@ -98,7 +98,7 @@ class Evaluation:
         planner.budget_bytes = budget_bytes or None
         if headroom := self._training.planner.headroom:
             planner.allow(headroom)
-        if self._fits(call := _Call(args, kwargs)):
+        if self._fits(call := _Arguments(args, kwargs)):
             return self._forward(*args, **kwargs)
         if call.decodes:
             return self._as_written(call, self._forward, self._peaks)
@@ -110,12 +110,12 @@ class Evaluation:
                 return self._tried(call)
         return self._traced_if_possible(call)
 
-    def _fits(self, call: _Call) -> bool:
+    def _fits(self, call: _Arguments) -> bool:
         if (budget_bytes := self._session.planner.budget_bytes) is None:
             return self._budget.kind == "share" and self._budget.amount >= 1
         return self._peaks.show_a_fit(call.inputs, budget_bytes)
 
-    def _tried(self, call: _Call) -> Any:
+    def _tried(self, call: _Arguments) -> Any:
         """Run the original code, and undo it if it is about to exceed the budget.
 
         Most prompts of `generate` fit, and a trace would delay them by many seconds.
@@ -132,7 +132,7 @@ class Evaluation:
             undo.pop_all()
         return output
 
-    def _traced_if_possible(self, call: _Call) -> Any:
+    def _traced_if_possible(self, call: _Arguments) -> Any:
         try:
             return self._planned(call.args, call.kwargs)
         except FitsAnyway as fits:
@@ -157,12 +157,12 @@ class Evaluation:
         self._session.planner.budget_bytes = None
         return self._traced(args, kwargs)
 
-    def _after_failed_trace(self, call: _Call, reason: str) -> Any:
+    def _after_failed_trace(self, call: _Arguments, reason: str) -> Any:
         output = self._untraced(call)
         self._traced.give_up(reason)
         return output
 
-    def _untraced(self, call: _Call) -> Any:
+    def _untraced(self, call: _Arguments) -> Any:
         return self._as_written(call, self._deferring, self._deferring_peaks)
 
     def _deferring(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -171,7 +171,7 @@ class Evaluation:
             room.close()
         return output
 
-    def _as_written(self, call: _Call, forward: Callable[..., Any], peaks: Peaks) -> Any:
+    def _as_written(self, call: _Arguments, forward: Callable[..., Any], peaks: Peaks) -> Any:
         """Run code that cannot be made smaller. Until `peaks` show that it fits, it is measured,
         and stopped before it exceeds the budget."""
         planner = self._session.planner
@@ -188,7 +188,9 @@ class Evaluation:
             return forward(*call.args, **call.kwargs)
 
     @contextlib.contextmanager
-    def _measuring(self, call: _Call, peaks: Peaks, stop: Callable[[int], int]) -> Iterator[None]:
+    def _measuring(
+        self, call: _Arguments, peaks: Peaks, stop: Callable[[int], int]
+    ) -> Iterator[None]:
         model, planner = self._session.model, self._session.planner
         weights = model.parameters() if isinstance(model, nn.Module) else ()
         tensors = *tensors_in((call.args, call.kwargs)), *weights
