@@ -20,6 +20,8 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.add.out: torch.add,
     aten.addmm.default: torch.addmm,
     aten.bmm.default: torch.bmm,
+    aten.embedding.default: torch.embedding,
+    aten.gelu.default: torch.nn.functional.gelu,
     aten.mm.default: torch.mm,
     aten.mul.Tensor: torch.mul,
     aten.mul.out: torch.mul,

@@ -65,6 +65,10 @@ class Layout(NamedTuple):
         return self.numel == 0 or all(n == 1 or own == other for n, own, other in dims)
 
     @property
+    def is_contiguous(self) -> bool:
+        return self.strides == Layout.contiguous(self.shape, self).strides
+
+    @property
     def numel(self) -> Size:
         return math.prod(self.shape)
 

@@ -153,7 +153,7 @@ class Emitter:
             return self.node("t", tensor)
         shape, strides = map_operands(self.operand, (layout.shape, layout.strides))
         if layout.offset == root.offset:
-            if _is_contiguous(root) and _is_contiguous(layout) and layout.numel == root.numel:
+            if root.is_contiguous and layout.is_contiguous and layout.numel == root.numel:
                 return self.node("view", tensor, shape)
             return self.node("as_strided", tensor, shape, strides)
         offset = self.operand(layout.offset)
@@ -185,7 +185,3 @@ def _returns_list(func: Any) -> bool:
 
 def _transposed(layout: Layout) -> Layout:
     return layout._replace(shape=layout.shape[::-1], strides=layout.strides[::-1])
-
-
-def _is_contiguous(layout: Layout) -> bool:
-    return layout.strides == Layout.contiguous(layout.shape, layout).strides

@@ -218,7 +218,7 @@ def _stacks(layouts: Mapping[int, Layout]) -> Iterator[tuple[int, ...]]:
     for index, layout in layouts.items():
         nbytes = layout.span_bytes
         fits = isinstance(nbytes, int) and 0 < nbytes <= SMALL_BYTES and nbytes % _ALIGNMENT == 0
-        if fits and layout == Layout.contiguous(layout.shape, layout):
+        if fits and layout.is_contiguous:
             alike.setdefault(layout, []).append(index)
     for layout, indices in alike.items():
         count = _LARGEST_STACK_BYTES // layout.span_bytes

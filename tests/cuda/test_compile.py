@@ -83,6 +83,21 @@ def test_casts_of_weights_and_gradients_share_launches():
     assert sum(name.strip("_").startswith("to_copy") for name in names) <= 2
 
 
+@pytest.mark.usefixtures("values")
+def test_activations_stay_matrices_between_products():
+    def network():
+        blocks = ((nn.Linear(64, 64), nn.GELU(), nn.Dropout(), nn.LayerNorm(64)) for _ in range(4))
+        return Net(*(nn.Sequential(*block) for block in blocks), nn.Linear(64, 64))
+
+    planned, plain = network(), network()
+    plain.load_state_dict(planned.state_dict())
+    autoremat.optimize(planned, "min", compile=True, exact=True)
+    for x in torch.randn(8, 64, 64), torch.randn(6, 50, 64):
+        assert_same(observe(planned, x), observe(plain, x), rounding=1e-4)
+        views = re.findall(r"\.view\([^,()]*,[^,()]*,[^,()]*\)", autoremat.get_plan(planned).code)
+        assert len(views) <= 2  # for the loss
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()

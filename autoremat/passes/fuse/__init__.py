@@ -12,6 +12,7 @@ from autoremat.ir.calls import Evaluate
 from autoremat.ir.step import Step
 from autoremat.passes.fuse.batch_norm import with_statistics_apart
 from autoremat.passes.fuse.casts import with_casts_batched, with_casts_shared
+from autoremat.passes.fuse.flatten import flattened
 from autoremat.passes.fuse.groups import grouped
 from autoremat.passes.fuse.rederive import rederived
 from autoremat.passes.fuse.sums import with_sums_together
@@ -21,4 +22,4 @@ from autoremat.solve.manual import Manual
 def fuse(step: Step, evaluate: Evaluate, manual: Manual) -> Step:
     step = rederived(with_statistics_apart(with_casts_shared(step, manual)), evaluate, manual)
     step = with_casts_batched(with_sums_together(step), evaluate, manual)
-    return grouped(step, evaluate, manual)
+    return grouped(flattened(step), evaluate, manual)
