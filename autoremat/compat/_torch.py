@@ -44,6 +44,11 @@ def has_storage(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
+def share_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """False for tensors that have none, such as those inside `vmap`."""
+    return has_storage(one) and has_storage(other) and torch._C._is_alias_of(one, other)
+
+
 def copy_all(targets: Any, sources: Any) -> None:
     """Copy between two sequences of tensors, in one launch on a GPU."""
     torch._foreach_copy_(targets, sources)

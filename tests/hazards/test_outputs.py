@@ -307,3 +307,21 @@ def test_a_returned_view_that_the_model_computes_with_sees_that_gradient():
     model, x = Using(WIDTH, WIDTH), torch.randn(64, WIDTH)
     expected = gradient(model)
     torch.testing.assert_close(gradient(autoremat.optimize(model, "min")), expected)
+
+
+@pytest.mark.parametrize(("split", "capture"), [(32, "traced"), (31, "recorded")])
+def test_an_edit_of_one_returned_slice_reaches_another_only_where_they_overlap(split, capture):
+    class Slicing(nn.Linear):
+        def forward(self, x):
+            rows = super().forward(x).sin()
+            return rows[:32], rows[split:]
+
+    def gradient(model):
+        first, second = model(x)
+        first.mul_(3)
+        return torch.autograd.grad(first.sum() + second.square().sum(), model.weight)
+
+    model, x = Slicing(WIDTH, WIDTH), torch.randn(64, WIDTH)
+    expected = gradient(model)
+    torch.testing.assert_close(gradient(autoremat.optimize(model, "min")), expected)
+    assert autoremat.get_plan(model).capture == capture

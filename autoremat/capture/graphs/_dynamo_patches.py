@@ -33,6 +33,7 @@ from autoremat.support.undo import undoing
 PYTHON_RANDOMNESS = "it draws from Python's random module"
 
 _ASKS_IF_TRACED = "transformers.utils.import_utils.is_tracing"
+_CHECKS = "transformers.utils.import_utils.torch_compilable_check"
 _INSTALLS_HOOKS = "transformers.utils.output_capturing.maybe_install_capturing_hooks"
 
 # Only AOTAutograd loses a `requires_grad_()` inside the graph. Earlier releases have no such check.
@@ -105,11 +106,20 @@ def _call_library(call: Any, callee: Any, translator: Any, args: Any, kwargs: An
     name = f"{callee.fn.__module__}.{callee.fn.__name__}"
     if name == _ASKS_IF_TRACED and not admits_tracing.get():
         return variables.ConstantVariable.create(False)
+    if name == _CHECKS and not admits_tracing.get():
+        return call(variables.UserFunctionVariable(_check), translator, args, kwargs)
     if name == _INSTALLS_HOOKS and not _has_hooks(model := args[0].value):
         callee.fn(model)  # it takes a lock, and is done once for all later calls
         translator.speculation_log.clear()
         raise exc.RestartAnalysis
     return call(callee, translator, args, kwargs)
+
+
+def _check(cond: Any, msg: Any, error_type: Any = ValueError) -> None:
+    """Hugging Face's check as a plain branch. Where it fails, the call is recorded, and raises."""
+    holds = cond() if callable(cond) else cond
+    if not (holds.all() if isinstance(holds, torch.Tensor) else holds):
+        raise ValueError
 
 
 def _has_hooks(model: Any) -> bool:

@@ -6,12 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations, starmap
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from autoremat.capture.graphs.ties import links
-from autoremat.compat._torch import sequence_number
+from autoremat.compat._torch import sequence_number, share_storage
 
 Edge = tuple[Any, int]
 """An autograd node, and which of its gradients is meant."""
@@ -54,8 +56,6 @@ class Outputs:
         order = sorted(distinct, key=lambda i: sequence_number(distinct[i].grad_fn))
         walk = _Walk(positions, inputs)
         behind = {i: walk.behind(distinct[i].grad_fn) for i in order}
-        storages = {id(x.untyped_storage()) for x in distinct.values()}
-        makers = {(id(x.untyped_storage()), x.grad_fn) for x in distinct.values()}
         return cls(
             order=tuple(order),
             repeats={i: positions[edge(x)] for i, x in tensors.items() if i not in distinct},
@@ -63,7 +63,7 @@ class Outputs:
             sources={i: sources for i, (sources, _) in behind.items()},
             trains={i: trains for i, (_, trains) in behind.items()},
             uses=walk.uses,
-            overlap=len(makers) > len(storages),  # autograd itself bars edits of a `chunk`
+            overlap=any(starmap(_overlap, combinations(distinct.values(), 2))),
         )
 
     @cached_property
@@ -127,6 +127,18 @@ class Outputs:
 
 def edge(tensor: Tensor) -> Edge:
     return tensor.grad_fn, tensor.output_nr
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    """The results of one `chunk` do not count, since autograd itself bars edits of those."""
+    if one.grad_fn is other.grad_fn or not share_storage(one, other):
+        return False
+    return not (_ends_before(one, other) or _ends_before(other, one))
+
+
+def _ends_before(one: Tensor, other: Tensor) -> bool:
+    reach = sum((size - 1) * stride for size, stride in zip(one.shape, one.stride(), strict=True))
+    return statically_known_true(one.storage_offset() + reach < other.storage_offset())
 
 
 def _requires_grad(value: Any) -> bool:

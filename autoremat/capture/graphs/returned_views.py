@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from autoremat.compat._torch import version
+from autoremat.compat._torch import share_storage, version
 from autoremat.ir.operators import traits_behind
 
 
@@ -63,7 +63,7 @@ def _is_unused_view(node: fx.Node, output: fx.Node) -> bool:
         isinstance(view, Tensor)
         and isinstance(base, Tensor)
         and view.grad_fn is not None
-        and view.untyped_storage() is base.untyped_storage()
+        and share_storage(view, base)
         and version(view) == 0
         and not any(traits.may_draw for traits in traits_behind(node.target))
         and all(user is output or _is_unused_view(user, output) for user in node.users)

@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from autoremat.compat._torch import share_storage
 from autoremat.ir.calls import plain
 from autoremat.ir.operators import traits_behind
 from autoremat.support.walk import reached
@@ -222,11 +223,10 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 
 def all_readers(node: fx.Node) -> Iterator[fx.Node]:
     """A node's readers, with those of its views and of what would be a view at other strides."""
-    storage = node.meta["example_value"].untyped_storage()
     for reader in _readers(node):
         yield reader
         if (result := example_of(reader)) is not None and (
-            result.untyped_storage() is storage or name_of(reader) in _ALIAS_OR_COPY
+            share_storage(result, node.meta["example_value"]) or name_of(reader) in _ALIAS_OR_COPY
         ):
             yield from all_readers(reader)
 
@@ -244,4 +244,4 @@ def _edits(node: fx.Node) -> bool:
     if result is None or name in _CASTS or not is_pointwise(name):
         return False
     operands = [x for x in map(example_of, node.all_input_nodes) if x is not None]
-    return any(x.untyped_storage() is result.untyped_storage() for x in operands)
+    return any(share_storage(x, result) for x in operands)

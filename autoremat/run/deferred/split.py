@@ -165,7 +165,7 @@ def _is_view(node: Any) -> bool:
     result, source = example(node), example(node.args[0]) if node.args else None
     if not (isinstance(result, Tensor) and isinstance(source, Tensor)):
         return False
-    return result.untyped_storage() is source.untyped_storage() and not _is_edited(node)
+    return _torch.share_storage(result, source) and not _is_edited(node)
 
 
 def _is_edited(node: fx.Node) -> bool:
