@@ -90,6 +90,21 @@ def test_batch_norm_a_retained_graph_and_new_sizes():
         torch.testing.assert_close(found, expected)
 
 
+def test_a_second_derivative_that_traces_only_at_a_fixed_size_is_recorded_at_others():
+    def loss(model, x):
+        y = model(x := x.detach().requires_grad_())
+        return (slope(y, x) + slope(y.square(), x)).square().mean()
+
+    eager, planned = (network(nn.GroupNorm(4, 48), nn.Dropout(0.1)) for _ in range(2))
+    budget_bytes = int(0.7 * observe(eager, loss, points(1024))[1])
+    autoremat.optimize(planned, budget_bytes)
+    for count in 1024, 1000, 990, 980:
+        found, peak_bytes = observe(planned, loss, points(count))
+        torch.testing.assert_close(found, observe(eager, loss, points(count))[0])
+        assert peak_bytes <= budget_bytes
+    assert autoremat.get_plan(planned).capture == "recorded"
+
+
 def test_min_reports_the_peak_of_the_whole_step():
     planned = autoremat.optimize(network()[:2].append(nn.Linear(48, 1).double()), "min")
     for _ in range(2):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._dynamo import compiled_autograd
+
+Result = TypeVar("Result")
 
 
 def is_partial_backward() -> bool:
@@ -31,6 +34,19 @@ def needs_gradient(tensor: Tensor) -> bool:
         return will_run(torch.autograd.graph.get_gradient_edge(tensor).node)
     except RuntimeError:  # the engine's answer for a leaf that `torch.autograd.grad` names
         return True
+
+
+def in_full_backward(action: Callable[[], Result]) -> Result:
+    """`action()` with gradients enabled, inside a backward pass that names no targets.
+
+    While `torch.autograd.grad` runs, a node that is called directly computes only the gradients
+    which that pass needs. A survey of another graph would find no work at all.
+    """
+    results: list[Result] = []
+    leaf = torch.empty(0, device="cpu", requires_grad=True)
+    leaf.register_hook(torch.enable_grad()(lambda _: results.append(action())))
+    leaf.backward(leaf.detach())
+    return results.pop()
 
 
 @functools.cache

@@ -13,6 +13,7 @@ tokens that the delivery nodes got. Later it starts from those nodes, for the we
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -25,7 +26,7 @@ from autoremat.compat import _autograd, _torch
 from autoremat.errors import Untraceable
 from autoremat.run.executors import AutogradExecutor, Executor, PlannedExecutor
 from autoremat.run.higher_order import differentiate
-from autoremat.run.unplanned import allow_unplanned_graph
+from autoremat.run.reforward import Reforward
 
 if TYPE_CHECKING:
     from autoremat.run.passes import TracedPass
@@ -107,20 +108,22 @@ class Backward:
     def _start(self, stops: set[int]) -> Executor:
         state, given = self._state, self._given
         seeds = Seeds(frozenset(given.keys() - self._handed), frozenset(stops | self._handed))
-        is_batched = any(map(_torch.is_batched, given.values()))
-        if torch.is_grad_enabled() and not is_batched:
-            try:
-                return differentiate(state, seeds, given)
-            except Untraceable as refusal:
-                allow_unplanned_graph(state.graph.session, state.prepared.plan, str(refusal))
+        if any(map(_torch.is_batched, given.values())):
+            state.take_ahead(None)
+            return AutogradExecutor(state, seeds, given)
+        if torch.is_grad_enabled():
+            return differentiate(state, seeds, given)
         state.take_ahead(None)
-        if torch.is_grad_enabled() or is_batched:
-            return AutogradExecutor(state, seeds, given, recorded=False)
         try:
             return PlannedExecutor(state, seeds, given)
         except Untraceable as refusal:
             state.graph.refusal = str(refusal)
-        return AutogradExecutor(state, seeds, given, recorded=True)
+        return AutogradExecutor(state, seeds, given, self._recording_forward)
+
+    def _recording_forward(self, again: Reforward) -> Sequence[Tensor | None]:
+        state = self._state
+        record = functools.partial(state.terms.recorded, again.forward, state.outside_bytes())
+        return again.backward(_autograd.in_full_backward(record))
 
     def _awaits_outputs(self) -> bool:
         nodes = (ref() for at, ref in self._state.nodes.items() if at not in self.arrived)

@@ -5,19 +5,17 @@ from __future__ import annotations
 import re
 import traceback
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 
-from autoremat.capture.graphs.derivatives import Replacement
 from autoremat.capture.graphs.outputs import Seeds
-from autoremat.capture.tape.roots import dependencies
 from autoremat.codegen.regions import PARTS, Region
-from autoremat.compat import _autograd, _torch
-from autoremat.run.reforward import Reforward, TiedOutput, tied_outputs
+from autoremat.compat import _torch
+from autoremat.run.reforward import Reforward, tied_outputs
 
 if TYPE_CHECKING:
     from autoremat.run.passes import TracedPass
@@ -134,44 +132,32 @@ class FinishedExecutor:
 class AutogradExecutor(FinishedExecutor):
     """Runs the whole step again under autograd, for batched gradients and what cannot be traced.
 
-    Unless it creates a graph, an untraceable backward pass keeps to the budget by being `recorded`.
+    `run` carries that out, and may record it to keep it inside the budget.
     """
 
     def __init__(
-        self, state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor], recorded: bool
+        self,
+        state: TracedPass,
+        seeds: Seeds,
+        given: Mapping[int, Tensor],
+        run: Callable[[Reforward], Sequence[Tensor | None]] = Reforward.run,
     ) -> None:
         state.shed()
         state.graph.has_rerun = True
-        ties = _needed_ties(state, seeds.roots) if torch.is_grad_enabled() else {}
-        again = Reforward(state, {*seeds.roots, *seeds.stops, *ties}, ties, recorded)
-        wanted, outputs = again.inputs, again.outputs
-        for position in seeds.stops.intersection(given):
-            outputs[position].register_hook(Replacement(given[position]))
-        stops = sorted(seeds.stops.difference(given))
-        found = torch.autograd.grad(
-            [outputs[position] for position in seeds.roots],
-            [*wanted.values(), *(outputs[position] for position in stops)],
-            [given[position] for position in seeds.roots],
-            create_graph=torch.is_grad_enabled(),
-            allow_unused=True,
-        )
-        again.divert()
-        super().__init__(list(wanted), stops, found)
+        # A first run shows which outputs need a tie. One to any other output would call its hooks
+        # with None, where eager does not call them. Batched gradients do not show their graph.
+        ties = tied_outputs(state) if torch.is_grad_enabled() else {}
+        hides_graph = bool(ties) and any(map(_torch.is_batched, given.values()))
+        first = {at: _ones(x) for at, x in given.items()} if hides_graph else given
+        found = run(again := Reforward(state, seeds, first, {}))
+        if (ties := {at: ties[at] for at in ties if at in again.reached}) or hides_graph:
+            del found
+            found = run(again := Reforward(state, seeds, given, ties))
+        super().__init__(again.wanted, again.stops, found)
 
 
-def _needed_ties(state: TracedPass, roots: Collection[int]) -> dict[int, TiedOutput]:
-    """Those of the outputs that a graph made from `roots` leads to, as a trial run shows.
-
-    A tie to any other output would call its hooks with None, where eager does not call them.
-    """
-    ties = tied_outputs(state)
-    trial = Reforward(state, {*roots, *ties}, {}, recorded=False)
-    starts = [trial.outputs[position] for position in roots]
-    ones, live = list(map(torch.ones_like, starts)), state.inputs.live
-    wanted = [x for index, x in trial.inputs.items() if _autograd.needs_gradient(live[index])]
-    found = torch.autograd.grad(starts, wanted, ones, create_graph=True, allow_unused=True)
-    nodes = dependencies((x.grad_fn for x in found if x is not None and x.grad_fn), lambda _: True)
-    return {at: tie for at, tie in ties.items() if trial.outputs[at].grad_fn in nodes}
+def _ones(like: Tensor) -> Tensor:
+    return torch.ones(like.shape, dtype=like.dtype, device=like.device)
 
 
 def run_region(region: Region, kept: dict[str, Any], inputs: Sequence[Any]) -> Any:

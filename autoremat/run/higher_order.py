@@ -22,10 +22,11 @@ from autoremat.capture.graphs._dynamo_patches import ignores_create_graph
 from autoremat.capture.graphs.derivatives import Derivative, with_gradients, with_gradients_of_sum
 from autoremat.capture.graphs.outputs import Seeds
 from autoremat.capture.graphs.own_errors import contained
-from autoremat.compat import _autograd
 from autoremat.errors import BudgetError, Untraceable
-from autoremat.run.executors import FinishedExecutor
-from autoremat.run.reforward import tied_outputs
+from autoremat.run.executors import AutogradExecutor, FinishedExecutor
+from autoremat.run.recorded_derivative import RecordedDerivative, recorder_for
+from autoremat.run.reforward import tied_outputs, wanted_inputs
+from autoremat.run.unplanned import allow_unplanned_graph
 
 if TYPE_CHECKING:
     from autoremat.run.graph import Terms, TracedGraph
@@ -48,6 +49,7 @@ class Derivatives:
         self.derived: dict[tuple[Derive, Derivative], TracedGraph] = {}
         self.expected: dict[tuple[bool, ...], Derivative | None] = {}
         """By `_kind` of call. None, for good, once an expectation has failed."""
+        self.recorded = recorder_for(graph.session)
 
     def graph(
         self,
@@ -128,7 +130,7 @@ class Family:
     """
 
     def __init__(self, first: TracedPass) -> None:
-        self._passes = weakref.WeakSet([first])
+        self._passes = weakref.WeakSet["TracedPass | RecordedDerivative"]([first])
         self._given_bytes = 0
         self._gradient_bytes = 0
 
@@ -140,7 +142,7 @@ class Family:
             state.leave_free(given_bytes)
         return self._given_bytes + sum(state.least_bytes() for state in self._passes)
 
-    def add(self, newest: TracedPass, gradient_bytes: int) -> None:
+    def add(self, newest: TracedPass | RecordedDerivative, gradient_bytes: int) -> None:
         more_bytes = max(0, gradient_bytes - self._gradient_bytes)
         self._gradient_bytes += more_bytes
         *_, previous = earlier = sorted(self._passes, key=lambda state: state.order)
@@ -153,13 +155,27 @@ class Family:
 
 
 def differentiate(state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) -> FinishedExecutor:
-    """Finds differentiable gradients, all at once. Raises `Untraceable` before it runs anything."""
-    saved, derivatives = state.inputs, state.graph.derivatives
-    if not derivatives.derived and ignores_create_graph(state.graph.module):
-        state.graph.refusal = "a custom backward that depends on the grad mode is differentiated"
+    """Finds differentiable gradients, all at once. A step that does not trace is recorded."""
+    graph = state.graph
+    if not graph.derivatives.derived and ignores_create_graph(graph.module):
+        graph.refusal = "a custom backward that depends on the grad mode is differentiated"
         raise RuntimeError(_GRAD_MODE)
-    if saved.swapped():
-        raise Untraceable("the data of a weight has been replaced since the forward pass")
+    if state.inputs.swapped():  # the tape would go on reading the old data
+        reason = "the data of a weight has been replaced since the forward pass"
+        allow_unplanned_graph(graph.session, state.prepared.plan, reason)
+        state.take_ahead(None)
+        return AutogradExecutor(state, seeds, given)
+    with contextlib.suppress(Untraceable):
+        return _traced(state, seeds, given)
+    recorder = RecordedDerivative(state, list(given.values()))
+    executor = AutogradExecutor(state, seeds, given, recorder.run)
+    recorder.join()
+    return executor
+
+
+def _traced(state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) -> FinishedExecutor:
+    """Raises `Untraceable` before it runs anything."""
+    saved, derivatives = state.inputs, state.graph.derivatives
     roots = tuple(sorted(seeds.roots))
     replaced = tuple(sorted(seeds.stops.intersection(given)))
     incoming = [given[position] for position in (*roots, *replaced)]
@@ -167,9 +183,7 @@ def differentiate(state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) 
         roots,
         replaced,
         differentiable=tuple(gradient.requires_grad for gradient in incoming),
-        wanted=tuple(
-            i for i in state.graph.outputs.trainers if _autograd.needs_gradient(saved.live[i])
-        ),
+        wanted=wanted_inputs(state),
         stops=tuple(sorted(seeds.stops.difference(given))),
     )
     is_plain = not (seeds.stops or any(derivative.differentiable))
