@@ -131,16 +131,20 @@ class Family:
 
     def __init__(self, first: TracedPass) -> None:
         self._passes = weakref.WeakSet["TracedPass | RecordedDerivative"]([first])
-        self._given_bytes = 0
+        self._callers_bytes = 0
         self._gradient_bytes = 0
+
+    def hold(self, nbytes: int) -> None:
+        """The caller holds so much more until the step ends."""
+        self._callers_bytes += nbytes
 
     def make_room(self, given: Sequence[Tensor]) -> int:
         """Sheds all that can be recomputed. Returns the bytes that are still held."""
-        self._given_bytes += (given_bytes := sum(gradient.nbytes for gradient in given))
+        self._callers_bytes += (given_bytes := sum(gradient.nbytes for gradient in given))
         for state in self._passes:
             state.shed()
             state.leave_free(given_bytes)
-        return self._given_bytes + sum(state.least_bytes() for state in self._passes)
+        return self._callers_bytes + sum(state.least_bytes() for state in self._passes)
 
     def add(self, newest: TracedPass | RecordedDerivative, gradient_bytes: int) -> None:
         more_bytes = max(0, gradient_bytes - self._gradient_bytes)

@@ -127,6 +127,7 @@ class TracedPass:
             self._rerun(self.terms.usage, held_bytes)
             self.shed()
         self._more_bytes = more_bytes
+        self.family.hold(lasting_bytes)
 
     def take_ahead(self, asked: Derivative | None) -> list[Tensor | None] | None:
         """The gradients that the forward pass has computed already, if they are those `asked`."""

@@ -153,7 +153,9 @@ def test_a_gradient_penalty_goes_through_deferred_logits(capture):
 
     plain = Language()
     planned = autoremat.optimize(copy.deepcopy(plain), "min")
-    assert_close(*(observed(model, step, tokens(length=128))[0] for model in (planned, plain)))
+    (ours, peak_bytes), (eager, _) = (observed(model, step, tokens()) for model in (planned, plain))
+    assert_close(ours, eager)
+    assert peak_bytes < LOGITS_BYTES
 
 
 @pytest.mark.parametrize("foreign_memory", [False, True])

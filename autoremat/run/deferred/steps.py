@@ -29,6 +29,7 @@ Node = Term | Leaf
 Gradients = list[Tensor | None]
 
 _MOST_STEPS = 64
+_DERIVED_SHARE = 0.25  # of what is free, for a derivative of the head. The model's needs the rest
 _WORTH_REPLANNING = 1.5  # how much more room there must be than a step was planned for
 
 
@@ -90,7 +91,7 @@ def evaluate(
 def differentiable_gradients(
     term: Term, wanted: Sequence[Node], seed: Tensor, given: Mapping[Term, Tensor]
 ) -> Gradients:
-    """For `create_graph=True` and batched gradients, under ordinary autograd and unchunked."""
+    """For `create_graph=True`, which runs in chunks too, and batched gradients, which do not."""
     recipe, create_graph = Recipe.of([term], given.keys()), torch.is_grad_enabled()
 
     def connected(node: Any) -> Any:  # an alias, so that the caller's hooks do not fire
@@ -99,9 +100,42 @@ def differentiable_gradients(
 
     with _torch.no_autocast(), torch.enable_grad():
         inputs = list(map(connected, recipe.inputs))
+        tensors = [inputs[recipe.inputs.index(node)] for node in wanted]
+        if not _torch.is_batched(seed):
+            with contextlib.suppress(Untraceable), _undisturbed():
+                return _derived_in_chunks(recipe, (seed, *inputs), tensors, term.rooms)
         (result,) = recipe.function()(*inputs)
-    tensors = [inputs[recipe.inputs.index(node)] for node in wanted]
     return list(torch.autograd.grad(result, tensors, seed, None, create_graph, allow_unused=True))
+
+
+def _derived_in_chunks(
+    recipe: Recipe, arguments: Sequence[Any], tensors: list[Tensor], rooms: tuple[Room, ...]
+) -> Gradients:
+    """Differentiates a traced step with `create_graph=True`.
+
+    Its last backward pass comes amid the model's, so its peak is set aside for the whole step.
+    """
+    function = _with_one_loss(recipe.function(), trains=True)
+    step = rooms[0].deferral.steps.get(recipe, "derived", function)
+
+    def run(limit_bytes: int | None) -> Gradients:
+        (loss,) = step(arguments, limit_bytes)
+        return list(torch.autograd.grad(loss, tensors, create_graph=True, allow_unused=True))
+
+    def attempt(free_bytes: int | None) -> Gradients:
+        with contextlib.suppress(BudgetError):
+            return run(free_bytes and int(_DERIVED_SHARE * free_bytes))
+        return run(None)
+
+    for room in rooms:  # the model's own derivative repeats its forward pass in any case
+        room.shed()
+    gradients = within(rooms, "The work on the model's logits", attempt)
+    plan = step.session.latest
+    assert plan is not None
+    _note(rooms, plan.budget_bytes, plan.baseline_peak_bytes)
+    for room in rooms:
+        room.keep(("derived", id(step)), plan.budget_bytes)
+    return gradients
 
 
 def _results(
