@@ -230,7 +230,7 @@ def in_numpys_own_types(y):
     """Python's numbers would give other results."""
     third = np.array([1, 3]).astype(np.float32).mean() / 6
     third += 1e-9
-    return y * (third - 0.33) + int(~np.any([len(y) > 4])) + isinstance(np.prod(y.shape), int)
+    return y * float(third - 0.33) + int(~np.any([len(y) > 4])) + isinstance(np.prod(y.shape), int)
 
 
 ON_NUMBERS = {
@@ -250,6 +250,20 @@ def test_numpy_on_sizes_and_plain_numbers_is_traced(name):
         x = torch.randn(rows, 8)
         assert torch.equal(model(x), plain(x))
         assert autoremat.get_plan(model).capture == "traced"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda y: y * (torch.tensor(np.sqrt(2)).dtype == torch.float64),
+        lambda y: y * (type(np.sqrt(2)) is not float),
+        lambda y: y * hasattr(np.sqrt(2), "item"),
+        lambda y: y * {2: 1}.get(np.prod([2]), 0),
+        lambda y: y * ([np.sqrt(4)] == [2.0]),
+    ],
+)
+def test_a_numpy_scalar_is_not_taken_for_a_python_number(body):
+    assert autoremat.optimize(Net(body), "min")(torch.randn(4, 8)) > 0
 
 
 def test_an_error_in_numpy_is_the_users_to_catch():

@@ -1,8 +1,8 @@
 """Lets a trace follow NumPy's arithmetic on plain numbers, as in `x / np.sqrt(width)`.
 
 Dynamo's own support would run it as PyTorch operators, which round differently. Here NumPy itself
-runs while the step is traced, and the result is a constant. Any other use of NumPy, such as drawing
-random numbers or reading a tensor, still stops the trace.
+runs while the step is traced. Its results are opaque to Dynamo, and so any use of them that is not
+listed here stops the trace. So does drawing random numbers, or reading a tensor.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from torch._dynamo import variables
@@ -26,37 +26,41 @@ _REDUCTIONS = "all any clip cumprod cumsum max mean min prod round sum"
 _FUNCTIONS = [getattr(np, x) for x in f"{_REDUCTIONS} arange array asarray linspace where".split()]
 _METHODS = {*_REDUCTIONS.split(), "astype", "item", "tolist"}
 _ARITHMETIC = "add", "and", "floordiv", "mod", "mul", "or", "pow", "sub", "truediv"
+_IN_PLACE = {getattr(operator, f"__i{name}__") for name in _ARITHMETIC}
+_OPERATORS = _IN_PLACE | {
+    *(getattr(operator, f"__{name}__") for name in _ARITHMETIC),
+    *(getattr(operator, name) for name in ("eq", "ge", "gt", "le", "lt", "ne", "getitem")),
+}
 _BUILTINS = {
-    *(getattr(operator, f"__{form}{name}__") for name in _ARITHMETIC for form in ("", "i")),
-    *(getattr(operator, name) for name in ("eq", "ge", "gt", "le", "lt", "ne")),
-    *(operator.getitem, operator.invert, operator.neg),
-    *(abs, isinstance, len, tuple),
+    *(operator.invert, operator.neg, operator.not_),
+    *(abs, bool, float, int, isinstance, len, max, min, range, round, tuple),
 }
 
-
-class _Computed:
-    """What Dynamo holds in place of a value that NumPy has computed."""
-
-    result: Any
-
-    def call_method(self, translator: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name not in _METHODS:
-            return super().call_method(translator, name, args, kwargs)  # type: ignore[misc]
-        return _folded(getattr(self.result, name), translator, args, kwargs)
+_LIKE_PYTHONS = np.float64, np.int64
+"""The scalars that a tensor's operators treat exactly as they do Python's numbers."""
 
 
-class _Scalar(_Computed, variables.ConstantVariable):
-    """To PyTorch's operators it is a Python number."""
+class NumpyResult(variables.VariableTracker):
+    """What Dynamo holds in place of a scalar or an array that NumPy has computed."""
 
-    def __init__(self, result: np.generic, value: Any = None, **options: Any) -> None:
-        super().__init__(result.item(), **options)
-        self.result = result
-
-
-class _Array(_Computed, variables.VariableTracker):
     def __init__(self, result: Any, **options: Any) -> None:
         super().__init__(**options)
         self.result = result
+
+    def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name not in _METHODS:
+            raise Untraceable(_REFUSAL)
+        return _folded(getattr(self.result, name), tx, args, kwargs)
+
+    def hash_impl(self, tx: Any) -> NoReturn:
+        """Dynamo would look it up in a dict by its identity."""
+        raise Untraceable(_REFUSAL)
+
+    def as_proxy(self) -> int:
+        """As an argument of a torch function. `torch.tensor` would tell any other type apart."""
+        if type(self.result) is not np.int64:
+            raise Untraceable(_REFUSAL)
+        return int(self.result)
 
 
 @contextlib.contextmanager
@@ -77,17 +81,28 @@ def _call_numpy(call: Any, callee: Any, translator: Any, args: Any, kwargs: Any)
 def _builtin_handler(make: Any, *request: Any) -> Any:
     """Dynamo asks once for each builtin and each combination of its arguments' classes."""
     function, kinds, has_kwargs = request[-3:]  # it may be called as a method
-    usual = make(function, kinds, has_kwargs)
-    if function not in _BUILTINS or not any(issubclass(kind, _Computed) for kind in kinds):
-        return usual
+    if NumpyResult not in kinds:
+        return make(function, kinds, has_kwargs)
 
     def handle(translator: Any, args: Any, kwargs: Any) -> Any:
-        is_traced = any(x.is_tensor() or isinstance(x, variables.SymNodeVariable) for x in args)
-        if is_traced or not isinstance(args[0], _Computed | variables.ConstantVariable):
-            return usual(translator, args, kwargs)
-        return _folded(function, translator, args, kwargs)
+        changes_list = function in _IN_PLACE and isinstance(args[0], variables.ListVariable)
+        if changes_list or function not in _BUILTINS | _OPERATORS:
+            raise Untraceable(_REFUSAL)
+        takes_index = function is operator.getitem and not isinstance(args[0], NumpyResult)
+        if function in _BUILTINS or not (takes_index or any(x.is_tensor() for x in args)):
+            return _folded(function, translator, args, kwargs)
+        builtin = variables.BuiltinVariable(function)
+        return builtin.call_function(translator, list(map(_as_number, args)), kwargs)
 
     return handle
+
+
+def _as_number(tracked: Any) -> Any:
+    if not isinstance(tracked, NumpyResult):
+        return tracked
+    if type(tracked.result) not in _LIKE_PYTHONS:
+        raise Untraceable(_REFUSAL)
+    return variables.ConstantVariable.create(tracked.result.item())
 
 
 def _folded(function: Callable[..., Any], translator: Any, args: Any, kwargs: Any) -> Any:
@@ -104,16 +119,15 @@ def _tracked(result: Any, translator: Any) -> Any:
         return variables.TupleVariable([_tracked(item, translator) for item in result])
     if isinstance(result, np.ndarray):
         result.flags.writeable = False  # Dynamo could not undo a write
-        return _Array(result)
-    if isinstance(result, np.generic):
-        return _Scalar(result)
+    if isinstance(result, np.ndarray | np.generic):
+        return NumpyResult(result)
     return variables.VariableTracker.build(translator, result)
 
 
 def _value(tracked: Any) -> Any:
     """A symbolic size becomes a constant, which Dynamo then guards."""
     tracked = tracked.realize()
-    if isinstance(tracked, _Computed):
+    if isinstance(tracked, NumpyResult):
         return tracked.result
     if isinstance(tracked, variables.ListVariable | variables.TupleVariable):
         return tracked.python_type()(map(_value, tracked.items))

@@ -23,6 +23,7 @@ from torch._dynamo.variables.higher_order_ops import (
     CheckpointHigherOrderVariable,
 )
 
+from autoremat.capture.graphs._dynamo_numpy import NumpyResult
 from autoremat.capture.graphs.purity import names_used, require_pure
 from autoremat.compat._torch import version
 from autoremat.compat.intercept import intercepted
@@ -218,22 +219,28 @@ def _following_data(handler: Any) -> Any:
 
     def jump(translator: Any, instruction: Any) -> None:
         condition = translator.stack[-1].realize()
-        keeps_operand = instruction.opname.endswith("OR_POP")
-        node = condition.as_proxy().node if condition.is_tensor() else None
-        if node is not None and (sizes := _sizes_of_integer_data(node)) is not None:
-            output = translator.output
-            output.current_tracer.real_value_cache.update(sizes)
-            outcome = operator.truth(get_real_value(node, output.current_tracer))
-            output.create_proxy("call_function", expect, (condition.as_proxy(), outcome), {})
-            depth = len(translator.stack)
+        depth, outcome = len(translator.stack), _outcome(condition, translator.output)
+        if outcome is not None:
             translator.stack[-1] = variables.ConstantVariable.create(outcome)
-            handler(translator, instruction)
-            if keeps_operand and len(translator.stack) == depth:
-                translator.stack[-1] = condition
-        else:
-            handler(translator, instruction)
+        handler(translator, instruction)
+        keeps_operand = instruction.opname.endswith("OR_POP") and len(translator.stack) == depth
+        if outcome is not None and keeps_operand:
+            translator.stack[-1] = condition
 
     return jump
+
+
+def _outcome(condition: Any, output: Any) -> bool | None:
+    """Which way a branch goes, if it is one that Dynamo could not follow by itself."""
+    if isinstance(condition, NumpyResult):
+        return bool(condition.result)
+    node = condition.as_proxy().node if condition.is_tensor() else None
+    if node is None or (sizes := _sizes_of_integer_data(node)) is None:
+        return None
+    output.current_tracer.real_value_cache.update(sizes)
+    outcome = operator.truth(get_real_value(node, output.current_tracer))
+    output.create_proxy("call_function", expect, (condition.as_proxy(), outcome), {})
+    return outcome
 
 
 def _sizes_of_integer_data(condition: fx.Node) -> dict[fx.Node, Any] | None:
