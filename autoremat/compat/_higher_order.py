@@ -13,11 +13,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo import eval_frame
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._higher_order_ops import utils
 from torch._ops import HigherOrderOperator
 
-from autoremat.compat._torch import OpOverload, ThreadMode, tree_leaves
+from autoremat.compat._torch import OpOverload, ThreadMode, dispatch_mode_count, tree_leaves
 from autoremat.compat.intercept import intercepted
 
 __all__ = ["HigherOrderOperator"]
@@ -31,6 +33,17 @@ class InsideMode(ThreadMode):
     """A dispatch mode that can also see the ATen calls inside a higher-order operator."""
 
     supports_higher_order_operators = True
+
+    def __init_subclass__(cls) -> None:
+        """PyTorch hides `__torch_dispatch__` from Dynamo with a wrapper, which every operator pays
+        for. A mark on its code does the same for nothing."""
+        super().__init_subclass__()
+        skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -85,5 +98,7 @@ def _is_lifting() -> bool:
 
 def is_faking() -> bool:
     """Whether operators run only for a library to work out shapes, or to trace a function."""
+    if not dispatch_mode_count():  # a quicker test, since a tape asks at every operator
+        return False
     active = torch._C._get_dispatch_mode
     return active(_FAKE) is not None or active(_PROXY) is not None

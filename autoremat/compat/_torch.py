@@ -6,6 +6,8 @@ An upgrade of PyTorch can break this module, and the others whose names begin wi
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -68,9 +70,8 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def next_sequence_number() -> int:
-    """The number that autograd will give to the next node made in this thread."""
-    return torch._C._autograd._get_sequence_nr()
+next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+"""The number that autograd will give to the next node made in this thread."""
 
 
 def running_sequence_number() -> int | None:
@@ -182,6 +183,7 @@ def set_version(tensor: torch.Tensor, number: int) -> None:
 lazy_clone = torch._lazy_clone
 is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 graph_task_id = torch._C._current_graph_task_id
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
 
 
 def inside_custom_function() -> bool:
@@ -417,9 +419,8 @@ class StridedNested:
         return self.values.stride()
 
 
-def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Whether it is one of forward-mode autograd's zero tangents, which have no memory."""
-    return tensor._is_zerotensor()
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+"""Whether it is one of forward-mode autograd's zero tangents, which have no memory."""
 
 
 def is_batched(gradient: torch.Tensor) -> bool:
@@ -432,6 +433,24 @@ def no_vmap() -> Any:
     """A context that allows random operators, which a backward pass on batched gradients bars."""
     key: Any = torch._C._parse_dispatch_key("VmapMode")
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
+
+
+_ABOVE_KERNELS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name))  # type: ignore[arg-type]
+        for name in (
+            "VmapMode", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView",
+            "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor",
+        )
+    ),
+)  # fmt: skip
+
+
+def below_autograd() -> Any:
+    """A context in which operators run as they do inside a dispatch mode: without autocast or
+    autograd. It also allows random operators, which a backward pass on batched gradients bars."""
+    return torch._C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
 
 
 def has_global_module_hooks() -> bool:

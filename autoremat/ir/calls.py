@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import sympy
@@ -43,9 +43,9 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Layout:
-        if type(tensor) in _CONCRETE:  # a recorded step comes here for every operand
-            where = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-            return tuple.__new__(cls, (*where, tensor.dtype, tensor.device))
+        if type(tensor) in _CONCRETE:
+            offset = tensor.storage_offset()
+            return _shared_layout(tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.device)
         shape, strides = tuple(map(plain, tensor.shape)), tuple(map(plain, tensor.stride()))
         return cls(shape, strides, plain(tensor.storage_offset()), tensor.dtype, tensor.device)
 
@@ -79,6 +79,12 @@ class Layout(NamedTuple):
         return (last + 1) * self.dtype.itemsize if self.numel != 0 else 0
 
 
+@lru_cache(maxsize=4096)
+def _shared_layout(shape: torch.Size, *others: Any) -> Layout:
+    """A tape holds a layout for each operand. Sharing them spares the garbage collector."""
+    return Layout(tuple(shape), *others)
+
+
 @dataclass(eq=False, slots=True)
 class Value:
     """One version of one storage."""
@@ -90,7 +96,7 @@ class Value:
     """Whether the storage was there before the step: a weight, a buffer or an input."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)  # never changed, but a frozen one is slower to make
 class Ref:
     """A tensor operand."""
 

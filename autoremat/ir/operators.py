@@ -115,6 +115,8 @@ class Traits:
     decomposed: bool
     """Is declared as a view but may copy, so the operators behind it are what counts."""
     writes: bool
+    writes_first: bool
+    """Writes to its first argument, which is one tensor, and to no other."""
     like: bool
     """Reads only the layout of its first argument, which need not be kept alive for it."""
     pointwise: bool
@@ -143,6 +145,7 @@ def traits_of(func: OpOverload) -> Traits:
         silent=silent,
         decomposed=view and not fresh and is_composite(func),
         writes=collective or func in _BATCH_NORMS or bool(_declared_writes(func)),
+        writes_first=not extension and _declared_writes(func) == ((0, "self"),) and _takes_one(func),
         like=func in ALLOCATES_LIKE or func in _DRAWS_LIKE,
         pointwise=not extension and torch.Tag.pointwise in tags,
         collective=collective,
@@ -170,6 +173,10 @@ def _declared_writes(func: OpOverload) -> tuple[tuple[int, str], ...]:
         return ()
     arguments = enumerate(schema(func).arguments)
     return tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
+
+
+def _takes_one(func: OpOverload) -> bool:
+    return isinstance(schema(func).arguments[0].type, torch.TensorType)
 
 
 def written(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

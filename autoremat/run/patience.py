@@ -1,7 +1,9 @@
 """Decides whether a call that no graph serves is worth another trace.
 
-A step that keeps changing is cheaper to record than to trace again. But a recorded step cannot be
-chunked or compacted, so it may not fit where the traced one did. Then the budget comes first.
+A step that keeps changing is cheaper to record than to trace again. A Python loop over an input is
+the usual case: Dynamo unrolls it, so each length needs a graph of its own, while one recorded plan
+serves all shorter lengths. But a recorded step cannot be chunked or compacted, so it may not fit
+where the traced one did. Then the budget comes first.
 """
 
 from __future__ import annotations
@@ -20,6 +22,8 @@ from autoremat.plan.plan import Plan
 from autoremat.run.session import Session
 
 _MOST_TRACES = 8
+_UNROLLED = 3  # graphs of different lengths for one kind of call, which suggest an unrolled loop
+_WORTH_A_GRAPH = 8  # calls with the same sizes, after which such a loop is traced for them
 _MOST_FAILURES = 3  # in a row, of one kind of call
 
 
@@ -35,6 +39,10 @@ class Patience:
         self._reasons: dict[Hashable, str] = {}
         self._fitting: dict[Hashable, list[tuple[int, ...]]] = defaultdict(list)
         """For each kind of call, the sizes at which the fallback was seen to fit."""
+        self._lengths: dict[Hashable, set[int]] = defaultdict(set)
+        """For each kind of call, the numbers of operators in its graphs."""
+        self._calls = Counter[Hashable]()
+        """How often an unrolled loop has been called with each kind and sizes."""
         self._attempted: Hashable = None
 
     def require(self, args: Any, kwargs: Any) -> None:
@@ -45,7 +53,7 @@ class Patience:
         kind, sizes = _described(self._session.model, args, kwargs)
         if self._failures[kind] >= _MOST_FAILURES:
             raise Untraceable(self._reasons[kind])
-        if self._traces >= _MOST_TRACES and self._falls_back_safely(kind, sizes, args, kwargs):
+        if self._keeps_changing(kind, sizes) and self._falls_back_safely(kind, sizes, args, kwargs):
             raise Untraceable("it keeps changing from call to call")
         self._attempted = kind
 
@@ -53,6 +61,7 @@ class Patience:
         self._traces += 1
         self._traced_bytes = max(self._traced_bytes, plan.budget_bytes)
         self._needs_trace |= bool(plan.notes)
+        self._lengths[self._attempted].add(len(plan.problem.ops))
         self._failures.pop(self._attempted, None)
         self._attempted = None
 
@@ -60,6 +69,14 @@ class Patience:
         if (kind := self._attempted) is not None:
             self._failures[kind] += 1
             self._reasons[kind], self._attempted = reason, None
+
+    def _keeps_changing(self, kind: Hashable, sizes: tuple[int, ...]) -> bool:
+        if self._traces >= _MOST_TRACES:
+            return True
+        if len(self._lengths[kind]) < _UNROLLED:
+            return False
+        self._calls[kind, sizes] += 1
+        return self._calls[kind, sizes] < _WORTH_A_GRAPH
 
     def _falls_back_safely(
         self, kind: Hashable, sizes: tuple[int, ...], args: Any, kwargs: Any

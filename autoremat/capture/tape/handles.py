@@ -40,10 +40,6 @@ class Handle:
     def layout(self) -> Layout:
         return Layout.of(self.tensor) if self.ref is None else self.ref.layout  # type: ignore[arg-type]
 
-    def require_unchanged(self) -> None:
-        if self.witness.changed:
-            self.witness.require_unchanged(self.layout.shape)
-
 
 def owning_entry(handle: Handle | None, entries: Sequence[Entry]) -> int:
     """The entry whose autograd node saved it: an operand before the call, or a result after it."""

@@ -7,12 +7,11 @@ with what was measured.
 
 from __future__ import annotations
 
-import contextlib
 import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -25,6 +24,8 @@ from autoremat.cost.costs import Costs
 from autoremat.cost.kernel import Kernel
 from autoremat.ir.calls import Call, Value, map_operands
 from autoremat.ir.operators import traits_of
+
+Result = TypeVar("Result")
 
 _MOST_USAGES = 128
 
@@ -164,8 +165,9 @@ def watch(
     node.register_hook(after)
 
 
-def unwatched() -> contextlib.AbstractContextManager[None]:
-    """Surrounds recomputation, which the plan accounts for by itself."""
-    if not (modes := _torch.dispatch_modes()):
-        return contextlib.nullcontext()
-    return _torch.only_modes([mode for mode in modes if type(mode) is not Watch])
+def unwatched(action: Callable[..., Result], *args: Any) -> Result:
+    """`action(*args)` with any `Watch` off, for work that the plan accounts for by itself."""
+    if not _torch.dispatch_mode_count():
+        return action(*args)
+    with _torch.only_modes([mode for mode in _torch.dispatch_modes() if type(mode) is not Watch]):
+        return action(*args)

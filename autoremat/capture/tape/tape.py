@@ -70,7 +70,7 @@ class Tape(Recorder, InsideMode):
         kwargs = kwargs or {}
         if self._pauses or (not self.fake and is_faking()):
             return func(*args, **kwargs)
-        if isinstance(func, HigherOrderOperator):
+        if type(func) is not OpOverload and isinstance(func, HigherOrderOperator):
             return self.follow(func, args, kwargs)
         if types and storages.has_subclass(types):
             return NotImplemented
@@ -80,13 +80,14 @@ class Tape(Recorder, InsideMode):
             return self._view(func, traits, args, kwargs)
         operands = _TensorArguments(self)
         named = () if func is _LIFT_FRESH else args  # its argument is new, and is its result
-        call = Call(func, operands.convert(named), operands.options(kwargs), ())
+        call = Call(func, operands.convert(named), operands.options(kwargs) if kwargs else {}, ())
         return self._record(call, traits, operands, args, kwargs)
 
     @property
     def live_bytes(self) -> int:
         """Of the storages that the pass has made, and that exist now."""
-        self._bury()
+        if self._dead:
+            self._bury()
         return self._live_bytes
 
     def slot(self, tensor: Tensor) -> TapeSlot:
@@ -219,46 +220,54 @@ class Tape(Recorder, InsideMode):
     ) -> Any:
         func = call.func
         targets = {}
-        if traits.writes:
+        if traits.writes_first and not operands.opaque:
+            written_slot = call.args[0].value
+            targets = {written_slot: operands.storages[written_slot]}
+        elif traits.writes:
             written = (
                 operands.tensors if traits.collective else operators.written(func, args, kwargs)
             )
             targets = operands.targets(written)
+        reads = list(operands.storages)
         if traits.like and not operands.opaque:
-            call, operands.reads = _from_layout(call), {}
+            call, reads = _from_layout(call), []
         once = traits.effects or traits.sized_by_data or (traits.may_draw and draws_for_good(call))
         again = None if once or operands.opaque else call
         if targets and again is not None:
             again = self._replayable_write(call, targets)
-        reads = list(operands.reads)
         if again is not None:
             if again is not call:
                 reads = again.reads  # type: ignore[assignment]
             for slot in reads:
                 if not slot.read:
-                    self._first_read(slot, operands.reads[slot])
+                    self._first_read(slot, operands.storages[slot])
         entry = self._begin(call, reads, again, operands.complete and not traits.effects)
         for slot, storage in targets.items():
             self._spare(slot, storage)
 
-        for _, storage in operands.watched:
-            tripwire.disarm(storage)
+        # A pointwise kernel asks for read-only pointers to its inputs, which trip nothing.
+        for slot in operands.watched:
+            if not traits.pointwise or slot in targets:
+                tripwire.disarm(operands.storages[slot])
         if traits.may_draw and again is not None:
             result = self._draw(entry, operands, args, kwargs)
         else:
             result = func(*args, **kwargs)
         if targets:
-            call.writes = tuple(self._overwrite(entry, *target) for target in targets.items())
-        results = (result,) if type(result) is Tensor else leaves(result)
-        call.outputs = tuple([self._made(entry, leaf) for leaf in results])
+            call.writes = tuple([self._overwrite(entry, *target) for target in targets.items()])
+        if type(result) is not Tensor:
+            call.outputs = tuple([self._made(entry, leaf) for leaf in leaves(result)])
+        else:
+            call.outputs = (None if traits.writes_first else self._made(entry, result),)
         if again is not None and again is not call:
             again.outputs, again.module, again.source = call.outputs, call.module, call.source
         if traits.collective:
             for slot in entry.makes:
                 slot.exposed = True
         else:
-            for tensor, _ in operands.watched:
-                tripwire.arm(tensor)
+            for tensor in operands.watched.values():
+                if tripwire.tripped(tensor):
+                    tripwire.arm(tensor)
         self._append(entry)
         return result
 
@@ -270,7 +279,7 @@ class Tape(Recorder, InsideMode):
                 self._checksums[slot] = checksum(storage)
 
     def _replayable_write(self, call: Call, targets: dict[TapeSlot, UntypedStorage]) -> Call | None:
-        if not any(slot.unique or slot in self.fixed for slot in targets):
+        if not [slot for slot in targets if slot.unique or slot in self.fixed]:
             return call
         if not all(slot.external for slot in targets):
             return None
@@ -388,13 +397,14 @@ class Tape(Recorder, InsideMode):
 class _TensorArguments:
     """The tensor arguments of one call."""
 
-    __slots__ = ("_tape", "complete", "opaque", "reads", "tensors", "watched")
+    __slots__ = ("_tape", "complete", "opaque", "storages", "tensors", "watched")
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self.tensors: list[Tensor] = []
-        self.reads: dict[TapeSlot, UntypedStorage] = {}
-        self.watched: list[tuple[Tensor, UntypedStorage]] = []
+        self.storages: dict[TapeSlot, UntypedStorage] = {}
+        self.watched: dict[TapeSlot, Tensor] = {}
+        """Those whose storages are armed against unseen code."""
         self.complete = True
         """Whether every argument is a dense tensor or a constant."""
         self.opaque = False
@@ -404,7 +414,7 @@ class _TensorArguments:
         return tuple([x if type(x) in CONSTANTS else self._operand(x) for x in operands])
 
     def options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(kwargs, self.convert(kwargs.values()), strict=True)) if kwargs else {}
+        return dict(zip(kwargs, self.convert(kwargs.values()), strict=True))
 
     def targets(self, written: list[Tensor]) -> dict[TapeSlot, UntypedStorage]:
         dense = (x for x in written if storages.is_dense(x, self._tape.fake))
@@ -426,10 +436,9 @@ class _TensorArguments:
         self.tensors.append(operand)
         if slot.exposed or operand.is_conj() or operand.is_neg():
             self.opaque = True
-        storage = operand.untyped_storage()
-        if not (slot.external or slot.exposed or tape.fake or slot in self.reads):
-            self.watched.append((operand, storage))
-        self.reads[slot] = storage
+        if not (slot.external or slot.exposed or tape.fake):
+            self.watched[slot] = operand
+        self.storages[slot] = operand.untyped_storage()
         return Ref(slot, Layout.of(operand))
 
 

@@ -36,6 +36,7 @@ class Guide:
         self._resized, self._growth = False, 1.0
         self._grown = False
         """Whether any input or result has been larger than the fit's."""
+        self._largest_bytes = 0
         self._outgrown = False
         """Whether the budget is "min", and the fit's floor is that of smaller inputs."""
         self.freed_at: dict[TapeSlot, int] = {}
@@ -52,16 +53,25 @@ class Guide:
         call.module, call.source = fit.step.labels[position]
         if self._alignment and not self._alignment.stand_ins.isdisjoint(entry.reads):
             tape.keep(self._alignment.stand_ins.intersection(entry.reads))
-        if self._room_bytes is not None and tape.kept:
-            self._make_room(tape, entry, position, fit, self._room_bytes)
-        elif tape.kept:
-            need_bytes = (fit.needs_bytes[position] - fit.step.standing_bytes) * self._growth
-            tape.foreseen_bytes = max(tape.foreseen_bytes, tape.live_bytes + int(need_bytes))
+        if not tape.kept:
+            return
+        need_bytes = fit.needs_bytes[position]
+        if (room_bytes := self._room_bytes) is None:
+            need_bytes = int((need_bytes - fit.step.standing_bytes) * self._growth)
+            tape.foreseen_bytes = max(tape.foreseen_bytes, tape.live_bytes + need_bytes)
+            return
+        if self._grown or (self._resized and position in fit.step.unscalable):
+            need_bytes = self._resized_need(entry, position, fit, room_bytes - tape.live_bytes)
+        while tape.live_bytes + need_bytes > room_bytes and tape.kept:
+            tape.kept.popitem()  # the latest values are the cheapest to make again
 
     def keeps(self, slot: TapeSlot) -> bool:
         fit, index = self._fit, self._index(slot)
         if fit is None or index >= len(fit.sizes) or self._outgrown:
             return False
+        if slot.nbytes > self._largest_bytes:
+            self._largest_bytes = slot.nbytes
+            fit = self._fit = self._nearest(fit, index, slot.nbytes)
         if slot.nbytes > fit.sizes[index]:
             self._resized = self._grown = True
         if index not in fit.keep:
@@ -83,7 +93,9 @@ class Guide:
         position, fit, earlier = len(self._tokens), self._fit, self._tokens
         if self._alignment is None:
             earlier.append(entry.token)
-            if fit is not None and fit.step.tokens[position : position + 1] == [entry.token]:
+            known = fit.step.tokens if fit else ()
+            if position < len(known) and known[position] == entry.token:
+                entry.token = earlier[-1] = known[position]  # fewer objects for the collector
                 return position
             self._fit = self._next_fit()
             if self._fit is not None or fit is None:
@@ -95,6 +107,19 @@ class Guide:
         self._fit, self._alignment = (fit, alignment) if matches else (None, None)
         earlier.append(entry.token)
         return alignment.position - 1
+
+    def _nearest(self, fit: Fit, index: int, nbytes: int) -> Fit:
+        """Of the plans for the same calls, the one in which this slot's size is closest.
+
+        A model that resizes its inputs, as a detector does, has sizes that theirs do not tell.
+        """
+        if nbytes == fit.sizes[index] or self._alignment or self._room_bytes is None:
+            return fit
+        alike = [x for x in self._fits if x.step is fit.step and x.portion == fit.portion]
+        nearest = min([fit, *alike], key=lambda x: abs(x.sizes[index] - nbytes))
+        if nearest is not fit:
+            self._fits[self._fits.index(nearest)], self._resized = fit, True
+        return nearest
 
     def _index(self, slot: TapeSlot) -> int:
         return slot.index if self._alignment is None else self._alignment.slot_index(slot.index)
@@ -111,26 +136,17 @@ class Guide:
                 return fit
         return None
 
-    def _make_room(
-        self, tape: Tape, entry: Entry, position: int, fit: Fit, room_bytes: int
-    ) -> None:
-        """Drop the latest values, which are the cheapest to make again, until the call fits."""
+    def _resized_need(self, entry: Entry, position: int, fit: Fit, free_bytes: int) -> int:
+        """What a call is about to allocate, in a pass whose sizes are not the plan's."""
         need_bytes = fit.needs_bytes[position]
-        if self._resized and position in fit.step.unscalable:
-            measured_bytes = allocation_bytes(
-                entry.call, fit.step.costs, room_bytes - tape.live_bytes
-            )
-            need_bytes = fit.step.standing_bytes + (measured_bytes or room_bytes)
-        elif self._grown:
-            operands = [s.nbytes / (self._size(fit, s) or 1) for s in entry.reads]
-            bound = max([1.0, self._growth, *operands]) ** 2  # as for an outer product
-            if tape.live_bytes + need_bytes * bound <= room_bytes:
-                return
-            need_bytes = int(
-                need_bytes * (_result_growth(entry, fit.made_bytes[position]) or bound)
-            )
-        while tape.kept and tape.live_bytes + need_bytes > room_bytes:
-            tape.kept.popitem()
+        if position in fit.step.unscalable:
+            measured_bytes = allocation_bytes(entry.call, fit.step.costs, free_bytes)
+            return fit.step.standing_bytes + (measured_bytes or self._room_bytes or 0)
+        operands = [slot.nbytes / (self._size(fit, slot) or 1) for slot in entry.reads]
+        bound = max([1.0, self._growth, *operands]) ** 2  # as for an outer product
+        if need_bytes * bound > free_bytes:
+            bound = _result_growth(entry, fit.made_bytes[position]) or bound
+        return int(need_bytes * bound)
 
     def _size(self, fit: Fit, slot: TapeSlot) -> int:
         index = self._index(slot)

@@ -25,6 +25,7 @@ from autoremat.run.recorded.lower import TapeLowering
 from autoremat.run.recorded.program import Order, Orders, Stage, work_back
 from autoremat.run.recorded.resample import LITTLE_BYTES, Resampler
 from autoremat.run.recorded.sources import Sources
+from autoremat.run.recorded.survey import INCOMING
 from autoremat.run.weights import Weights
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
@@ -89,6 +90,7 @@ class Outline:
             if work.handles
         }
         self._likes = _likes(lowering)
+        self._incoming = [t for op in self.problem.ops if op.name == INCOMING for t in op.outputs]
         self.standing_bytes = lowering.standing_bytes
         self._needs, self._offers = self._windows()
         self._programs: dict[Schedule, Orders] = {}
@@ -157,8 +159,7 @@ class Outline:
 
     def incoming_bytes(self, problem: Problem) -> int:
         """The gradients that the caller hands in, and may hold until the backward pass ends."""
-        seeds = (op for op in problem.ops if op.name == "incoming gradient")
-        return sum(problem.tensor_bytes[tensor] for op in seeds for tensor in op.outputs)
+        return sum(problem.tensor_bytes[tensor] for tensor in self._incoming)
 
     def feasible(self, schedule: Schedule) -> Schedule:
         """The schedule with each recomputation put off until autograd next opens a handle.

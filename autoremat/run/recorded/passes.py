@@ -312,6 +312,8 @@ class RecordedPass:
         return handle
 
     def _unpack(self, packed: Packed | Tensor) -> Tensor:
+        if type(packed) is Handle and self.surveyor is None:
+            return self._open_locked(packed)
         if isinstance(packed, Tensor):
             return packed
         if self.surveyor is not None:
@@ -344,7 +346,8 @@ class RecordedPass:
             raise RuntimeError(CLEARED)
         if self.claim is not None and self.review is None and task >= 0:
             self.claim.start_backward(self.claim.costing.plan.peak_bytes)
-        handle.require_unchanged()
+        if handle.witness.changed:
+            handle.witness.require_unchanged(handle.layout.shape)
         if handle.tensor is not None:
             return handle.tensor
         assert handle.ref is not None
@@ -353,9 +356,11 @@ class RecordedPass:
         if self.clears_casts:  # the plan counts on autocast having ended
             self.clears_casts = False
             torch.clear_autocast_cache()
-        with unwatched():
-            storage = self.playback.open(handle.index, slot_of(handle), task, self._alive)
-            return storages.window(storage, handle.ref.layout)
+        return unwatched(self._play, self.playback, handle, task)
+
+    def _play(self, playback: Playback, handle: Handle, task: int) -> Tensor:
+        storage = playback.open(handle.index, slot_of(handle), task, self._alive)
+        return storages.window(storage, handle.layout)
 
     def _unpack_early(self, ref: Ref) -> Tensor:
         """For a backward pass that runs inside the forward pass."""
@@ -404,4 +409,5 @@ def _storages(tensors: list[Tensor]) -> set[UntypedStorage]:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    return isinstance(view_base(tensor), torch.nn.Parameter)
+    base = view_base(tensor)
+    return type(base) is not Tensor and isinstance(base, torch.nn.Parameter)

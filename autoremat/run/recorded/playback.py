@@ -9,7 +9,7 @@ from torch import UntypedStorage
 
 from autoremat.capture.tape import storages
 from autoremat.capture.tape.entries import ABSENT_ENTRY, TapeSlot
-from autoremat.run.recorded.program import Order, Orders, Stage, ancestry
+from autoremat.run.recorded.program import Order, Orders, ancestry
 from autoremat.run.recorded.replay import Replayer
 
 _NO_BACKWARD = -1
@@ -48,6 +48,7 @@ class Playback:
         for index in held.keys() - program.keep if program.keep <= held.keys() else list(held):
             del held[index]
         self._program, self._position, self._astray = program, -1, True
+        self._unopened.clear()
 
     def open(
         self,
@@ -78,36 +79,33 @@ class Playback:
         return storage
 
     def _go(self, position: int, alive: Callable[[], Iterable[tuple[int, TapeSlot]]]) -> None:
-        self._release()
+        if self._unopened:
+            self._release()
         skipped = self._program.stages[self._position + 1 : position]
-        in_order = position > self._position and all(x.handles <= self._absent for x in skipped)
+        in_order = position > self._position and (
+            not skipped or all(stage.handles <= self._absent for stage in skipped)
+        )
         jumps, self._astray = self._astray or not in_order, True
         if jumps:
             self._jump(position, alive())
-        for stage in () if jumps else skipped:
-            self._pass_over(stage)
+        for stage in () if jumps else skipped:  # these may still make and drop values of others
+            self._carry_out(stage.orders)
+            self.replayer.drop(stage.drops)
         stage = self._program.stages[position]
         self._position, self._unopened = position, set(stage.handles)
-        self._carry_out(stage.orders)
+        if stage.orders:
+            self._carry_out(stage.orders)
         self._astray = False
 
     def _carry_out(self, orders: tuple[Order, ...]) -> None:
         if self._useful is not None:
-            orders = tuple(order for order in orders if order.entry in self._useful)
+            useful, entries = self._useful, self.replayer.entries
+            orders = tuple(x for x in orders if x.entry in useful or entries[x.entry] is ABSENT_ENTRY)
         self.replayer.carry_out(orders)
 
-    def _pass_over(self, stage: Stage) -> None:
-        """A stage whose node this pass lacks may still make and drop values of the others."""
-        for order in stage.orders:
-            if self.replayer.entries[order.entry] is ABSENT_ENTRY:
-                self.replayer.drop(order.drops)
-            else:
-                self._carry_out((order,))
-        self.replayer.drop(stage.drops)
-
     def _release(self) -> None:
-        if self._position >= 0:
-            self.replayer.drop(self._program.stages[self._position].drops)
+        self._unopened.clear()
+        self.replayer.drop(self._program.stages[self._position].drops)
 
     def _jump(self, position: int, alive: Iterable[tuple[int, TapeSlot]]) -> None:
         replayer, stage_of = self.replayer, self._program.stage_of

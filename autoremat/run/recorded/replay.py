@@ -7,17 +7,20 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from autoremat.capture.checksums import Checksums
 from autoremat.capture.tape import storages
 from autoremat.capture.tape.entries import ABSENT_ENTRY, Entry, TapeSlot
 from autoremat.capture.tape.storages import Witness
-from autoremat.compat._torch import no_autocast, no_function_modes, no_vmap
+from autoremat.compat._torch import below_autograd, no_function_modes
 from autoremat.ir.calls import Call, Layout, Ref, leaves
 from autoremat.ir.draws import redraw
 from autoremat.run.recorded.program import Order, ancestry, route
 from autoremat.run.stats import Stats
+
+_Tensors = dict[int, tuple[Layout, Tensor] | None]
+"""The latest tensor on each held slot. Using it again is quicker than making another."""
 
 
 class Replayer:
@@ -87,43 +90,79 @@ class Replayer:
         return [slot for slot in targets if slot.index not in lost]
 
     def carry_out(self, orders: Sequence[Order]) -> None:
-        if not orders:
-            return
+        if all(self.entries[order.entry] is ABSENT_ENTRY for order in orders):
+            return self.drop([index for order in orders for index in order.drops])
         self._stats.regions_recomputed += 1
+        tensors: _Tensors = {}
         # Nothing here requires a gradient. The mode is on for kernels that keep less without it.
-        with no_autocast(), no_function_modes(), no_vmap(), torch.enable_grad():
+        with below_autograd(), no_function_modes(), torch.enable_grad():
             for order in orders:
-                try:
-                    self._run(order)
-                except Exception as error:
-                    error.add_note(_whereabouts(self.entries[order.entry].call))
-                    raise
+                if (entry := self.entries[order.entry]) is not ABSENT_ENTRY:
+                    try:
+                        self._run(entry, order, tensors)
+                    except Exception as error:
+                        error.add_note(_whereabouts(entry.call))
+                        raise
+                for index in order.drops:
+                    self.held.pop(index, None)
+                    tensors.pop(index, None)
+        return None
 
-    def _run(self, order: Order) -> None:
-        if (entry := self.entries[order.entry]) is ABSENT_ENTRY:
-            return self.drop(order.drops)
+    def _run(self, entry: Entry, order: Order, tensors: _Tensors) -> None:
         self._stats.ops_recomputed += 1
         if (call := entry.again) is None:
             raise RuntimeError(_CHANGED.format(what="A result that cannot be computed again"))
-        operands: dict[Any, UntypedStorage] = {slot: self._operand(slot) for slot in entry.reads}
-        for old, _ in call.writes:
-            if self._may_destroy(old, order):
-                self.held.pop(old.index, None)  # type: ignore[attr-defined]
-            else:
-                operands[old] = storages.copy(operands[old])
-        result = _call(entry, call, operands)
+        writes: Sequence[tuple[Any, Any]] = call.writes
+        targets = {old: self._target(old, order, tensors) for old, _ in writes} if writes else {}
+        args, kwargs = self._arguments(call.args, tensors, targets), {}
+        for name, operand in call.kwargs.items():
+            (kwargs[name],) = self._arguments([operand], tensors, targets)
+        result = redraw(entry.draw, call.func, *args, **kwargs)
 
-        made: dict[Any, UntypedStorage] = {new: operands[old] for old, new in call.writes}
-        for slot, leaf in zip(call.outputs, leaves(result), strict=True):
-            if slot is not None:
-                made[slot] = leaf.untyped_storage()
-        self.drop(order.drops)
-        for slot, storage in made.items():
-            if storage.nbytes() < slot.nbytes:
-                raise RuntimeError("An operator gave a smaller result when it ran a second time.")
-            if slot.index in order.keeps:
-                self.held[slot.index] = storage
-        return None
+        for old, new in writes:
+            if new.index in order.keeps:
+                self._keep(new, targets[old])
+                tensors[new.index] = tensors.pop(old.index, None)
+            tensors.pop(old.index, None)
+        results = (result,) if type(result) is Tensor else leaves(result)
+        slot: Any
+        for slot, leaf in zip(call.outputs, results, strict=True):
+            if slot is not None and slot.index in order.keeps:
+                self._keep(slot, leaf.untyped_storage())
+                tensors[slot.index] = slot.layout, leaf
+
+    def _target(self, slot: TapeSlot, order: Order, tensors: _Tensors) -> UntypedStorage:
+        """The storage for a call to write to. It is a copy if the old version is still wanted."""
+        if slot.index in order.drops and slot.index not in self.borrowed:
+            return self._operand(slot)
+        tensors.pop(slot.index, None)
+        return storages.copy(self._operand(slot))
+
+    def _keep(self, slot: TapeSlot, storage: UntypedStorage) -> None:
+        if storage.nbytes() < slot.nbytes:
+            raise RuntimeError("An operator gave a smaller result when it ran a second time.")
+        self.held[slot.index] = storage
+
+    def _arguments(
+        self, operands: Sequence[Any], tensors: _Tensors, targets: dict[Any, UntypedStorage]
+    ) -> list[Any]:
+        arguments = []
+        for operand in operands:
+            if (kind := type(operand)) is Ref:
+                slot, layout = operand.value, operand.layout
+                known = tensors.get(slot.index)
+                if known is None or known[0] is not layout:
+                    storage = targets[slot] if slot in targets else self._operand(slot)
+                    known = layout, storages.window(storage, layout)
+                    if slot.external or slot.index in self.held:
+                        tensors[slot.index] = known
+                operand = known[1]
+            elif kind is tuple:
+                operand = self._arguments(operand, tensors, targets)
+            elif kind is Layout:
+                operand = storages.stand_in(operand)
+            arguments.append(operand)
+        return arguments
 
     def _operand(self, slot: TapeSlot) -> UntypedStorage:
         if not slot.external:
@@ -134,30 +173,12 @@ class Replayer:
             raise RuntimeError(_CHANGED.format(what=what))
         return storage
 
-    def _may_destroy(self, slot: Any, order: Order) -> bool:
-        return slot.index in order.drops and slot.index not in self.borrowed
-
 
 _CHANGED = (
     "{what} has been modified by an inplace operation, or freed, since the forward pass. An edit "
     "through `.data` or NumPy counts too. Recomputation reads it, so change it only after the "
     "backward pass."
 )
-
-
-def _call(entry: Entry, call: Call, operands: dict[Any, UntypedStorage]) -> Any:
-    args = [_argument(operand, operands) for operand in call.args]
-    kwargs = {name: _argument(operand, operands) for name, operand in call.kwargs.items()}
-    return redraw(entry.draw, call.func, *args, **kwargs)
-
-
-def _argument(operand: Any, operands: dict[Any, UntypedStorage]) -> Any:
-    kind = type(operand)
-    if kind is Ref:
-        return storages.window(operands[operand.value], operand.layout)
-    if kind is tuple:
-        return [_argument(item, operands) for item in operand]
-    return storages.stand_in(operand) if kind is Layout else operand
 
 
 def _whereabouts(call: Call) -> str:

@@ -163,8 +163,10 @@ class Review:
         turn = Turn(self._nodes, roots, ending.results | frozenset(fit.step.sources.pins))
         fitting = Fitting(self._recording, run, turn, ending)
         revise = functools.partial(locked, self._session.lock, fitting.revise, fit)
-        with reserving(reserve), _torch.no_function_modes(), opaque.unwatched():
-            self._fit = revise() if run.claim is None else run.claim.planned(revise)
+        if run.claim is not None:
+            revise = functools.partial(run.claim.planned, revise)
+        with reserving(reserve), _torch.no_function_modes():
+            self._fit = opaque.unwatched(revise)
         self._taken_bytes = 0
         run.follow(self._fit.program)
 

@@ -48,6 +48,9 @@ from autoremat.run.recorded.ending import Start
 
 log = logging.getLogger(__name__)
 
+INCOMING = "incoming gradient"
+"""The name of the work that stands for a gradient which the caller hands in."""
+
 # PyTorch's own Functions behind modules' backward hooks, FSDP and DDP hand their gradients on.
 _IDENTITIES = {
     f"{name}Backward"
@@ -167,7 +170,7 @@ class Survey:
 
     def _seed(self, node: Node, start: Start) -> None:
         position = start.edge[1]
-        with self._working("incoming gradient", "", []) as made:
+        with self._working(INCOMING, "", []) as made:
             wrapped = type(start.template) is packing.Wrapped
             made.append(packing.fake(start.template) if wrapped else expected(node, position))
         self._deliver("", [(node, position)], made)
