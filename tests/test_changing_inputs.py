@@ -164,3 +164,20 @@ def test_step_that_keeps_changing_is_recorded_only_if_that_fits(budget, capture,
         peak_bytes = measure_peak_bytes(lambda p=rate: step(p).backward(), x.device)
         assert peak_bytes <= autoremat.get_plan(step).budget_bytes
     assert autoremat.get_plan(step).capture == capture
+
+
+def test_an_unrolled_loop_is_traced_only_for_lengths_that_come_back(monkeypatch):
+    monkeypatch.setattr(patience, "_WORTH_A_GRAPH", 3)
+    layer = nn.Linear(16, 16)
+
+    def loss(xs):
+        h = xs[0]
+        for x in xs:
+            h = layer(h + x).tanh()
+        return h.sum()
+
+    step, captures = autoremat.optimize(loss, "1GiB"), ""
+    for length in (2, 3, 4, 6, 5, 6, 6, 3, 6):
+        step(torch.randn(length, 8, 16)).backward()
+        captures += autoremat.get_plan(step).capture[0]
+    assert captures == "tttrrrttt"

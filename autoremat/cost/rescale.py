@@ -18,6 +18,9 @@ def rescale(problem: Problem, tensor_bytes: Sequence[int]) -> Problem:
     ops = []
     for op in problem.ops:
         factor = max([growth[tensor] for tensor in op.inputs + op.outputs], default=1.0)
+        if factor == 1:
+            ops.append(op)
+            continue
         workspace_bytes = int(op.workspace_bytes * max(factor, 1.0))
         ops.append(
             Op(

@@ -45,7 +45,9 @@ class Layout(NamedTuple):
     def of(cls, tensor: Tensor) -> Layout:
         if type(tensor) in _CONCRETE:
             offset = tensor.storage_offset()
-            return _shared_layout(tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.device)
+            return _shared_layout(
+                tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.device
+            )
         shape, strides = tuple(map(plain, tensor.shape)), tuple(map(plain, tensor.stride()))
         return cls(shape, strides, plain(tensor.storage_offset()), tensor.dtype, tensor.device)
 

@@ -145,7 +145,9 @@ def traits_of(func: OpOverload) -> Traits:
         silent=silent,
         decomposed=view and not fresh and is_composite(func),
         writes=collective or func in _BATCH_NORMS or bool(_declared_writes(func)),
-        writes_first=not extension and _declared_writes(func) == ((0, "self"),) and _takes_one(func),
+        writes_first=not extension
+        and _declared_writes(func) == ((0, "self"),)
+        and _takes_one(func),
         like=func in ALLOCATES_LIKE or func in _DRAWS_LIKE,
         pointwise=not extension and torch.Tag.pointwise in tags,
         collective=collective,

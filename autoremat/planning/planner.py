@@ -210,6 +210,13 @@ class Planner:
             rungs.append(self._solve(problem, int(rungs[-1].peak_bytes * _LADDER_STEP)))
         return list(dict.fromkeys(rung.schedule for rung in rungs))
 
+    def is_snug(self, solution: Solution, slack_bytes: int) -> bool:
+        """Whether it recomputes nothing, or leaves too little room for a higher rung to fit."""
+        room_bytes = self.room_bytes(slack_bytes)
+        if room_bytes is None:
+            return False
+        return not solution.extra_seconds or solution.peak_bytes > _LADDER_STEP * room_bytes
+
     def learn(self, problem: Problem, schedule: Schedule) -> None:
         """Let `refit` offer this schedule for problems with the same ops."""
         self._known.setdefault(structure(problem), {})[schedule] = None

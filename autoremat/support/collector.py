@@ -1,4 +1,4 @@
-"""Pauses the cyclic garbage collector."""
+"""Keeps the cyclic garbage collector away from work that makes many small objects."""
 
 from __future__ import annotations
 
@@ -8,12 +8,31 @@ from collections.abc import Iterator
 
 from autoremat.support.undo import undoing
 
+_NEVER = 1 << 30
+
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """A block without collections, which would make planning a quarter slower."""
     with undoing(_resume_collector, gc.isenabled()):
         gc.disable()
+        yield
+
+
+@contextlib.contextmanager
+def nothing_promoted() -> Iterator[None]:
+    """Only the youngest generation is collected meanwhile.
+
+    A tape's objects die with its backward pass. If they reached the oldest generation first, every
+    few steps would set off a search of the whole process.
+    """
+    thresholds = gc.get_threshold()
+    if thresholds[1] == _NEVER or not gc.isenabled():  # another thread may be in such a block
+        yield
+        return
+    gc.collect(1)  # the one that earlier blocks have put off
+    with undoing(gc.set_threshold, *thresholds):
+        gc.set_threshold(thresholds[0], _NEVER)
         yield
 
 

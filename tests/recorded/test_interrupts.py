@@ -18,6 +18,7 @@ from autoremat.budget import parse_budget
 from autoremat.compat import _torch, intercept
 from autoremat.run import recorded
 from autoremat.run.recorded import Recorded
+from autoremat.run.recorded.running import running_pass
 from autoremat.run.session import Session
 
 PACKAGE = Path(autoremat.__file__).parent
@@ -86,11 +87,12 @@ def state():
         dict(intercept._installed),
         getattr(*_torch.checkpoint_generator()),
         checkpoint.CheckpointFunction.apply,
-        recorded.running_bytes(),
+        running_pass(),
         torch.is_grad_enabled(),
         torch.autograd.is_multithreading_enabled(),
         list(logging.getLogger(_torch.FAKE_TENSOR_LOG).filters),
         gc.isenabled(),
+        gc.get_threshold(),
         torch._C._is_torch_function_enabled(),
         torch._C._dispatch_tls_local_exclude_set().raw_repr(),
     )

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autoremat
+from autoremat.cost import costs
 from autoremat.peak import measure_peak_bytes
 
 pytestmark = pytest.mark.usefixtures("recorded")
@@ -83,7 +84,7 @@ def test_first_and_later_steps_are_as_predicted(budget):
 
 def test_twenty_lengths_hold_the_budget_without_solving_for_each(monkeypatch):
     eager, planned = pair(Net(), "50%")
-    for count, rows in enumerate([2048, *random.Random(0).sample(range(512, 3000), 19)]):
+    for count, rows in enumerate([2048, 900, *random.Random(0).sample(range(512, 3000), 18)]):
         if count == 2:
             monkeypatch.setattr("autoremat.run.recorded.survey.Survey.run", None)
             monkeypatch.setattr("autoremat.solve.Solver.solve", None)
@@ -92,6 +93,41 @@ def test_twenty_lengths_hold_the_budget_without_solving_for_each(monkeypatch):
         eager.zero_grad()
         eager(x).backward()
         assert_same_gradients(eager, planned)
+
+
+def test_a_size_close_to_the_first_needs_no_solver(monkeypatch):
+    model = autoremat.optimize(Net(), "50%")
+    peak(model, torch.randn(2048, WIDTH))
+    monkeypatch.setattr("autoremat.planning.planner.Planner.ladder", None)
+    assert peak(model, torch.randn(1900, WIDTH)) <= autoremat.get_plan(model).budget_bytes
+
+
+def test_a_slight_kernel_is_not_measured_at_each_size_that_the_data_gives(monkeypatch):
+    count, measured, measure = 1000, [], costs.measure
+
+    def run(block, x):
+        return block(x) + torch.randperm(count).unique().sum() * 0
+
+    def spy(operands, *args):
+        measured.append(operands.kernel.func)
+        return measure(operands, *args)
+
+    model = autoremat.optimize(Net(run=run, depth=4), "60%")
+    monkeypatch.setattr(costs, "measure", spy)
+    peak(model, torch.randn(2048, WIDTH))
+    for count, is_measured in [(1200, True), (1100, False), (900, False), (1300, True)]:
+        measured.clear()
+        x = torch.randn(2048 - count // 10, WIDTH)
+        assert peak(model, x) <= autoremat.get_plan(model).budget_bytes
+        assert (torch.ops.aten._unique2.default in measured) == is_measured
+
+
+def test_the_collector_promotes_nothing_while_the_tape_is_on():
+    seen, before = [], gc.get_threshold()
+    model = Net(run=lambda block, x: seen.append(gc.get_threshold()) or block(x), depth=1)
+    autoremat.optimize(model, "min")(torch.randn(8, WIDTH)).backward()
+    assert (seen[0][0], gc.get_threshold()) == (before[0], before)
+    assert seen[0][1] > 1000 * before[1]
 
 
 @pytest.mark.parametrize("budget", ["45%", "min"])

@@ -11,7 +11,7 @@ from autoremat.budget import parse_budget
 from autoremat.compat import _torch
 from autoremat.cost.reserve import Reserve, reserving
 from autoremat.peak import measure_peak_bytes
-from autoremat.run.recorded import Recorded, aside, running_bytes, shed_running
+from autoremat.run.recorded import Recorded, aside
 from autoremat.run.recorded.running import running_pass
 from autoremat.run.session import Session
 
@@ -27,6 +27,12 @@ class Net(nn.Sequential):
 
     def forward(self, x):
         return self.middle(super().forward(x)).square().mean()
+
+
+def running_bytes():
+    """What the running pass holds now, and what plain autograd would have saved so far."""
+    run = running_pass()
+    return run and (run.forward_bytes(), run.saved_bytes())
 
 
 def test_code_set_aside_runs_as_it_would_outside():
@@ -63,9 +69,9 @@ def test_shedding_costs_only_time(when):
 
     def middle(x):
         passes.append(running_pass())
-        if when == "during":
-            shed_running()
-            assert running_bytes() is None or running_bytes()[0] == ROW_BYTES
+        if when == "during" and passes[-1]:
+            passes[-1].shed()
+            assert running_bytes()[0] == ROW_BYTES
         return x
 
     def step():

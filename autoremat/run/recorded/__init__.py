@@ -11,6 +11,6 @@ keeps both for other sizes, and `fitting` finds a schedule. `program` turns that
 
 from autoremat.capture.tape.roots import Reach
 from autoremat.run.recorded.runner import Recorded
-from autoremat.run.recorded.running import aside, running_bytes, shed_running
+from autoremat.run.recorded.running import aside
 
-__all__ = ["Reach", "Recorded", "aside", "running_bytes", "shed_running"]
+__all__ = ["Reach", "Recorded", "aside"]

@@ -184,17 +184,13 @@ class Fitting:
 
     def _refit(self, step: Outline) -> Fit | None:
         planner = self._planner
-        if not step.laddered:
-            with self._session.planning():
-                planner.ladder(step.problem)
-            if step.ending.checkpoints:
-                planner.learn(step.problem, step.own_schedule)
-            step.laddered = True
         bare = step.problem if self._is_surveyed(step) else self._resized(step)
         problem = current_reserve().added_to(bare)
         slack_bytes = step.incoming_bytes(problem) + rescaling_slack_bytes(problem)
         own_bytes = step.unplanned_peak_bytes(bare)
-        if (found := planner.refit(problem, self._ceiling(step, own_bytes, slack_bytes))) is None:
+        if (
+            found := self._known(step, problem, self._ceiling(step, own_bytes, slack_bytes))
+        ) is None:
             return None
         solution = _as_run(step, problem, found)
         peak_bytes = max(solution.peak_bytes, self._catch_up_bytes(step, problem, solution))
@@ -204,6 +200,19 @@ class Fitting:
             return None
         baseline_bytes = own_bytes - bare.reserved_bytes + step.standing_bytes
         return self._conclude(step, bare, solution, slack_bytes, baseline_bytes)
+
+    def _known(self, step: Outline, problem: Problem, slack_bytes: int) -> Solution | None:
+        """A schedule from other sizes. The ladder is solved when none so far suits the budget."""
+        planner = self._planner
+        found = planner.refit(problem, slack_bytes)
+        if step.laddered or (found and planner.is_snug(found, slack_bytes)):
+            return found
+        with self._session.planning():
+            planner.ladder(step.problem)
+        if step.ending.checkpoints:
+            planner.learn(step.problem, step.own_schedule)
+        step.laddered = True
+        return planner.refit(problem, slack_bytes)
 
     def _is_surveyed(self, step: Outline) -> bool:
         return (step.sizes, step.inputs.sizes) == (self._sizes, self._inputs.sizes)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from autoremat.capture.tape.entries import Entry, TapeSlot, Token
 from autoremat.capture.tape.inputs import Inputs
-from autoremat.capture.tape.meter import allocation_bytes
 from autoremat.capture.tape.origin import Origins
 from autoremat.capture.tape.storages import result_bytes
 from autoremat.capture.tape.tape import Tape
 from autoremat.compat._torch import OpOverload
+from autoremat.cost.kernel import Kernel
 from autoremat.run.recorded.alignment import Alignment
 from autoremat.run.recorded.fit import Fit
 from autoremat.run.recorded.outline import MOST_GROWTH_AT_THE_FLOOR
@@ -140,7 +141,7 @@ class Guide:
         """What a call is about to allocate, in a pass whose sizes are not the plan's."""
         need_bytes = fit.needs_bytes[position]
         if position in fit.step.unscalable:
-            measured_bytes = allocation_bytes(entry.call, fit.step.costs, free_bytes)
+            measured_bytes = fit.step.resampler.allocation_bytes(position, entry.call, free_bytes)
             return fit.step.standing_bytes + (measured_bytes or self._room_bytes or 0)
         operands = [slot.nbytes / (self._size(fit, slot) or 1) for slot in entry.reads]
         bound = max([1.0, self._growth, *operands]) ** 2  # as for an outer product
@@ -158,5 +159,10 @@ def _result_growth(entry: Entry, known_bytes: int) -> float | None:
     call = entry.call
     if not isinstance(call.func, OpOverload):
         return None
-    made_bytes = result_bytes(call.func, call.args, call.kwargs)
+    made_bytes = _result_bytes(Kernel.of(call))
     return None if made_bytes is None else max(1.0, made_bytes / max(1, known_bytes))
+
+
+@functools.lru_cache(maxsize=1024)
+def _result_bytes(kernel: Kernel) -> int | None:
+    return result_bytes(kernel.func, kernel.args, dict(kernel.kwargs))

@@ -28,7 +28,7 @@ from autoremat.run.recorded.sources import Sources
 from autoremat.run.recorded.survey import INCOMING
 from autoremat.run.weights import Weights
 from autoremat.solve.problem import Problem, Schedule
-from autoremat.solve.simulate import simulate
+from autoremat.solve.simulate import simulate, unplanned_peak_bytes
 
 _MOST_GROWTH = 4  # beyond this, kernels and their workspace are likely to be others
 MOST_GROWTH_AT_THE_FLOOR = 1.08  # where gradients filled the lowest peak, activations may now
@@ -67,7 +67,7 @@ class Outline:
         self.has_guesses = bool(lowering.survey.guessed)
         self.outdated = False
         """Set when a guess has been measured."""
-        self.resampler = Resampler(lowering)
+        self.resampler = Resampler(lowering, unplanned_peak_bytes(self.eager))
         self.unscalable = frozenset(
             entry
             for op, entry in self.resampler.entries.items()

@@ -100,7 +100,9 @@ class Playback:
     def _carry_out(self, orders: tuple[Order, ...]) -> None:
         if self._useful is not None:
             useful, entries = self._useful, self.replayer.entries
-            orders = tuple(x for x in orders if x.entry in useful or entries[x.entry] is ABSENT_ENTRY)
+            orders = tuple(
+                x for x in orders if x.entry in useful or entries[x.entry] is ABSENT_ENTRY
+            )
         self.replayer.carry_out(orders)
 
     def _release(self) -> None:

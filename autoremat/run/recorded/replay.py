@@ -134,7 +134,9 @@ class Replayer:
     def _target(self, slot: TapeSlot, order: Order, tensors: _Tensors) -> UntypedStorage:
         """The storage for a call to write to. It is a copy if the old version is still wanted."""
         if slot.index in order.drops and slot.index not in self.borrowed:
-            return self._operand(slot)
+            storage = self._operand(slot)
+            self.held.pop(slot.index, None)  # before the write, in case an interrupt follows it
+            return storage
         tensors.pop(slot.index, None)
         return storages.copy(self._operand(slot))
 

@@ -40,6 +40,7 @@ from autoremat.run.recorded.running import running_pass
 from autoremat.run.recorded.shorter import Shortening
 from autoremat.run.recorded.sources import watch_results
 from autoremat.run.session import Session
+from autoremat.support.collector import nothing_promoted
 from autoremat.support.undo import locked, undoing
 
 log = logging.getLogger("autoremat")
@@ -259,7 +260,8 @@ def _leaving_no_state(action: Callable[..., Any], *args: Any) -> Any:
     """`action(*args)`, after which this thread is as it was, wherever an interrupt has landed."""
     restore = _torch.thread_state()
     try:
-        with undoing(), undoing(_torch.set_dispatch_modes, _torch.dispatch_modes()):
+        modes = _torch.dispatch_modes()
+        with undoing(), undoing(_torch.set_dispatch_modes, modes), nothing_promoted():
             return action(*args)
     except BaseException:
         restore()

@@ -41,15 +41,3 @@ def aside() -> Iterator[None]:
     run = running_pass()
     with contextlib.nullcontext() if run is None else run.suspended():
         yield
-
-
-def running_bytes() -> tuple[int, int] | None:
-    """What the running pass holds now, and what plain autograd would have saved so far."""
-    run = running_pass()
-    return None if run is None else (run.forward_bytes(), run.saved_bytes())
-
-
-def shed_running() -> None:
-    """Make the running pass drop all that it can compute again."""
-    if (run := running_pass()) is not None:
-        run.shed()

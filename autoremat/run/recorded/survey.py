@@ -296,7 +296,7 @@ class Survey:
         meter, made = self._meter, []  # type: ignore[var-annotated]
         work = self._work = Work(name, module, meter.values(gradients), node=self._number)
         self._first_call, self._before_unpacking = len(meter.calls), None
-        with meter:
+        with _torch.only_modes([*_torch.dispatch_modes(), meter]):
             yield made
         work.calls = [*work.calls, *meter.levels(self._first_call, work.reads)]
         work.makes += [value for value in meter.values(made) if value not in work.reads]
