@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from autoremat.capture.checksums import checksum
 from autoremat.capture.recorder import Recorder
-from autoremat.capture.tape import storages, tripwire
+from autoremat.capture.tape import pointer_access, storages
 from autoremat.capture.tape.entries import CONSTANTS, PINNED, UNSEEN, Entry, Event, TapeSlot
 from autoremat.compat._higher_order import HigherOrderOperator, InsideMode, is_faking
 from autoremat.compat._torch import (
@@ -102,7 +102,7 @@ class Tape(Recorder, InsideMode):
             self.fixed[slot] = storage
         if slot.external:
             self.externals.setdefault((id(storage), int(tensor.storage_offset())), tensor)
-        elif not (slot.exposed or self.fake) and tripwire.tripped(tensor):
+        elif not (slot.exposed or self.fake) and pointer_access.tripped(tensor):
             slot = self._expose(slot, storage)
         return slot
 
@@ -134,7 +134,7 @@ class Tape(Recorder, InsideMode):
             self._follow(storage, slot)
             self._live_bytes += slot.nbytes
         if not slot.exposed:
-            tripwire.arm(storages.as_bytes(storage))
+            pointer_access.arm(storages.as_bytes(storage))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -160,14 +160,14 @@ class Tape(Recorder, InsideMode):
         """Surrounds code that takes the pointers of these tensors, or of any, but counts writes."""
         if tensors is None:
             tensors = (slot.tensor() for slot, _ in self.live() if slot.tensor and not self.fake)
-        armed = [x for x in tensors if x is not None and not tripwire.tripped(x)]
+        armed = [x for x in tensors if x is not None and not pointer_access.tripped(x)]
         versions = [(weakref.ref(x), version(x)) for x in armed if not x.is_inference()]
         del armed, tensors
         yield
         for ref, before in versions:
             if (tensor := ref()) is not None and version(tensor) == before:
                 with no_dispatch_modes():
-                    tripwire.arm(tensor.detach())
+                    pointer_access.arm(tensor.detach())
 
     def pin_since(self, position: int) -> None:
         """Keep the values in use that were made from this entry on, and never make them again."""
@@ -193,17 +193,17 @@ class Tape(Recorder, InsideMode):
         for slot, storage in self.live():
             if not (slot.external or slot.exposed):
                 self.slot(storages.as_bytes(storage))
-                tripwire.disarm(storage)
+                pointer_access.disarm(storage)
 
     def release(self) -> None:
         """Let go of every storage. What is left serves to plan again."""
         self.kept, self.fixed, self.externals, self._checksums = {}, {}, {}, {}
 
     def _view(self, func: OpOverload, traits: Traits, args: Any, kwargs: Any) -> Any:
-        if func is _RECORD_STREAM and not (self.fake or tripwire.tripped(args[0])):
-            tripwire.disarm(args[0].untyped_storage())  # or the allocator would not know it
+        if func is _RECORD_STREAM and not (self.fake or pointer_access.tripped(args[0])):
+            pointer_access.disarm(args[0].untyped_storage())  # or the allocator would not know it
             func(*args, **kwargs)
-            tripwire.arm(args[0])
+            pointer_access.arm(args[0])
             return None
         if traits.decomposed:
             with self:
@@ -248,7 +248,7 @@ class Tape(Recorder, InsideMode):
         # A pointwise kernel asks for read-only pointers to its inputs, which trip nothing.
         for slot in operands.watched:
             if not traits.pointwise or slot in targets:
-                tripwire.disarm(operands.storages[slot])
+                pointer_access.disarm(operands.storages[slot])
         if traits.may_draw and again is not None:
             result = self._draw(entry, operands, args, kwargs)
         else:
@@ -266,8 +266,8 @@ class Tape(Recorder, InsideMode):
                 slot.exposed = True
         else:
             for tensor in operands.watched.values():
-                if tripwire.tripped(tensor):
-                    tripwire.arm(tensor)
+                if pointer_access.tripped(tensor):
+                    pointer_access.arm(tensor)
         self._append(entry)
         return result
 
@@ -337,7 +337,7 @@ class Tape(Recorder, InsideMode):
             return None
         slot = self._add(TapeSlot(Layout.of(result), storage.nbytes()))
         slot.tensor = weakref.ref(result)
-        slot.exposed = not (self.fake or tripwire.arm(result))
+        slot.exposed = not (self.fake or pointer_access.arm(result))
         self._follow(storage, slot)
         self._live_bytes += slot.nbytes
         self.peak_bytes = max(self.peak_bytes, self._live_bytes)

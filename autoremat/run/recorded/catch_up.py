@@ -10,8 +10,8 @@ from collections.abc import Iterable, Set
 from autoremat.capture.tape.entries import TapeSlot
 from autoremat.capture.tape.tape import Tape
 from autoremat.run.recorded.ending import Turn
+from autoremat.run.recorded.orders import Order, route
 from autoremat.run.recorded.outline import Outline
-from autoremat.run.recorded.program import Order, route
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
 

@@ -11,8 +11,8 @@ from autoremat.cost.reserve import Reserve, current_reserve
 from autoremat.plan.plan import Plan
 from autoremat.planning.planner import Planner
 from autoremat.planning.portion import Portion
+from autoremat.run.recorded.orders import Orders
 from autoremat.run.recorded.outline import Outline
-from autoremat.run.recorded.program import Orders
 from autoremat.solve.problem import Problem
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from autoremat.capture.tape.entries import Token
-from autoremat.run.recorded.program import Orders, Stage
+from autoremat.run.recorded.orders import Orders, Stage
 
 
 def listing(program: Orders, tokens: Sequence[Token], modules: Sequence[str]) -> str:

@@ -22,10 +22,10 @@ from autoremat.ir.operators import traits_of
 from autoremat.run.recorded.ending import Ending
 from autoremat.run.recorded.listing import listing
 from autoremat.run.recorded.lower import TapeLowering
-from autoremat.run.recorded.program import Order, Orders, Stage, work_back
-from autoremat.run.recorded.resample import LITTLE_BYTES, Resampler
+from autoremat.run.recorded.orders import Order, Orders, Stage, work_back
 from autoremat.run.recorded.sources import Sources
 from autoremat.run.recorded.survey import INCOMING
+from autoremat.run.recorded.workspace import LITTLE_BYTES, Workspaces
 from autoremat.run.weights import Weights
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate, unplanned_peak_bytes
@@ -67,14 +67,14 @@ class Outline:
         self.has_guesses = bool(lowering.survey.guessed)
         self.outdated = False
         """Set when a guess has been measured."""
-        self.resampler = Resampler(lowering, unplanned_peak_bytes(self.eager))
+        self.workspaces = Workspaces(lowering, unplanned_peak_bytes(self.eager))
         self.unscalable = frozenset(
             entry
-            for op, entry in self.resampler.entries.items()
+            for op, entry in self.workspaces.entries.items()
             if self.problem.ops[op].workspace_bytes > LITTLE_BYTES
         )
         """The entries whose workspace may be much larger at other sizes."""
-        self.fixed_shapes = _fixed_shapes(lowering, self.resampler)
+        self.fixed_shapes = _fixed_shapes(lowering, self.workspaces)
         self.owners = lowering.survey.owners
         """For each handle, the entry whose autograd node saved it."""
         met = (max([-1, *(slot.index for slot in e.reads + e.makes)]) + 1 for e in tape.entries)
@@ -227,11 +227,13 @@ def sizes_of(slots: Sequence[TapeSlot]) -> tuple[int, ...]:
     return tuple([slot.nbytes for slot in slots])
 
 
-def _fixed_shapes(lowering: TapeLowering, resampler: Resampler) -> dict[int, list[Any]]:
+def _fixed_shapes(lowering: TapeLowering, workspaces: Workspaces) -> dict[int, list[Any]]:
     """The operands' shapes, for the entries that might need more memory at smaller ones."""
     entries = lowering.tape.entries
     opaque = {work.node for work in lowering.survey.works if work.kind}
-    found = [i for i in resampler.entries.values() if traits_of(entries[i].call.func).picks_by_size]
+    found = [
+        i for i in workspaces.entries.values() if traits_of(entries[i].call.func).picks_by_size
+    ]
     found += [i for i, entry in enumerate(entries) if entry.sequence_number in opaque]
     return {index: [ref.layout.shape for ref in entries[index].call.refs] for index in found}
 

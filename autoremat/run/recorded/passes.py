@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from autoremat.capture.tape import checkpoints, compiled, packing, sharding, storages
+from autoremat.capture.tape import checkpoints, compiled_autograd, packing, sharding, storages
 from autoremat.capture.tape.entries import Mark, Span, TapeSlot
 from autoremat.capture.tape.handles import Handle
 from autoremat.capture.tape.opaque import unwatched
@@ -25,15 +25,15 @@ from autoremat.ir.calls import Layout, Ref
 from autoremat.plan.plan import Plan
 from autoremat.run.checkpoints import CLEARED
 from autoremat.run.ledger import Claim
+from autoremat.run.recorded.orders import Orders
 from autoremat.run.recorded.playback import Playback
-from autoremat.run.recorded.program import Orders
 from autoremat.run.recorded.replay import Replayer
 from autoremat.run.recorded.running import as_running, running_pass
 from autoremat.run.stats import Stats
 from autoremat.support.undo import locked, undoing
 
 if TYPE_CHECKING:
-    from autoremat.run.recorded.review import Review
+    from autoremat.run.recorded.backward_checks import Review
 
 _COMPILED_TASK = -2  # compiled autograd runs outside the engine's numbered passes
 
@@ -100,7 +100,7 @@ class RecordedPass:
         self._lock = threading.RLock()
         self._cleared = False
         self._callers_hooks = packing.callers_hooks()
-        self._key = compiled.key_for(self)
+        self._key = compiled_autograd.key_for(self)
         self._compiled = False
         """Whether compiled autograd has opened a handle."""
 
@@ -322,7 +322,7 @@ class RecordedPass:
 
     def _open_locked(self, handle: Handle) -> Tensor:
         if torch.compiler.is_compiling():
-            return compiled.traced_open(self._key, handle)
+            return compiled_autograd.traced_open(self._key, handle)
         return locked(self._lock, self._open, handle, _torch.graph_task_id())
 
     def open_compiled(self, index: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import UntypedStorage
 
 from autoremat.capture.tape import storages
 from autoremat.capture.tape.entries import ABSENT_ENTRY, TapeSlot
-from autoremat.run.recorded.program import Order, Orders, ancestry
+from autoremat.run.recorded.orders import Order, Orders, ancestry
 from autoremat.run.recorded.replay import Replayer
 
 _NO_BACKWARD = -1

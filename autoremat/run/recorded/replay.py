@@ -16,7 +16,7 @@ from autoremat.capture.tape.storages import Witness
 from autoremat.compat._torch import below_autograd, no_function_modes
 from autoremat.ir.calls import Call, Layout, Ref, leaves
 from autoremat.ir.draws import redraw
-from autoremat.run.recorded.program import Order, ancestry, route
+from autoremat.run.recorded.orders import Order, ancestry, route
 from autoremat.run.stats import Stats
 
 _Tensors = dict[int, tuple[Layout, Tensor] | None]

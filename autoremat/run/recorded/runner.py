@@ -24,21 +24,21 @@ from autoremat.errors import BudgetError
 from autoremat.plan.plan import Plan
 from autoremat.planning.portion import saved_bytes
 from autoremat.run.ledger import Costing
+from autoremat.run.recorded.backward_checks import Review
+from autoremat.run.recorded.borrowing import Borrowing
 from autoremat.run.recorded.buffers import restored_on_refusal
 from autoremat.run.recorded.catch_up import belated, worth_keeping
 from autoremat.run.recorded.ending import Ending, Remains
 from autoremat.run.recorded.fit import Fit
-from autoremat.run.recorded.fitting import Fitting, Recording
-from autoremat.run.recorded.guide import Guide
-from autoremat.run.recorded.known import Known
+from autoremat.run.recorded.keep_policy import KeepPolicy
 from autoremat.run.recorded.passes import RecordedPass, replayer_for
+from autoremat.run.recorded.plan_cache import PlanCache
+from autoremat.run.recorded.plan_search import PlanSearch, Recording
 from autoremat.run.recorded.playback import Playback
 from autoremat.run.recorded.recurrences import TimeChunks, may_recur
-from autoremat.run.recorded.rehearsal import Rehearsal
-from autoremat.run.recorded.review import Review
 from autoremat.run.recorded.running import running_pass
-from autoremat.run.recorded.shorter import Shortening
 from autoremat.run.recorded.sources import watch_results
+from autoremat.run.recorded.untaped import Untaped
 from autoremat.run.session import Session
 from autoremat.support.collector import nothing_promoted
 from autoremat.support.undo import locked, undoing
@@ -63,7 +63,7 @@ class Recorded:
     ) -> None:
         self._session, self._forward = session, forward
         self._chunks_time = not exact and may_recur(session.model)
-        self._known, self._usages, self._expectation = Known(), Usages(), Expectation(reach)
+        self._plans, self._usages, self._expectation = PlanCache(), Usages(), Expectation(reach)
         self._fitted: deque[object] = deque(maxlen=64)
         """Input sizes that have had a plan, each with its budget."""
 
@@ -90,31 +90,31 @@ class Recorded:
         room_bytes = session.planner.room_bytes()
         claim = session.claim
         needs_tape = claim is not None and claim.may_give_way
-        rehearsal = None if needs_tape else Rehearsal.find(self._known, inputs, room_bytes)
-        guides = () if rehearsal else self._known.guides(inputs, session.planner.portion)
-        guide = Guide(session.model, inputs, guides, room_bytes)
-        run = RecordedPass(Tape(guide), session.stats, rehearsal.allows if rehearsal else None)
+        untaped = None if needs_tape else Untaped.find(self._plans, inputs, room_bytes)
+        likely = () if untaped else self._plans.likely(inputs, session.planner.portion)
+        policy = KeepPolicy(session.model, inputs, likely, room_bytes)
+        run = RecordedPass(Tape(policy), session.stats, untaped.allows if untaped else None)
         with run.running(session.model):
             output, notes = self._in_time_chunks(args, kwargs, notes)
         if run.guest is not None and run.started_at is None:
             session.latest, run.tape = run.guest.plan, None
             plan, standing_bytes = session.latest, 0
-        elif rehearsal is not None and run.started_at is None:
-            session.latest, run.tape = rehearsal.plan(run.numels), None
+        elif untaped is not None and run.started_at is None:
+            session.latest, run.tape = untaped.plan(run.numels), None
             plan, standing_bytes = session.latest, 0
         else:
-            is_late = (rehearsal or run.guest) and not run.is_surveyed
+            is_late = (untaped or run.guest) and not run.is_surveyed
             untaped_bytes = run.untaped_bytes(tensors_in((args, kwargs))) if is_late else 0
-            recording, remains = self._end(run, guide, inputs, output)
+            recording, remains = self._end(run, policy, inputs, output)
             if claim is not None:
                 claim.expect(run.saved_bytes)
             is_whole_step = any(map(is_scalar, remains.roots))
-            shorten = functools.partial(self._shortening, run, guide, remains)
-            may_shorten = run.guest is None and not run.is_surveyed
-            if may_shorten and (shortening := session.planned(shorten, is_whole_step)):
-                shortening.apply()
+            borrow = functools.partial(self._borrowing, run, policy, remains)
+            may_borrow = run.guest is None and not run.is_surveyed
+            if may_borrow and (borrowing := session.planned(borrow, is_whole_step)):
+                borrowing.apply()
                 remains = Remains(recording.tape, output, self._expectation, remains.nodes)
-                fit = shortening.fit(remains.ending(recording.tape, run))
+                fit = borrowing.fit(remains.ending(recording.tape, run))
                 session.latest = fit.plan
             else:
                 find = functools.partial(self._fit, run, recording, remains, notes, untaped_bytes)
@@ -145,15 +145,15 @@ class Recorded:
     def _plan(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str]) -> Plan:
         fake, (args, kwargs) = dry_run(self._session.model, (args, kwargs))
         session, inputs = self._session, Inputs.of(args, kwargs)
-        guide = Guide(session.model, inputs, (), None)
-        run = RecordedPass(Tape(guide, trial=True, fake=fake is not None), session.stats)
+        policy = KeepPolicy(session.model, inputs, (), None)
+        run = RecordedPass(Tape(policy, trial=True, fake=fake is not None), session.stats)
         with contextlib.ExitStack() as undo:
             with contextlib.ExitStack() as modes:
                 journal = rollback(undo, session.model, self._forward, args, kwargs)
                 modes.enter_context(fake or journal)  # a fake mode writes to no real tensor
                 with torch.enable_grad(), run.running(session.model):
                     output, notes = self._in_time_chunks(args, kwargs, notes)
-            return self._fit(run, *self._end(run, guide, inputs, output), notes, 0).plan
+            return self._fit(run, *self._end(run, policy, inputs, output), notes, 0).plan
 
     def _in_time_chunks(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], notes: Sequence[str]
@@ -164,32 +164,34 @@ class Recorded:
             return self._forward(*args, **kwargs), (*notes, *chunks.notes)
 
     def _end(
-        self, run: RecordedPass, guide: Guide, inputs: Inputs, output: Any
+        self, run: RecordedPass, policy: KeepPolicy, inputs: Inputs, output: Any
     ) -> tuple[Recording, Remains]:
         session, tape = self._session, run.tape
         assert tape is not None
         nodes = range(run.first_node, _torch.next_sequence_number())
         tape.end()
-        for slot, position in guide.freed_at.items():
+        for slot, position in policy.freed_at.items():
             tape.freed_at[slot] = min(position, tape.freed_at.get(slot, position))
         recording = Recording(session, self._usages, self._expectation, tape, inputs)
         return recording, Remains(tape, output, self._expectation, nodes)
 
-    def _shortening(self, run: RecordedPass, guide: Guide, remains: Remains) -> Shortening | None:
+    def _borrowing(
+        self, run: RecordedPass, policy: KeepPolicy, remains: Remains
+    ) -> Borrowing | None:
         """For a pass that a longer one's plan covers, the way to run it under that plan."""
-        alignment, planner = guide.alignment(), self._session.planner
+        alignment, planner = policy.alignment(), self._session.planner
         if alignment is None or self._expectation.lean:
             return None
         fit, tape = alignment.fit, run.tape
         assert tape is not None
         if not fit.can_be_lent(planner):
             return None
-        shortening = Shortening(alignment, run, tape, remains.ending(tape, run))
-        excess_bytes = shortening.excess_bytes()
+        borrowing = Borrowing(alignment, run, tape, remains.ending(tape, run))
+        excess_bytes = borrowing.excess_bytes()
         if excess_bytes is None or (excess_bytes and not fit.has_room_for(excess_bytes, planner)):
             return None
-        is_lent = locked(self._session.lock, self._known.lend, fit, tuple(alignment.gaps))
-        return shortening if is_lent else None
+        is_lent = locked(self._session.lock, self._plans.lend, fit, tuple(alignment.gaps))
+        return borrowing if is_lent else None
 
     def _fit(
         self,
@@ -204,10 +206,10 @@ class Recorded:
         ending = remains.ending(recording.tape, run)
 
         def find(ending: Ending) -> Fit:
-            fitting = Fitting(recording, run, remains.turn, ending)
-            fit = fitting.find(Known() if run.is_surveyed else self._known, notes, untaped_bytes)
+            search = PlanSearch(recording, run, remains.turn, ending)
+            fit = search.find(PlanCache() if run.is_surveyed else self._plans, notes, untaped_bytes)
             fit.unexpected_bytes = remains.unexpected_bytes
-            self._known.remember(fit, recording.inputs)
+            self._plans.remember(fit, recording.inputs)
             session.latest, expectation.lean = fit.plan, ending.lean
             return fit
 

@@ -14,7 +14,7 @@ from autoremat.capture.tape.tape import Tape
 from autoremat.compat._torch import view_base
 from autoremat.ir.externals import protect
 from autoremat.run.recorded.ending import Ending, Remains
-from autoremat.run.recorded.program import ancestry
+from autoremat.run.recorded.orders import ancestry
 from autoremat.run.recorded.replay import Replayer
 
 _CHECKSUM_BYTES = 192  # a weight's sums from both passes, and their comparison

@@ -22,7 +22,7 @@ from torch import Tensor
 from autoremat.capture.tape import packing, storages
 from autoremat.capture.tape.entries import Entry
 from autoremat.capture.tape.faking import faking
-from autoremat.capture.tape.foreign import Foreign
+from autoremat.capture.tape.foreign_nodes import Foreign
 from autoremat.capture.tape.gradients import (
     Gradients,
     call_formula,

@@ -26,9 +26,9 @@ from autoremat.run.autograd import OutputHooks
 from autoremat.run.deferred import has_deferred
 from autoremat.run.graph import TracedGraph
 from autoremat.run.programs import Usage
+from autoremat.run.recorded.backward_checks import is_the_callers
 from autoremat.run.recorded.ending import Turn
 from autoremat.run.recorded.passes import RecordedPass
-from autoremat.run.recorded.review import is_the_callers
 from autoremat.run.session import Session
 
 log = logging.getLogger(__name__)

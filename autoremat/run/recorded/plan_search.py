@@ -22,10 +22,10 @@ from autoremat.run.recorded import notes as noting
 from autoremat.run.recorded.catch_up import catch_up_bytes, missing_slots
 from autoremat.run.recorded.ending import Ending, Turn
 from autoremat.run.recorded.fit import Fit, Unmeasured
-from autoremat.run.recorded.known import Known
 from autoremat.run.recorded.lower import TapeLowering
 from autoremat.run.recorded.outline import Outline, sizes_of
 from autoremat.run.recorded.passes import RecordedPass
+from autoremat.run.recorded.plan_cache import PlanCache
 from autoremat.run.recorded.sources import Sources
 from autoremat.run.recorded.survey import Survey
 from autoremat.run.session import Session
@@ -48,7 +48,7 @@ class Recording:
     inputs: Inputs
 
 
-class Fitting:
+class PlanSearch:
     """One search: among known fits, then known schedules, and only then with the solver."""
 
     def __init__(self, recording: Recording, run: RecordedPass, turn: Turn, ending: Ending) -> None:
@@ -60,7 +60,7 @@ class Fitting:
         self._kinds: dict[int, Kind] = {}
         """Those of the opaque ops, where the sizes are not the surveyed ones."""
 
-    def find(self, known: Known, notes: Sequence[str], untaped_bytes: int) -> Fit:
+    def find(self, known: PlanCache, notes: Sequence[str], untaped_bytes: int) -> Fit:
         """`untaped_bytes` were held before the tape started. Raises `BudgetError`."""
         tokens = [entry.token for entry in self._tape.entries]
         steps = [] if untaped_bytes else known.steps(self._inputs.kind, tokens, self._ending)
@@ -226,7 +226,7 @@ class Fitting:
                 if usage := self._usages.get(self._kinds[op]):
                     known[op] = step.measured_work(problem, op, usage)
             limit_bytes = self._planner.measuring_bytes()
-            return step.resampler.measured(
+            return step.workspaces.measured(
                 problem, self._tape, lambda: self._turn.own_nodes, survey, known, limit_bytes
             )
 

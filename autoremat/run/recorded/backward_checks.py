@@ -27,8 +27,8 @@ from autoremat.planning.planner import Planner
 from autoremat.run.ledger import Claim
 from autoremat.run.recorded.ending import Remains, Start, Turn
 from autoremat.run.recorded.fit import Fit, Unmeasured
-from autoremat.run.recorded.fitting import Fitting, Recording
 from autoremat.run.recorded.passes import RecordedPass
+from autoremat.run.recorded.plan_search import PlanSearch, Recording
 from autoremat.run.unplanned import allow_unplanned_graph
 from autoremat.support.undo import locked
 
@@ -161,8 +161,8 @@ class Review:
         )
         ending = fit.step.ending
         turn = Turn(self._nodes, roots, ending.results | frozenset(fit.step.sources.pins))
-        fitting = Fitting(self._recording, run, turn, ending)
-        revise = functools.partial(locked, self._session.lock, fitting.revise, fit)
+        search = PlanSearch(self._recording, run, turn, ending)
+        revise = functools.partial(locked, self._session.lock, search.revise, fit)
         if run.claim is not None:
             revise = functools.partial(run.claim.planned, revise)
         with reserving(reserve), _torch.no_function_modes():

@@ -17,7 +17,7 @@ from autoremat.run.recorded.fit import Fit
 from autoremat.run.recorded.outline import MOST_GROWTH_AT_THE_FLOOR
 
 
-class Guide:
+class KeepPolicy:
     """Keeps the values that a cached plan keeps, while the pass makes that plan's calls.
 
     It drops some if the budget is short, and keeps nothing once the pass matches no plan. A wrong
@@ -141,7 +141,7 @@ class Guide:
         """What a call is about to allocate, in a pass whose sizes are not the plan's."""
         need_bytes = fit.needs_bytes[position]
         if position in fit.step.unscalable:
-            measured_bytes = fit.step.resampler.allocation_bytes(position, entry.call, free_bytes)
+            measured_bytes = fit.step.workspaces.allocation_bytes(position, entry.call, free_bytes)
             return fit.step.standing_bytes + (measured_bytes or self._room_bytes or 0)
         operands = [slot.nbytes / (self._size(fit, slot) or 1) for slot in entry.reads]
         bound = max([1.0, self._growth, *operands]) ** 2  # as for an outer product

@@ -42,7 +42,7 @@ class _Sample:
     """Equal for nodes that ran the same kernels."""
 
 
-class Resampler:
+class Workspaces:
     """Knows the ops of one step whose workspace cannot be scaled."""
 
     def __init__(self, lowering: TapeLowering, peak_bytes: int) -> None:

@@ -8,13 +8,13 @@ from autoremat.capture.tape.inputs import Inputs
 from autoremat.cost.reserve import current_reserve
 from autoremat.plan.plan import Plan
 from autoremat.run.recorded.fit import Fit
-from autoremat.run.recorded.known import Known
+from autoremat.run.recorded.plan_cache import PlanCache
 from autoremat.solve.simulate import simulate
 
 _AMPLE = 2  # a step that varies runs without a tape only if this many of it would fit
 
 
-class Rehearsal:
+class Untaped:
     """Watches the sizes of what one pass saves, in elements, with zero for a weight."""
 
     def __init__(self, fit: Fit, growth: float, room_bytes: int) -> None:
@@ -23,16 +23,16 @@ class Rehearsal:
         self._rehearsed, self._saved = max(1, sum(fit.numels)), 0
 
     @classmethod
-    def find(cls, known: Known, inputs: Inputs, room_bytes: int | None) -> Rehearsal | None:
+    def find(cls, known: PlanCache, inputs: Inputs, room_bytes: int | None) -> Untaped | None:
         fit, steady = known.habit(inputs)
-        fit = fit or next(iter(known.guides(inputs)), None)
+        fit = fit or next(iter(known.likely(inputs)), None)
         if fit is None or room_bytes is None or len(fit.plan.schedule) > len(fit.plan.problem.ops):
             return None
         if not fit.needs_no_review(room_bytes):
             return None
-        rehearsal = cls(fit, inputs.growth(fit.inputs), room_bytes)
-        ample = max(1.0, rehearsal._growth) ** 2 <= rehearsal._allowance  # as for attention
-        return rehearsal if steady or ample else None
+        untaped = cls(fit, inputs.growth(fit.inputs), room_bytes)
+        ample = max(1.0, untaped._growth) ** 2 <= untaped._allowance  # as for attention
+        return untaped if steady or ample else None
 
     def allows(self, index: int, numel: int) -> bool:
         """Whether the pass, which now saves this, can go on without a tape."""

@@ -17,7 +17,7 @@ _MOST_FITS = 32
 _MOST_LOANS = 2  # in a row, to passes with the same gaps
 
 
-class Known:
+class PlanCache:
     """Lists are in order of last use, latest first. They are replaced, so threads can read them."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Known:
             (fit for fit in alike if fit.inputs.sizes == inputs.sizes and not fit.outdated), None
         )
 
-    def guides(self, inputs: Inputs, portion: Portion | None = None) -> list[Fit]:
+    def likely(self, inputs: Inputs, portion: Portion | None = None) -> list[Fit]:
         """The fits that a pass on these inputs may resemble, likeliest first."""
         fits = dict.fromkeys((*self._fits, *self._latest.values()))
         alike = [fit for fit in fits if fit.inputs.kind == inputs.kind]

@@ -26,7 +26,7 @@ from autoremat.run.recorded.passes import RecordedPass
 _NOTE = "This step is an earlier one with calls left out. It runs under that one's plan."
 
 
-class Shortening:
+class Borrowing:
     """Compares a finished forward pass with the longer one that it was aligned with."""
 
     def __init__(self, alignment: Alignment, run: RecordedPass, tape: Tape, ending: Ending) -> None:
