@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import math
 from unittest import mock
 
 import torch
@@ -41,7 +40,7 @@ def in_segments():
     with (
         mock.patch("autoremat.run.runner._obstacle", lambda x: obstacle(x) or runner._SHARDED),
         mock.patch("autoremat.run.segments.runner.Segmenter._is_worthwhile", lambda *_: True),
-        mock.patch("autoremat.run.segments.runner._FLOOR_RISE", math.inf),
+        mock.patch("autoremat.run.segments.runner._raises_the_floor", lambda *_: False),
     ):
         yield
 

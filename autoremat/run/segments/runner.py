@@ -32,7 +32,6 @@ _STEPS_TO_WAIT = 8  # unless the user asked for graphs: a short job would not re
 _MOST_SURVEYS = 16
 _MOST_KINDS = 8
 _BUDGET_STEP = 1.1
-_FLOOR_RISE = 1.0  # under "min", how many times the tape's peak segments may take
 
 
 @dataclass
@@ -134,9 +133,7 @@ class Segmenter:
         if division is None or not _serves(division.budget_bytes, budget_bytes):
             with run.suspended(), _torch.no_function_modes(), reserving(NO_RESERVE):
                 division = known.division = known.divider.divide(budget_bytes)
-        if division is None or (
-            budget_bytes is None and division.budget_bytes > _FLOOR_RISE * known.floor_bytes
-        ):
+        if division is None or (budget_bytes is None and _raises_the_floor(division, known)):
             self._refuse(known, "its graphs, with what the code between them holds, do not fit")
             return None
         self._graphs.session.planner.budget_bytes = division.budget_bytes
@@ -164,6 +161,11 @@ class Segmenter:
         if known.refusal is None:
             known.refusal, known.divider, known.division = reason, None, None
             _warn_of_unused_options(self._options, reason)
+
+
+def _raises_the_floor(division: Division, known: _Known) -> bool:
+    """Under "min" the lowest peak counts, so segments must need no more than the tape does."""
+    return division.budget_bytes > known.floor_bytes
 
 
 def _serves(divided_bytes: int, budget_bytes: int | None) -> bool:
