@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 
 from autoremat.support.undo import undoing
 
 _NEVER = 1 << 30
+
+_has_frozen = threading.Event()
+"""Set once the program is seen to use `gc.freeze`. Asking again would count all those objects."""
 
 
 @contextlib.contextmanager
@@ -38,7 +42,9 @@ def nothing_promoted() -> Iterator[None]:
 
 def _resume_collector(enabled: bool) -> None:
     gc.collect(0)  # Dynamo's garbage holds the calling frames, and so would hold their outputs
-    if not gc.get_freeze_count():  # move the new objects to the oldest generation
+    if _has_frozen.is_set() or gc.get_freeze_count():
+        _has_frozen.set()
+    else:  # move the new objects to the oldest generation
         gc.freeze()
         gc.unfreeze()
     if enabled:
