@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from fuzz.forcing import in_segments, ran_in_segments
-from hazards import further, reported  # noqa: F401 (they file their cases)
+from hazards import further  # noqa: F401 (it files its cases)
 from hazards.harness import CASES, differences, identity
 from torch import nn
 from torch.nn import functional as F
@@ -166,6 +166,28 @@ def test_a_checkpoint_that_is_turned_on_later_keeps_its_dropout_masks():
         assert not any(which_ran_in_segments(model, steps))
 
 
+def test_a_bad_input_does_not_keep_later_steps_on_the_tape():
+    class Summed(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight).sin().sum()
+
+    model = autoremat.optimize(Summed(WIDTH, WIDTH), "1GiB")
+    with in_segments():
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            model(torch.randn(64, WIDTH + 1))
+        for _ in range(2):
+            model(torch.randn(64, WIDTH)).backward()
+    assert ran_in_segments(model)
+
+
+def test_create_graph_is_refused_as_on_the_tape_where_it_cannot_fit():
+    model, x = Logging(), torch.randn(1024, WIDTH)
+    with in_segments():
+        assert which_ran_in_segments(model, [(1024, {})] * 2)[-1]
+        with pytest.raises(autoremat.BudgetError, match="create_graph=True cannot be planned"):
+            torch.autograd.grad(model(x), model.blocks[0].up.weight, create_graph=True)
+
+
 def test_a_second_forward_pass_shares_the_budget():
     model, x = Logging(), torch.randn(1024, WIDTH)
     with in_segments():
@@ -173,24 +195,3 @@ def test_a_second_forward_pass_shares_the_budget():
         budget_bytes = autoremat.get_plan(model).budget_bytes
         model.zero_grad()
         assert measure_peak_bytes(lambda: (model(x) + model(x)).backward()) <= budget_bytes
-
-
-HAZARDS = [
-    "buffer_rebound_each_call",
-    "shared_batchnorm_frozen_later",
-]
-
-
-@pytest.mark.parametrize("name", HAZARDS)
-def test_hazard(name):
-    models = []
-
-    def wrap(model):
-        models.append(model)
-        model.blocks.register_forward_hook(lambda *_: torch._dynamo.graph_break())
-        return autoremat.optimize(model, "min")
-
-    with in_segments():
-        actual = CASES[name](wrap)
-    assert not next(differences(actual, CASES[name](identity), "result"), None)
-    assert any(map(ran_in_segments, models))

@@ -226,6 +226,9 @@ class Terms:
     usage: Usage
     reserve: Reserve
     budget_bytes: int | None
+    allow_unplanned_graph: Callable[[], None] | None = None
+    """Given for a graph between breaks, whose part of the budget has no room for a backward pass
+    with `create_graph=True`. It warns of that pass or refuses it, as for any recorded step."""
 
     def serve(self, usage: Usage) -> bool:
         """Whether the forward pass's own program does for such a backward pass."""

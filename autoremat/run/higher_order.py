@@ -164,6 +164,9 @@ def differentiate(state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) 
     if not graph.derivatives.derived and ignores_create_graph(graph.module):
         graph.refusal = "a custom backward that depends on the grad mode is differentiated"
         raise RuntimeError(_GRAD_MODE)
+    if state.terms.allow_unplanned_graph:
+        state.terms.allow_unplanned_graph()
+        return AutogradExecutor(state, seeds, given)
     if state.inputs.swapped():  # the tape would go on reading the old data
         reason = "the data of a weight has been replaced since the forward pass"
         allow_unplanned_graph(graph.session, state.prepared.plan, reason)

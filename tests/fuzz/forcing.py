@@ -46,7 +46,26 @@ def in_segments():
 
 
 def ran_in_segments(model):
-    return autoremat.get_plan(model).code.startswith("# Graph 1")
+    return _is_in_segments(autoremat.get_plan(model))
+
+
+def _is_in_segments(plan):
+    return plan.code.startswith("# Graph 1")
+
+
+@contextlib.contextmanager
+def kinds_that_ran():
+    """Yields the list of how each training step ran: "traced", "recorded" or "segments"."""
+    kinds, run = [], runner.Runner.run
+
+    def noting(self, args, kwargs):
+        output = run(self, args, kwargs)
+        if torch.is_grad_enabled() and (plan := self.session.latest):
+            kinds.append("segments" if _is_in_segments(plan) else plan.capture)
+        return output
+
+    with mock.patch.object(runner.Runner, "run", noting):
+        yield kinds
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from typing import Any, Protocol
 from torch import fx
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config, convert_frame, symbolic_convert
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
@@ -58,14 +59,23 @@ class Listener(Protocol):
 
 
 _listener: ContextVar[Listener] = ContextVar("listener")
+_failed: ContextVar[set[types.CodeType]] = ContextVar("failed")
+"""The code whose trace has raised an error during the running call."""
 
 
 def call_in_segments(
     listener: Listener, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     """`function(*args, **kwargs)`. The Python between its graphs runs once, as it is written."""
-    with undoing(_listener.reset, _listener.set(listener)):
-        return _call(function, args, kwargs)
+    failed: set[types.CodeType] = set()
+    with (
+        undoing(_listener.reset, _listener.set(listener)),
+        undoing(_failed.reset, _failed.set(failed)),
+    ):
+        output = _call(function, args, kwargs)
+    for code in failed:  # the call was valid, so the fault was the trace's and would come again
+        skip_code(code)
+    return output
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -95,6 +105,8 @@ class _Converter(convert_frame.CatchErrorsWrapper):
                 return _with_all_that_it_calls(always=True)
         if not listener.may_trace():
             return _with_all_that_it_calls(always=False)
+        if code in _failed.get():
+            return ConvertFrameReturn(apply_to_code=False)
         with (
             listener.tracing(),
             _torch.only_modes([]),
@@ -106,7 +118,8 @@ class _Converter(convert_frame.CatchErrorsWrapper):
                 return super().__call__(frame, cache_entry, frame_state)
             except _dynamo.TRACING_ERRORS:  # if the code itself is at fault, it now raises
                 log.debug("%s runs as it is written", code.co_qualname, exc_info=True)
-                return ConvertFrameReturn()
+                _failed.get().add(code)
+                return ConvertFrameReturn(apply_to_code=False)
 
 
 def _with_all_that_it_calls(always: bool) -> ConvertFrameReturn:

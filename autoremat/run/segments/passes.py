@@ -6,6 +6,7 @@ its graphs than there is room for, they drop what they keep and the tape records
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -25,13 +26,21 @@ from autoremat.run.passes import TracedPass
 from autoremat.run.recorded.passes import RecordedPass
 from autoremat.run.segments.division import Division
 from autoremat.run.segments.survey import GraphCalls, Graphs, Visit
+from autoremat.run.session import Session
+from autoremat.run.unplanned import allow_unplanned_graph
 
 
 class SegmentedPass(GraphCalls):
     """The guest of a `RecordedPass`, which stands for the whole step to all other code."""
 
-    def __init__(self, run: RecordedPass, graphs: Graphs, division: Division) -> None:
+    def __init__(
+        self, run: RecordedPass, graphs: Graphs, division: Division, session: Session
+    ) -> None:
+        """`session` is the model's, which has the user's budget."""
         super().__init__(run, graphs)
+        self._allow_graph = functools.partial(
+            allow_unplanned_graph, session, division.plan, "the model does not trace whole"
+        )
         self._division, self._owner = division, weakref.ref(run)
         self._next = 0
         """The first of the surveyed visits that this pass has not come to."""
@@ -135,7 +144,7 @@ class SegmentedPass(GraphCalls):
         reserve, spare_bytes = allotment.reserve, allotment.output_bytes
         reserve = replace(reserve, lasting_bytes=reserve.lasting_bytes - spare_bytes)
         prepared = replace(prepared, spare_bytes=prepared.spare_bytes + spare_bytes)
-        terms = Terms(graph, sizes, usage, reserve, self._division.budget_bytes)
+        terms = Terms(graph, sizes, usage, reserve, self._division.budget_bytes, self._allow_graph)
         state = TracedPass(terms, prepared, Draws())
         outputs = state.forward(inputs)
         graph.passes += 1

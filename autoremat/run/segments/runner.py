@@ -110,7 +110,7 @@ class Segmenter:
         if known.divider is not None and all(map(operator.le, sizes, known.sizes)):
             if (division := self._division(run, known)) is None:
                 return None
-            guest = SegmentedPass(run, self._graphs, division)
+            guest = SegmentedPass(run, self._graphs, division, self._session)
             run.host(guest)
             return guest
         if known.surveys >= _MOST_SURVEYS:

@@ -47,6 +47,8 @@ class Graphs:
         """None for a segment that has to run as it is written."""
         if segment not in self._traced:
             try:
+                if not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+                    raise Untraceable("none of its inputs needs a gradient")
                 if differentiated_inputs(segment.module):
                     raise Untraceable("it runs a backward pass, which may reach other segments")
                 with self.session.planning(), contained(runs_model=True):
