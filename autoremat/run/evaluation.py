@@ -102,9 +102,11 @@ class Evaluation:
             return self._forward(*args, **kwargs)
         if call.decodes:
             return self._as_written(call, self._forward, self._peaks)
-        if not is_traceable() or (planner.room_bytes() or 0) <= 0:  # tracing itself takes a few KiB
+        if not is_traceable() or planner.budget_bytes is None:
             return self._untraced(call)
-        is_too_large = self._excesses.show_an_excess(call.inputs, planner.budget_bytes or 0)
+        if (planner.room_bytes() or 0) <= 0:  # tracing itself takes a few KiB
+            return self._untraced_or_refused(call)
+        is_too_large = self._excesses.show_an_excess(call.inputs, planner.budget_bytes)
         if call.objects and not is_too_large:
             with contextlib.suppress(BudgetError):
                 return self._tried(call)
@@ -145,7 +147,7 @@ class Evaluation:
             if not any(x.numel() for x in call.held()):
                 raise
             # A graph holds the old cache beside the new one, and the original code does not.
-            run = functools.partial(self._untraced, call)
+            run = functools.partial(self._untraced_or_refused, call)
         return run()
 
     def _planned(self, args: Any, kwargs: Any) -> Any:
@@ -164,6 +166,20 @@ class Evaluation:
 
     def _untraced(self, call: _Arguments) -> Any:
         return self._as_written(call, self._deferring, self._deferring_peaks)
+
+    def _untraced_or_refused(self, call: _Arguments) -> Any:
+        """If the call is stopped, a plan tells what budget would do. The meter cannot."""
+        try:
+            return self._untraced(call)
+        except BudgetError as stopped:
+            error = stopped.with_traceback(None)
+        try:
+            self._traced.plan(call.args, call.kwargs)
+        except BudgetError as refused:
+            error = refusal.without_gradients(refused)
+        except (FitsAnyway, Untraceable):
+            log.debug("the stopped call has no plan to go by", exc_info=True)
+        raise error from None
 
     def _deferring(self, /, *args: Any, **kwargs: Any) -> Any:
         output, room = self._watched(args, kwargs)

@@ -62,6 +62,15 @@ def test_a_size_that_no_plan_meets_is_refused():
         planned(tokens(batch=128))
 
 
+def test_a_budget_too_small_to_trace_in_is_refused_with_one_that_would_do():
+    model, x = nn.Sequential(nn.Linear(16, 64), nn.Linear(64, 256)), torch.randn(64, 16)
+    with torch.no_grad():
+        with pytest.raises(autoremat.BudgetError, match="without gradients") as refusal:
+            autoremat.optimize(model, 4096)(x)
+        autoremat.optimize(model, refusal.value.minimum_bytes)
+        assert measure_peak_bytes(lambda: model(x)) <= refusal.value.minimum_bytes
+
+
 class Branching(nn.Sequential):
     def forward(self, x):
         return super().forward(x if x.sum().item() > 0 else -x).sum()

@@ -16,7 +16,7 @@ _PATH_PART = re.compile(r"\['([^']+)'\]|\[(\d+)\]|\.([^.\[,)]+)|, '([^']+)'\)")
 _PLUMBING = {"_modules", "__dict__"}
 _NAME_PLUMBING = {"", "l", "self", "modules", "parameters", "buffers"}
 _SOURCE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
-_LIBRARIES = torch.__path__[0], f"{Path(__file__).parents[2]}{os.sep}"
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 
 
 def name_modules(graph: fx.Graph, model: nn.Module) -> None:
@@ -55,7 +55,8 @@ def input_names(placeholders: Sequence[fx.Node]) -> tuple[str, ...]:
 
 
 def source_line(node: fx.Node) -> str:
-    """The innermost frame outside PyTorch and this package."""
+    """The innermost frame outside PyTorch, or else inside it, and never one of this package."""
     frames = _SOURCE_LINE.findall(node.stack_trace or "")
-    own = [frame for frame in frames[1:] if not frame[0].startswith(_LIBRARIES)]
+    frames = [frame for frame in frames if not frame[0].startswith(_PACKAGE)]
+    own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
     return ":".join((own or frames)[-1]) if frames else ""
