@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -47,6 +47,23 @@ def in_full_backward(action: Callable[[], Result]) -> Result:
     leaf.register_hook(torch.enable_grad()(lambda _: results.append(action())))
     leaf.backward(leaf.detach())
     return results.pop()
+
+
+def renumbering(nodes: Iterable[Any]) -> Callable[[], None]:
+    """A function that makes these nodes count as made now, in this thread, in their present order.
+
+    Of the nodes that are ready the engine runs the newest, but each thread numbers its own.
+    """
+    leaf = torch.empty(0, device="cpu", requires_grad=True)
+    ordered = sorted(nodes, key=lambda node: node._sequence_nr())
+    with torch.enable_grad():
+        numbers = [leaf.view_as(leaf).grad_fn._sequence_nr() for _ in ordered]  # type: ignore[union-attr]
+
+    def renumber() -> None:
+        for node, number in zip(ordered, numbers, strict=True):
+            node._set_sequence_nr(number)
+
+    return renumber
 
 
 @functools.cache

@@ -10,6 +10,7 @@ would hold a node's incoming tensors until the node returned.
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from autoremat.capture.tape.roots import dependencies
 from autoremat.compat import _autograd, _torch
 
 if TYPE_CHECKING:
@@ -51,6 +53,23 @@ def join(state: TracedPass, results: list[Any]) -> list[Any]:
     for position, first in outputs.repeats.items():
         results[position] = results[first]
     return results
+
+
+def make_older_than_next(state: TracedPass) -> None:
+    """Has later backward passes prefer the nodes that this thread makes next to those of `state`.
+
+    On a GPU, a pass with `create_graph=True` makes its nodes in the device's thread.
+    """
+    if state.thread == threading.get_ident():
+        return
+
+    def is_own(node: Any) -> bool:
+        return bool(getattr(node, "state", None) == state)  # which may be a weak proxy
+
+    outputs = filter(None, (reference() for reference in state.nodes.values()))
+    renumber = _autograd.renumbering(filter(is_own, dependencies(outputs, is_own)))
+    _torch.after_backward(lambda _: renumber())  # some of them are in the engine's queue now
+    state.thread = threading.get_ident()
 
 
 class OutputHooks:

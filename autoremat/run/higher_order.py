@@ -23,6 +23,7 @@ from autoremat.capture.graphs.derivatives import Derivative, with_gradients, wit
 from autoremat.capture.graphs.outputs import Seeds
 from autoremat.capture.graphs.own_errors import contained
 from autoremat.errors import BudgetError, Untraceable
+from autoremat.run.autograd import make_older_than_next
 from autoremat.run.executors import AutogradExecutor, FinishedExecutor
 from autoremat.run.recorded_derivative import RecordedDerivative, recorder_for
 from autoremat.run.reforward import tied_outputs, wanted_inputs
@@ -174,6 +175,7 @@ def differentiate(state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) 
         return AutogradExecutor(state, seeds, given)
     with contextlib.suppress(Untraceable):
         return _traced(state, seeds, given)
+    make_older_than_next(state)
     recorder = RecordedDerivative(state, list(given.values()))
     executor = AutogradExecutor(state, seeds, given, recorder.run)
     recorder.join()
@@ -209,6 +211,7 @@ def _traced(state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) -> Fin
 def _run_derived(
     state: TracedPass, derivative: Derivative, given: Sequence[Tensor]
 ) -> list[Tensor | None]:
+    make_older_than_next(state)
     ties = tied_outputs(state)
     derivative = derivative._replace(ties=tuple((at, tie.source) for at, tie in ties.items()))
     originals = [tie.original for tie in ties.values()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -49,6 +50,8 @@ class TracedPass:
         """None once a backward pass has taken it, or after `shed`."""
         self.nodes: dict[int, weakref.ref[Any]] = {}
         """The autograd node of each differentiable output."""
+        self.thread = threading.get_ident()
+        """The thread that has numbered its nodes."""
         self.freed: set[int] = set()
         """The outputs through which no further backward pass can go."""
         self.receipts = weakref.WeakValueDictionary[tuple[int, ...], Receipt]()
