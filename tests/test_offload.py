@@ -60,7 +60,9 @@ class Net(nn.Sequential):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.card)])
 def device(request, monkeypatch):
     if request.param == "cpu":
-        monkeypatch.setattr("autoremat.planning.choose.link_to_host", lambda _: Link(2e9, 1 << 30))
+        monkeypatch.setattr(
+            "autoremat.planning.offloading.link_to_host", lambda _: Link(2e9, 1 << 30)
+        )
         unseen = lambda nbytes: torch.from_numpy(np.empty(nbytes, np.uint8))  # noqa: E731
         monkeypatch.setattr("autoremat.offload.host._pinned", unseen)
     elif mockgpu.ACTIVE:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -48,9 +48,16 @@ class Transfer:
 
 
 def plan_transfers(
-    problem: Problem, schedule: Schedule, link: Link, room_bytes: int | None
+    problem: Problem,
+    schedule: Schedule,
+    link: Link,
+    room_bytes: int | None,
+    movable: Container[int] | None = None,
 ) -> tuple[Transfer, ...]:
-    """Transfers until the peak is within `room_bytes`, or else as many as hide."""
+    """Transfers until the peak is within `room_bytes`, or else as many as compute can hide.
+
+    Given `movable`, no other tensor leaves.
+    """
     simulation = simulate(problem, schedule)
     profile, turn = list(simulation.profile_bytes), simulation.turn
     starts = [0.0, *accumulate(problem.ops[index].seconds for index in schedule)]
@@ -59,6 +66,8 @@ def plan_transfers(
     for tensor, made, last_use, needed in _waiting(problem, schedule, simulation.lifetimes, turn):
         if room_bytes is not None and max(profile) <= room_bytes:
             break
+        if movable is not None and tensor not in movable:
+            continue
         nbytes = problem.tensor_bytes[tensor]
         seconds = nbytes / link.bytes_per_second
         gone_at = max(out_free_from, starts[made + 1]) + seconds
@@ -74,10 +83,15 @@ def plan_transfers(
 
 
 def peak_with(problem: Problem, schedule: Schedule, transfers: Sequence[Transfer]) -> int:
+    return max(profile_with(problem, schedule, transfers), default=0)
+
+
+def profile_with(problem: Problem, schedule: Schedule, transfers: Sequence[Transfer]) -> list[int]:
+    """The bytes on the device while each op of the schedule runs."""
     profile = list(simulate(problem, schedule).profile_bytes)
     for transfer in transfers:
         _lift(profile, transfer, problem.tensor_bytes[transfer.tensor])
-    return max(profile, default=0)
+    return profile
 
 
 def _lift(profile: list[int], transfer: Transfer, nbytes: int) -> None:

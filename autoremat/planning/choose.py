@@ -13,10 +13,10 @@ from autoremat.cost.lower import Lowering, Sizes
 from autoremat.cost.reserve import current_reserve
 from autoremat.errors import Untraceable
 from autoremat.ir.step import Loop, Step, evaluator
-from autoremat.offload.host import link_to_host
-from autoremat.offload.transfers import Transfer, peak_with, plan_transfers
+from autoremat.offload.transfers import Transfer
 from autoremat.passes.chunk import in_fewer_chunks
 from autoremat.planning.baseline import Baseline
+from autoremat.planning.offloading import Offloader
 from autoremat.planning.options import Options
 from autoremat.planning.planner import Planner
 from autoremat.planning.variants import variants
@@ -25,7 +25,6 @@ from autoremat.solve.simulate import simulate, unplanned, unplanned_peak_bytes
 from autoremat.solve.timeline import Timeline, highest_bytes
 
 _NEGLIGIBLE = 1.015  # a ratio of times for which no further variant is solved
-_CREDITS = (1, 0.7, 0.5, 0.25, 0)  # shares of what offload could hide, to count on in turn
 _WORTH_HALVING = 1.005  # a ratio of times for which fewer chunks are tried
 _NOISE = 1.1  # a ratio of measured times that may come from the machine's load alone
 _WORTH_SHRINKING = 0.98  # a costlier variant must lower the smallest peak at least to this
@@ -67,7 +66,7 @@ class Chooser:
         self._steps = variants(joint, evaluator(sizes), options)
         self._lowerings: list[Lowering] = []
         self._halved: dict[Lowering, Lowering | None] = {}
-        self._link = link_to_host(costs.device) if options.offload and costs.measures else None
+        self._offloader = Offloader(planner, costs, options.offload)
         self._baseline_bytes, self._solve_seconds = 0, 0.0
         self._taken_bytes = 0
         """The most that measuring a kernel has taken, during this choice."""
@@ -339,9 +338,8 @@ class Chooser:
     def _solve(self, lowering: Lowering) -> Chosen:
         """With offload, ask for a looser plan first, and see whether transfers make it fit."""
         slack_bytes = self._slack_bytes(self.sizes, self._baseline_bytes)
-        credit_bytes = self._capacity_bytes(lowering)
-        for share in _CREDITS if credit_bytes else ():
-            loose = self._recomputing(lowering, slack_bytes - int(share * credit_bytes))
+        for looser_bytes in self._offloader.looser_slacks(lowering.problem, slack_bytes):
+            loose = self._recomputing(lowering, looser_bytes)
             if choice := self._with_transfers(loose, slack_bytes):
                 return choice
         return self._recomputing(lowering, slack_bytes)
@@ -358,23 +356,11 @@ class Chooser:
         return Chosen(lowering, problem, solution, slack_bytes, self._timed_overhead(lowering))
 
     def _capacity_bytes(self, lowering: Lowering) -> int:
-        return self._link.capacity_bytes(lowering.problem) if self._link else 0
+        return self._offloader.capacity_bytes(lowering.problem)
 
     def _with_transfers(self, choice: Chosen, slack_bytes: int) -> Chosen | None:
-        assert self._link is not None
-        largest, schedule = (
-            self.planner.rounding.at_largest(choice.problem),
-            choice.solution.schedule,
-        )
-        room_bytes = self.planner.room_bytes(slack_bytes)
-        transfers = plan_transfers(largest, schedule, self._link, room_bytes)
-        most_bytes = peak_with(largest, schedule, transfers)
-        if room_bytes is not None and most_bytes > room_bytes:
-            return None
-        peak_bytes = peak_with(choice.problem, schedule, transfers)
-        solution = replace(choice.solution, peak_bytes=peak_bytes, status="feasible")
-        slack_bytes += most_bytes - peak_bytes
-        return replace(choice, solution=solution, slack_bytes=slack_bytes, transfers=transfers)
+        moved = self._offloader.added_to(choice.problem, choice.solution, slack_bytes)
+        return moved and replace(choice, **vars(moved))
 
 
 def _chunked_modules(step: Step) -> set[str]:

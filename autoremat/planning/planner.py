@@ -66,6 +66,8 @@ class Planner:
         self.rounding = NO_ROUNDING
         self.exact = False
         """Whether the user's `exact=True` has kept a step from being chunked."""
+        self.offloads = False
+        """Whether the user has asked for `offload=True`."""
         self._settled_on_bytes: int | None = None
         self.headroom: Headroom | None = None
         """What a total budget leaves for the present call."""

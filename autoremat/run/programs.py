@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from autoremat.budget import format_bytes
 from autoremat.capture.graphs.joint import Joint
 from autoremat.capture.graphs.outputs import Outputs, Seeds
 from autoremat.capture.graphs.own_errors import contained
@@ -23,6 +22,7 @@ from autoremat.plan.plan import Plan
 from autoremat.planning.adapt import Adapter
 from autoremat.planning.baseline import Baseline
 from autoremat.planning.choose import Chosen
+from autoremat.planning.offloading import offload_notes
 from autoremat.planning.options import Options
 from autoremat.run.session import Session
 from autoremat.run.weights import Weights
@@ -193,7 +193,7 @@ class Programs:
             baseline_seconds=seconds - rewriting_seconds,
             weights=self._weights,
             slack_bytes=choice.slack_bytes,
-            notes=(*lowering.step.notes, *_offload_notes(choice)),
+            notes=(*lowering.step.notes, *offload_notes(choice.problem, choice.transfers)),
             code=runnable.code,
         )
         evaluate, calls = evaluator(sizes), lowering.step.calls
@@ -235,9 +235,3 @@ def _deliveries(program: Program, outputs: Outputs) -> tuple[Delivery, ...]:
             groups.setdefault(outputs.trainers[index], []).append(index)
         found += (Delivery(trainers, tuple(group)) for trainers, group in groups.items())
     return tuple(found)
-
-
-def _offload_notes(choice: Chosen) -> list[str]:
-    sizes = [choice.problem.tensor_bytes[transfer.tensor] for transfer in choice.transfers]
-    note = f"{len(sizes)} saved tensors, {format_bytes(sum(sizes))}, wait in pinned host memory."
-    return [note] if sizes else []

@@ -49,6 +49,7 @@ class Runner:
         self.session = Session(
             model, options.budget, options.stand_in, options.saved, options.manual
         )
+        self.session.planner.offloads = options.offload
         steps = HeadSteps(options)
         self._deferral = Deferral(self.session, steps)
         self._evaluation = Evaluation(self.session, forward, options, steps)

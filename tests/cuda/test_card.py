@@ -85,7 +85,7 @@ def test_tritons_kernels_give_eagers_values():
 
 
 @pytest.mark.parametrize("slow", ["copies", "kernels"])
-def test_offload_is_right_whichever_stream_lags(slow, monkeypatch):
+def test_offload_is_right_whichever_stream_lags(slow, capture, monkeypatch):
     copy_aside = host.Parcel._copy
 
     def lagging(parcel, *args, **kwargs):
@@ -95,7 +95,7 @@ def test_offload_is_right_whichever_stream_lags(slow, monkeypatch):
         copy_aside(parcel, *args, **kwargs)
 
     monkeypatch.setattr(host.Parcel, "_copy", lagging)
-    monkeypatch.setattr("autoremat.planning.choose.link_to_host", lambda _: Link(1e13, 1 << 30))
+    monkeypatch.setattr("autoremat.planning.offloading.link_to_host", lambda _: Link(1e13, 1 << 30))
     model = Net(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(12)))
     plan = train(model, "60%", torch.randn(8192, 256), offload=True)
     assert any("pinned host memory" in note for note in plan.notes)

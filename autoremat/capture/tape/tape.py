@@ -42,6 +42,9 @@ class Keeper(Protocol):
 
     def keeps(self, slot: TapeSlot) -> bool: ...
 
+    def finish_copies(self, tape: Tape) -> None:
+        """Wait for the values that are on their way to the host, and free them."""
+
 
 class Tape(Recorder, InsideMode):
     """Holds externals, what cannot be made again, and what its `keeper` asks for."""
@@ -55,6 +58,8 @@ class Tape(Recorder, InsideMode):
         self.slots: list[TapeSlot] = []
         self.kept: dict[TapeSlot, UntypedStorage] = {}
         """Values that may be dropped, oldest first."""
+        self.parked: dict[TapeSlot, Any] = {}
+        """Values that the keeper has moved to the host."""
         self.fixed: dict[TapeSlot, UntypedStorage] = {}
         """Externals, and the values that no replay can make but a replay or autograd reads."""
         self.externals: dict[tuple[int, int], Tensor] = {}
@@ -198,6 +203,7 @@ class Tape(Recorder, InsideMode):
     def release(self) -> None:
         """Let go of every storage. What is left serves to plan again."""
         self.kept, self.fixed, self.externals, self._checksums = {}, {}, {}, {}
+        self.parked = {}
 
     def _view(self, func: OpOverload, traits: Traits, args: Any, kwargs: Any) -> Any:
         if func is _RECORD_STREAM and not (self.fake or pointer_access.tripped(args[0])):

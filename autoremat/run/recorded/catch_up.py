@@ -5,19 +5,25 @@ A forward pass runs before its plan is known, so it may have kept other values t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 
 from autoremat.capture.tape.entries import TapeSlot
 from autoremat.capture.tape.tape import Tape
+from autoremat.offload.transfers import Transfer
 from autoremat.run.recorded.ending import Turn
-from autoremat.run.recorded.orders import Order, route
+from autoremat.run.recorded.orders import Order, Orders, route
 from autoremat.run.recorded.outline import Outline
 from autoremat.solve.problem import Problem, Schedule
 from autoremat.solve.simulate import simulate
 
 
 def catch_up_bytes(
-    step: Outline, problem: Problem, schedule: Schedule, tape: Tape, turn: Turn
+    step: Outline,
+    problem: Problem,
+    schedule: Schedule,
+    transfers: Sequence[Transfer],
+    tape: Tape,
+    turn: Turn,
 ) -> int:
     """The peak of catching up with this schedule."""
     if step.ending.units:
@@ -26,7 +32,7 @@ def catch_up_bytes(
     def size(slots: Iterable[int]) -> int:
         return sum(step.costs.allocated_bytes(tape.slots[index].nbytes) for index in slots)
 
-    have, orders = _shortfall(step, schedule, tape, turn)
+    have, orders = _shortfall(step, step.program(schedule, transfers), tape, turn)
     held, ops = problem.reserved_bytes + size(have), list(step.entry_of)
     peak = held
     for order in orders:
@@ -41,7 +47,7 @@ def catch_up_bytes(
 def belated(step: Outline, schedule: Schedule, tape: Tape, turn: Turn) -> Schedule:
     """The schedule for catching up during the backward pass, when FSDP has the weights again."""
     ops, end = list(step.entry_of), sum(op.forward for op in step.problem.ops)
-    missed = [ops[order.entry] for order in _shortfall(step, schedule, tape, turn)[1]]
+    missed = [ops[order.entry] for order in _shortfall(step, step.program(schedule), tape, turn)[1]]
     return step.feasible((*schedule[:end], *missed, *schedule[end:])) if missed else schedule
 
 
@@ -57,15 +63,18 @@ def worth_keeping(step: Outline, wanted: Set[int], tape: Tape) -> list[TapeSlot]
 
 def missing_slots(step: Outline, wanted: Set[int], tape: Tape) -> list[TapeSlot]:
     slots = (tape.slots[index] for index in wanted - step.ending.results)
-    return [x for x in slots if not (x.external or x in tape.kept or x in tape.fixed)]
+    places = tape.kept, tape.fixed, tape.parked
+    return [x for x in slots if not (x.external or any(x in place for place in places))]
 
 
 def _shortfall(
-    step: Outline, schedule: Schedule, tape: Tape, turn: Turn
+    step: Outline, program: Orders, tape: Tape, turn: Turn
 ) -> tuple[set[int], list[Order]]:
     """The slots at hand when the forward pass ends, and the orders that make the rest."""
-    wanted = step.program(schedule).keep | set(step.sources.pins)
+    wanted = program.keep | set(step.sources.pins)
     have = {slot.index for slot in worth_keeping(step, wanted, tape)}
     have |= turn.at_hand | {slot.index for slot in tape.fixed if not slot.external}
-    targets = [tape.slots[index] for index in wanted]
-    return have, route(tape.entries, targets, lambda slot: slot.index in have)
+    parked = wanted.intersection(slot.index for slot in tape.parked)
+    have |= parked - program.away  # these are fetched first
+    targets = [tape.slots[index] for index in wanted - parked]
+    return have, route(tape.entries, targets, lambda slot: slot.index in have, program.away)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from autoremat.capture.tape.inputs import Inputs
 from autoremat.capture.tape.opaque import Kind
 from autoremat.cost.reserve import Reserve, current_reserve
+from autoremat.offload.transfers import Transfer
 from autoremat.plan.plan import Plan
 from autoremat.planning.planner import Planner
 from autoremat.planning.portion import Portion
@@ -45,6 +47,7 @@ class Fit:
     reserve: Reserve
     kinds: dict[int, Kind]
     """Those of the opaque ops, at these sizes."""
+    transfers: tuple[Transfer, ...] = ()
     unmeasured: dict[int, Unmeasured] = field(default_factory=dict)
     """By node, counted from the pass's first."""
     portion: Portion | None = None
@@ -62,6 +65,7 @@ class Fit:
     def can_be_lent(self, planner: Planner) -> bool:
         """Whether the plan still holds as it was made, so that a shorter pass can rely on it."""
         is_settled = not (self.plain or self.unmeasured or self.outdated or self.step.outdated)
+        is_settled &= not self.transfers  # they are timed for the whole step
         return is_settled and (self.portion, self.reserve) == (planner.portion, current_reserve())
 
     def slack_bytes(self, planner: Planner) -> int:
@@ -83,6 +87,12 @@ class Fit:
     def keep(self) -> frozenset[int]:
         """The slots to hold from the moment they are made."""
         return self.program.keep | self.step.ending.until_return | set(self.step.sources.pins)
+
+    @cached_property
+    def departures(self) -> dict[int, int]:
+        """For each slot that goes to the host, the entry before which it has left the device."""
+        ops = list(self.step.entry_of)
+        return {self.step.slots[x.tensor]: bisect_right(ops, x.released) for x in self.transfers}
 
     @cached_property
     def made_bytes(self) -> list[int]:

@@ -14,6 +14,7 @@ from autoremat.compat._torch import OpOverload
 from autoremat.cost.kernel import Kernel
 from autoremat.run.recorded.alignment import Alignment
 from autoremat.run.recorded.fit import Fit
+from autoremat.run.recorded.outbox import Outbox
 from autoremat.run.recorded.outline import MOST_GROWTH_AT_THE_FLOOR
 
 
@@ -37,7 +38,7 @@ class KeepPolicy:
         self._resized, self._growth = False, 1.0
         self._grown = False
         """Whether any input or result has been larger than the fit's."""
-        self._largest_bytes = 0
+        self._largest_bytes, self._outbox = 0, Outbox()
         self._outgrown = False
         """Whether the budget is "min", and the fit's floor is that of smaller inputs."""
         self.freed_at: dict[TapeSlot, int] = {}
@@ -46,7 +47,10 @@ class KeepPolicy:
     def before(self, tape: Tape, entry: Entry) -> None:
         position = self._match(entry)
         call, fit = entry.call, self._fit
+        if self._outbox.due:
+            self._outbox.before(tape, entry, position)
         if fit is None:
+            self.finish_copies(tape)
             tape.kept.clear()
             self._origins = self._origins or Origins(self._model)
             call.module, call.source = self._origins.here()
@@ -64,7 +68,10 @@ class KeepPolicy:
         if self._grown or (self._resized and position in fit.step.unscalable):
             need_bytes = self._resized_need(entry, position, fit, room_bytes - tape.live_bytes)
         while tape.live_bytes + need_bytes > room_bytes and tape.kept:
-            tape.kept.popitem()  # the latest values are the cheapest to make again
+            if self._outbox.due:
+                self.finish_copies(tape)
+            else:
+                tape.kept.popitem()  # the latest values are the cheapest to make again
 
     def keeps(self, slot: TapeSlot) -> bool:
         fit, index = self._fit, self._index(slot)
@@ -77,8 +84,13 @@ class KeepPolicy:
             self._resized = self._grown = True
         if index not in fit.keep:
             return False
+        if index in fit.departures:
+            self._outbox.due[slot] = fit.departures[index]
         self.freed_at[slot] = fit.step.freed_at.get(index, 0)
         return True
+
+    def finish_copies(self, tape: Tape) -> None:
+        self._outbox.finish(tape)
 
     def alignment(self) -> Alignment | None:
         """Once the pass has ended, how it is a known one with gaps, if it is."""

@@ -11,8 +11,10 @@ from autoremat.run.recorded.lower import TapeLowering
 _MOST_NAMES = 3
 
 
-def about(lowering: TapeLowering) -> Iterator[str]:
+def notes_about(lowering: TapeLowering, offloads: bool) -> Iterator[str]:
     yield from _unseen(lowering)
+    if offloads and lowering.ending.units and lowering.costs.device.type != "cpu":
+        yield "Under FSDP, `offload=True` applies only to the graphs of a step in segments."
     if guessed := lowering.survey.guessed:
         yield f"The memory of {_listed(guessed)} is estimated until it has run once."
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
+from dataclasses import dataclass, replace
+from itertools import count
 from typing import NamedTuple
 
 from autoremat.capture.tape.entries import Entry, TapeSlot
@@ -15,6 +17,10 @@ class Order(NamedTuple):
     """The results that are used later."""
     drops: tuple[int, ...]
     """The operands that are not."""
+    fetches: tuple[int, ...] = ()
+    """The slots that start their way back from the host first."""
+    sends: tuple[int, ...] = ()
+    """The results that are copied to the host."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Stage:
     """The slots that nothing needs after this node."""
     trusted: bool
     """Whether the node is known not to write to what it saved."""
+    fetches: tuple[int, ...] = ()
+    """The slots that start their way back from the host after the orders."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,27 @@ class Orders:
     stages: tuple[Stage, ...]
     stage_of: dict[int, int]
     """For each handle that the backward pass is expected to open."""
+    away: frozenset[int] = frozenset()
+    """The slots among `keep` that wait on the host."""
+
+    def fetching(self, slots: dict[int, int]) -> Orders:
+        """These orders with `slots` on the host.
+
+        Each comes with the number of orders and stages that are done before it is fetched.
+        """
+        due: dict[int, tuple[int, ...]] = defaultdict(tuple)
+        for slot, done in slots.items():
+            due[done] += (slot,)
+        counter, stages = count(), []
+        for stage in self.stages:
+            orders = tuple(order._replace(fetches=due[next(counter)]) for order in stage.orders)
+            stages.append(replace(stage, orders=orders, fetches=due[next(counter)]))
+        return replace(self, stages=tuple(stages), away=frozenset(slots))
+
+    def away_before(self, position: int) -> set[int]:
+        """The slots that are still on the host when the stage at `position` begins."""
+        earlier = (x for stage in self.stages[:position] for x in (*stage.orders, stage))
+        return set(self.away).difference(*(x.fetches for x in earlier if self.away))
 
     def held_before(self, position: int) -> set[int]:
         """The slots that are held when the stage at `position` begins."""
@@ -47,7 +76,7 @@ class Orders:
                 held.difference_update(order.drops)
                 held.update(order.keeps)
             held.difference_update(stage.drops)
-        return held
+        return held - self.away_before(position)
 
 
 def work_back(entry: int, reads: Iterable[int], makes: Iterable[int], needed: set[int]) -> Order:
@@ -74,13 +103,20 @@ def ancestry(
 
 
 def route(
-    entries: Sequence[Entry], targets: Collection[TapeSlot], have: Callable[[TapeSlot], bool]
+    entries: Sequence[Entry],
+    targets: Collection[TapeSlot],
+    have: Callable[[TapeSlot], bool],
+    away: Set[int] = frozenset(),
 ) -> list[Order]:
-    """Orders that make `targets`, and leave nothing else behind."""
+    """Orders that make `targets` and leave nothing else behind. Those `away` go to the host."""
     needed = {slot.index for slot in targets if not have(slot)}
+    sent = needed & away
+    needed -= sent
     orders = []
     for index in sorted(ancestry(entries, targets, have), reverse=True):
         entry = entries[index]
         reads = [slot.index for slot in entry.reads if not (slot.external or have(slot))]
-        orders.append(work_back(index, reads, [slot.index for slot in entry.makes], needed))
+        makes = [slot.index for slot in entry.makes]
+        order = work_back(index, reads, makes, needed)
+        orders.append(order._replace(sends=tuple(sent.intersection(makes))) if sent else order)
     return orders[::-1]

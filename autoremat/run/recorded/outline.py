@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +20,7 @@ from autoremat.capture.tape.work import Work
 from autoremat.cost.rescale import rescale
 from autoremat.cost.reserve import current_reserve
 from autoremat.ir.operators import traits_of
+from autoremat.offload.transfers import Transfer
 from autoremat.run.recorded.ending import Ending
 from autoremat.run.recorded.listing import listing
 from autoremat.run.recorded.lower import TapeLowering
@@ -83,7 +85,15 @@ class Outline:
         self._results = self.ending.results
         self._unholdable = self.ending.withheld.union(self.sources.pins)
         self._reserved_slots = lowering.reserved_slots
-        self._slots = [value.index for value in lowering.values if isinstance(value, TapeSlot)]
+        self.slots = [value.index for value in lowering.values if isinstance(value, TapeSlot)]
+        """The slot of each of the problem's first tensors. The others are the backward pass's."""
+        stays = self._unholdable | self.ending.loose | self.ending.until_return | self.ending.upcast
+        self.movable = frozenset(
+            tensor
+            for tensor, slot in enumerate(self.slots)
+            if slot not in stays and tape.slots[slot].layout.device == self.costs.device
+        )
+        """The tensors that nothing but the plan holds, so that they can wait on the host."""
         self._openings = {
             index: (frozenset(work.handles), work.trusted)
             for index, work in lowering.work_of.items()
@@ -118,7 +128,7 @@ class Outline:
     def covers(self, sizes: Sequence[int], at_the_floor: bool) -> bool:
         """Whether costs can be scaled from the surveyed sizes to these."""
         was_empty = any(new and not old for new, old in zip(sizes, self.sizes, strict=True))
-        totals = [sum(each[index] for index in self._slots) for each in (sizes, self.sizes)]
+        totals = [sum(each[index] for index in self.slots) for each in (sizes, self.sizes)]
         growth = MOST_GROWTH_AT_THE_FLOOR if at_the_floor else _MOST_GROWTH
         return not was_empty and totals[0] <= growth * totals[1]
 
@@ -130,8 +140,8 @@ class Outline:
         """
         growth = [new / old if old else 0.0 for new, old in zip(sizes, self.sizes, strict=True)]
         factors = {like: max([growth[i] for i in like], default=1.0) for like in set(self._likes)}
-        gradients = zip(self.problem.tensor_bytes[len(self._slots) :], self._likes, strict=True)
-        tensor_bytes = [sizes[index] for index in self._slots]
+        gradients = zip(self.problem.tensor_bytes[len(self.slots) :], self._likes, strict=True)
+        tensor_bytes = [sizes[index] for index in self.slots]
         tensor_bytes += [round(nbytes * factors[like]) for nbytes, like in gradients]
         allocated = self.costs.allocated_bytes
         return replace(
@@ -143,7 +153,7 @@ class Outline:
 
     def copied_bytes(self, problem: Problem, op: int) -> int:
         """The copies that an opaque op gets of what it saved."""
-        saved = (tensor for tensor in problem.ops[op].inputs if tensor < len(self._slots))
+        saved = (tensor for tensor in problem.ops[op].inputs if tensor < len(self.slots))
         return 0 if self.opaque[op].trusted else sum(problem.tensor_bytes[t] for t in saved)
 
     def measured_work(self, problem: Problem, op: int, usage: Allocations) -> Work:
@@ -179,10 +189,17 @@ class Outline:
             moved.append(index)
         return tuple(moved)
 
-    def program(self, schedule: Schedule) -> Orders:
+    def program(self, schedule: Schedule, transfers: Sequence[Transfer] = ()) -> Orders:
+        """The orders that carry a schedule out. A fetch waits for the next order or stage."""
         if schedule not in self._programs:
             self._programs[schedule] = self._compile(schedule)
-        return self._programs[schedule]
+        if not transfers:
+            return self._programs[schedule]
+        turn = sum(op.forward for op in self.problem.ops)
+        later = enumerate(schedule[turn:], turn)
+        positions = [at for at, op in later if op < turn or op in self._openings]
+        fetches = {self.slots[x.tensor]: bisect_left(positions, x.fetched) for x in transfers}
+        return self._programs[schedule].fetching(fetches)
 
     def listing(self, schedule: Schedule) -> str:
         if schedule not in self._listings:
@@ -219,7 +236,7 @@ class Outline:
 
     def _holdable(self, tensors: Sequence[int]) -> list[int]:
         """The slots among a problem's tensors, except those that autograd's packed objects hold."""
-        slots = (self._slots[tensor] for tensor in tensors if tensor < len(self._slots))
+        slots = (self.slots[tensor] for tensor in tensors if tensor < len(self.slots))
         return [slot for slot in slots if slot not in self._unholdable]
 
 

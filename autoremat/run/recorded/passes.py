@@ -161,6 +161,7 @@ class RecordedPass:
         if self.tape is None:
             return freed_bytes + (locked(self._lock, self.playback.shed) if self.playback else 0)
         before = self.tape.live_bytes
+        self.tape.keeper.finish_copies(self.tape)
         self.tape.kept.clear()
         return freed_bytes + before - self.tape.live_bytes
 
@@ -388,6 +389,7 @@ def replayer_for(tape: Tape, stats: Stats) -> Replayer:
     replayer = Replayer(tape.entries, tape.slots, stats)
     for slot, storage in (*tape.live(), *tape.kept.items(), *tape.fixed.items()):
         (replayer.externals if slot.external else replayer.borrowed)[slot.index] = storage
+    replayer.parked = {slot.index: parcel for slot, parcel in tape.parked.items()}
     return replayer
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,11 +19,13 @@ from autoremat.capture.tape.tape import Tape
 from autoremat.compat._torch import view_base
 from autoremat.cost.rescale import rescaling_slack_bytes
 from autoremat.cost.reserve import current_reserve
-from autoremat.run.recorded import notes as noting
+from autoremat.offload.transfers import Transfer, profile_with
+from autoremat.planning.offloading import Offloader, Scheduled, offload_notes
 from autoremat.run.recorded.catch_up import catch_up_bytes, missing_slots
 from autoremat.run.recorded.ending import Ending, Turn
 from autoremat.run.recorded.fit import Fit, Unmeasured
 from autoremat.run.recorded.lower import TapeLowering
+from autoremat.run.recorded.notes import notes_about
 from autoremat.run.recorded.outline import Outline, sizes_of
 from autoremat.run.recorded.passes import RecordedPass
 from autoremat.run.recorded.plan_cache import PlanCache
@@ -97,7 +100,9 @@ class PlanSearch:
             return False
         if not missing_slots(step, fit.program.keep, tape):
             return True
-        peak_bytes = catch_up_bytes(step, plan.problem, plan.schedule, tape, self._turn)
+        peak_bytes = catch_up_bytes(
+            step, plan.problem, plan.schedule, fit.transfers, tape, self._turn
+        )
         return self._planner.needed_bytes(peak_bytes) <= plan.budget_bytes
 
     @contextlib.contextmanager
@@ -132,9 +137,8 @@ class PlanSearch:
             self._measuring_bytes = tape.live_bytes + lowering.measure(math.inf)
         else:
             lowering.measure(self._planner.measuring_bytes(limit_bytes))
-        return Outline(
-            lowering, self._inputs, weights, list(dict.fromkeys((*notes, *noting.about(lowering))))
-        )
+        notes = list(dict.fromkeys((*notes, *notes_about(lowering, self._planner.offloads))))
+        return Outline(lowering, self._inputs, weights, notes)
 
     def _solve(
         self,
@@ -150,56 +154,99 @@ class PlanSearch:
         problem, baseline_bytes = current_reserve().added_to(bare), step.unplanned_peak_bytes(eager)
         planner.settle(baseline_bytes, step.costs.rounding)
         if may_recompute:
-            solution, slack_bytes = self._search(step, problem, baseline_bytes)
+            found = self._search(step, problem, baseline_bytes)
         else:
-            solution, slack_bytes = _unsolved(problem, unplanned(problem), "over budget"), 0
-        if solution.status == "over budget" and not (untaped_bytes or planner.manual.recompute):
+            found = self._plainly(problem, _unsolved(problem, unplanned(problem), "over budget"))
+        is_over = found.solution.status == "over budget"
+        if is_over and not (untaped_bytes or planner.manual.recompute):
             plain = not step.ending.checkpoints
             own = eager if plain else bare
-            if found := self._as_written(step, current_reserve().added_to(own)):
-                return replace(self._conclude(step, own, found, 0, baseline_bytes), plain=plain)
-        return self._conclude(step, bare, solution, slack_bytes, baseline_bytes)
+            if written := self._as_written(step, current_reserve().added_to(own)):
+                return replace(self._conclude(step, own, written, baseline_bytes), plain=plain)
+        return self._conclude(step, bare, found, baseline_bytes)
 
-    def _search(self, step: Outline, problem: Problem, baseline_bytes: int) -> tuple[Solution, int]:
-        """The fastest schedule that this pass can catch up with, and the slack that it needs."""
+    def _search(self, step: Outline, problem: Problem, baseline_bytes: int) -> Scheduled:
+        """The fastest schedule that this pass can catch up with, or else one over the budget."""
         planner, slack_bytes = self._planner, step.incoming_bytes(problem)
+        ceiling_bytes = self._ceiling(step, baseline_bytes, slack_bytes)
+        solve = functools.partial(planner.solve, problem)
+        if offloaded := self._offloaded(step, problem, ceiling_bytes, solve):
+            return offloaded
         for attempt in range(_MOST_SOLVES):
-            found = self._fastest(step, problem, slack_bytes, baseline_bytes)
-            solution = _as_run(step, problem, found)
-            peak_bytes = max(solution.peak_bytes, self._catch_up_bytes(step, problem, solution))
-            if found.status == "over budget" or planner.budget_bytes is None:
-                return solution, max(slack_bytes, peak_bytes - solution.peak_bytes)
-            excess_bytes = self._excess_bytes(step, problem, solution, peak_bytes)
-            if excess_bytes <= 0:
-                return solution, slack_bytes
-            slack_bytes = max(slack_bytes, planner.room_bytes() - found.peak_bytes)  # type: ignore[operator]
+            fastest = self._fastest(step, problem, slack_bytes, baseline_bytes)
+            found = self._plainly(problem, _as_run(step, problem, fastest), slack_bytes)
+            found, excess_bytes = self._caught_up(step, problem, found)
+            if excess_bytes <= 0 or fastest.status == "over budget":
+                return found
+            slack_bytes = max(slack_bytes, (planner.room_bytes() or 0) - fastest.peak_bytes)
             slack_bytes += excess_bytes << attempt
-        return replace(solution, status="over budget"), slack_bytes
+        return replace(found, solution=replace(found.solution, status="over budget"))
 
-    def _as_written(self, step: Outline, problem: Problem) -> Solution | None:
+    def _offloaded(
+        self,
+        step: Outline,
+        problem: Problem,
+        slack_bytes: int,
+        find: Callable[[int], Solution | None],
+    ) -> Scheduled | None:
+        """With `offload=True`, a schedule that `find` gives for some slack, with its transfers.
+
+        Under FSDP a pass catches up during its backward pass, too late to send anything away.
+        """
+        wanted = self._planner.offloads and not step.ending.units
+        offloader = Offloader(self._planner, step.costs, wanted)
+        for solution in filter(None, map(find, offloader.looser_slacks(problem, slack_bytes))):
+            solution = _as_run(step, problem, solution)
+            if found := offloader.added_to(problem, solution, slack_bytes, step.movable):
+                found, excess_bytes = self._caught_up(step, problem, found)
+                if excess_bytes <= 0:
+                    return found
+        return None
+
+    def _plainly(self, problem: Problem, solution: Solution, slack_bytes: int = 0) -> Scheduled:
+        """A solution without transfers."""
+        rounding_bytes = self._planner.rounding_bytes(problem, solution.schedule)
+        return Scheduled(solution, slack_bytes + rounding_bytes)
+
+    def _caught_up(
+        self, step: Outline, problem: Problem, found: Scheduled
+    ) -> tuple[Scheduled, int]:
+        """`found` with the slack to catch up with it, and by how much it then misses the budget."""
+        solution, room_bytes = found.solution, self._planner.room_bytes()
+        rounding_bytes = self._planner.rounding_bytes(problem, solution.schedule)
+        peak_bytes = self._catch_up_bytes(step, problem, found) + rounding_bytes
+        if room_bytes is None or solution.status == "over budget":
+            slack_bytes = max(found.slack_bytes, peak_bytes - solution.peak_bytes)
+            return replace(found, slack_bytes=slack_bytes), 0
+        if not found.transfers:  # moving a recomputation may have raised the solver's peak
+            own_bytes = solution.peak_bytes + step.incoming_bytes(problem) + rounding_bytes
+            peak_bytes = max(peak_bytes, own_bytes)
+        return found, peak_bytes - room_bytes
+
+    def _as_written(self, step: Outline, problem: Problem) -> Scheduled | None:
         """The model's own schedule with no margin, if the budget holds without a plan."""
         solution = _unsolved(problem, step.feasible(step.own_schedule), "feasible")
-        peak_bytes = self._catch_up_bytes(step, problem, solution)
-        return solution if self._planner.admits(peak_bytes, solution.peak_bytes) else None
+        found = self._plainly(problem, solution)
+        peak_bytes = self._catch_up_bytes(step, problem, found)
+        return found if self._planner.admits(peak_bytes, solution.peak_bytes) else None
 
     def _refit(self, step: Outline) -> Fit | None:
-        planner = self._planner
+        """A plan for this pass's sizes from the schedules that other sizes were given."""
         bare = step.problem if self._is_surveyed(step) else self._resized(step)
         problem = current_reserve().added_to(bare)
         slack_bytes = step.incoming_bytes(problem) + rescaling_slack_bytes(problem)
         own_bytes = step.unplanned_peak_bytes(bare)
-        if (
-            found := self._known(step, problem, self._ceiling(step, own_bytes, slack_bytes))
-        ) is None:
-            return None
-        solution = _as_run(step, problem, found)
-        peak_bytes = max(solution.peak_bytes, self._catch_up_bytes(step, problem, solution))
-        if planner.budget_bytes is None:
-            slack_bytes = max(slack_bytes, peak_bytes - solution.peak_bytes)
-        elif self._excess_bytes(step, problem, solution, peak_bytes) > 0:
-            return None
+        ceiling_bytes = self._ceiling(step, own_bytes, slack_bytes)
+        known = functools.partial(self._known, step, problem)
+        if (found := self._offloaded(step, problem, ceiling_bytes, known)) is None:
+            if (solution := known(ceiling_bytes)) is None:
+                return None
+            found = self._plainly(problem, _as_run(step, problem, solution), slack_bytes)
+            found, excess_bytes = self._caught_up(step, problem, found)
+            if excess_bytes > 0:
+                return None
         baseline_bytes = own_bytes - bare.reserved_bytes + step.standing_bytes
-        return self._conclude(step, bare, solution, slack_bytes, baseline_bytes)
+        return self._conclude(step, bare, found, baseline_bytes)
 
     def _known(self, step: Outline, problem: Problem, slack_bytes: int) -> Solution | None:
         """A schedule from other sizes. The ladder is solved when none so far suits the budget."""
@@ -230,17 +277,10 @@ class PlanSearch:
                 problem, self._tape, lambda: self._turn.own_nodes, survey, known, limit_bytes
             )
 
-    def _excess_bytes(
-        self, step: Outline, problem: Problem, solution: Solution, peak_bytes: int
-    ) -> int:
-        room_bytes = self._planner.room_bytes()
-        assert room_bytes is not None
-        room_bytes -= self._planner.rounding_bytes(problem, solution.schedule)
-        return max(peak_bytes, solution.peak_bytes + step.incoming_bytes(problem)) - room_bytes
-
-    def _catch_up_bytes(self, step: Outline, problem: Problem, solution: Solution) -> int:
+    def _catch_up_bytes(self, step: Outline, problem: Problem, found: Scheduled) -> int:
         """With "min", also the peak that this pass has had, for the budget to cover."""
-        peak_bytes = catch_up_bytes(step, problem, solution.schedule, self._tape, self._turn)
+        schedule, transfers = found.solution.schedule, found.transfers
+        peak_bytes = catch_up_bytes(step, problem, schedule, transfers, self._tape, self._turn)
         if self._planner.budget_bytes is not None:
             return peak_bytes
         past_bytes = max(self._tape.peak_bytes, self._tape.foreseen_bytes, self._measuring_bytes)
@@ -265,15 +305,9 @@ class PlanSearch:
             return replace(found, status="feasible")
         return found
 
-    def _conclude(
-        self,
-        step: Outline,
-        bare: Problem,
-        solution: Solution,
-        slack_bytes: int,
-        baseline_bytes: int,
-    ) -> Fit:
-        reserve, program = current_reserve(), step.program(solution.schedule)
+    def _conclude(self, step: Outline, bare: Problem, found: Scheduled, baseline_bytes: int) -> Fit:
+        solution, transfers = found.solution, found.transfers
+        reserve, program = current_reserve(), step.program(solution.schedule, transfers)
         problem = reserve.added_to(bare)
         plan = self._session.conclude(
             problem,
@@ -283,14 +317,15 @@ class PlanSearch:
             baseline_peak_bytes=baseline_bytes,
             baseline_seconds=sum(op.seconds for op in problem.ops),
             weights=step.weights,
-            slack_bytes=slack_bytes + self._planner.rounding_bytes(problem, solution.schedule),
-            notes=step.notes,
+            slack_bytes=found.slack_bytes,
+            notes=(*step.notes, *offload_notes(problem, transfers)),
             code=step.listing(solution.schedule),
         )
         kinds = self._kinds or {op: work.kind for op, work in step.opaque.items() if work.kind}
         fit = Fit(
             step, self._inputs, self._sizes, bare, plan, program, self._run.numels, reserve, kinds
         )
+        fit.transfers = transfers
         fit.unmeasured, fit.portion = self._unmeasured(fit), self._planner.portion
         return fit
 
@@ -298,7 +333,7 @@ class PlanSearch:
         step, problem, schedule = fit.step, fit.plan.problem, fit.plan.schedule
         if not step.opaque:
             return {}
-        held = _held_around(problem, schedule)
+        held = _held_around(problem, schedule, fit.transfers)
         unplanned_held = _held_around(step.eager, step.own_schedule)
         return {
             work.node: Unmeasured(
@@ -313,10 +348,12 @@ class PlanSearch:
         }
 
 
-def _held_around(problem: Problem, schedule: Schedule) -> dict[int, int]:
+def _held_around(
+    problem: Problem, schedule: Schedule, transfers: Sequence[Transfer] = ()
+) -> dict[int, int]:
     """For each op, the bytes held while it last runs, without its results and its workspace."""
     ops, sizes = problem.ops, problem.tensor_bytes
-    profile = zip(schedule, simulate(problem, schedule).profile_bytes, strict=True)
+    profile = zip(schedule, profile_with(problem, schedule, transfers), strict=True)
     return {
         op: held - ops[op].workspace_bytes - sum(sizes[tensor] for tensor in ops[op].outputs)
         for op, held in profile

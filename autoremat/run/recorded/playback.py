@@ -39,14 +39,15 @@ class Playback:
         """Drop every held value, and return the bytes freed. The next handle rebuilds them."""
         held = {weakref.ref(storage): storage.nbytes() for storage in self.replayer.held.values()}
         self._astray = True
-        self.replayer.held.clear()
+        self._drop_all_but(())
         return sum(nbytes for storage, nbytes in held.items() if storage() is None)
 
     def follow(self, program: Orders) -> None:
         """Change to another program of the same tape, before the backward pass starts."""
-        held = self.replayer.held
-        for index in held.keys() - program.keep if program.keep <= held.keys() else list(held):
-            del held[index]
+        replayer = self.replayer
+        has_all = program.keep <= replayer.held.keys() | replayer.parked.keys()
+        self._drop_all_but(program.keep if has_all else ())
+        replayer.park(program.away)
         self._program, self._position, self._astray = program, -1, True
         self._unopened.clear()
 
@@ -95,6 +96,8 @@ class Playback:
         self._position, self._unopened = position, set(stage.handles)
         if stage.orders:
             self._carry_out(stage.orders)
+        if stage.fetches:
+            self.replayer.fetch(stage.fetches)
         self._astray = False
 
     def _carry_out(self, orders: tuple[Order, ...]) -> None:
@@ -113,14 +116,14 @@ class Playback:
         replayer, stage_of = self.replayer, self._program.stage_of
         ahead = [slot for handle, slot in alive if stage_of.get(handle, -1) >= position]
         self._useful = ancestry(replayer.entries, ahead, lambda s: s.index in replayer.borrowed)
-        planned = [replayer.slots[index] for index in self._program.held_before(position)]
+        away = self._program.away_before(position)
+        planned = [replayer.slots[index] for index in self._program.held_before(position) | away]
         wanted = [slot for slot in planned if slot.maker in self._useful]
         makers = ancestry(replayer.entries, wanted, replayer.has)
         sources = [slot for index in makers for slot in replayer.entries[index].reads]
-        self._drop_all_but(wanted + sources)
-        replayer.hold(replayer.within_reach(wanted))
-        self._drop_all_but(wanted)
+        self._drop_all_but(slot.index for slot in wanted + sources)
+        replayer.hold(replayer.within_reach(wanted), away)
+        self._drop_all_but(slot.index for slot in wanted)
 
-    def _drop_all_but(self, slots: list[TapeSlot]) -> None:
-        for index in self.replayer.held.keys() - {slot.index for slot in slots}:
-            del self.replayer.held[index]
+    def _drop_all_but(self, slots: Iterable[int]) -> None:
+        self.replayer.drop(self.replayer.held.keys() - slots)

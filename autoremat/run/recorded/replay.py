@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from autoremat.capture.tape.storages import Witness
 from autoremat.compat._torch import below_autograd, no_function_modes
 from autoremat.ir.calls import Call, Layout, Ref, leaves
 from autoremat.ir.draws import redraw
+from autoremat.offload.host import Parcel
 from autoremat.run.recorded.orders import Order, ancestry, route
 from autoremat.run.stats import Stats
 
@@ -33,6 +34,10 @@ class Replayer:
         self.borrowed: weakref.WeakValueDictionary[int, UntypedStorage]
         self.borrowed = weakref.WeakValueDictionary()
         """Values that someone else holds, for as long as they do."""
+        self.parked: dict[int, Parcel] = {}
+        """Values on the host. They stay there once fetched, for a second backward pass."""
+        self._arriving: set[int] = set()
+        """The held values whose copies from the host have not been waited for."""
         self.witnesses: dict[int, list[Witness]] = {}
         """For the values that the caller could edit."""
         self._checksums: Checksums | None = None
@@ -49,6 +54,8 @@ class Replayer:
     def find(self, slot: TapeSlot) -> UntypedStorage | None:
         """The slot's storage, if it is in memory and as the forward pass left it."""
         index = slot.index
+        if index in self._arriving:
+            self._land(index)
         if index in self.witnesses and any(each.changed for each in self.witnesses[index]):
             del self.witnesses[index]
             for place in (self.held, self.externals, self.borrowed):
@@ -60,25 +67,53 @@ class Replayer:
         return [*self.held.values(), *self.borrowed.values()]
 
     def has(self, slot: TapeSlot) -> bool:
-        return self.find(slot) is not None
+        return slot.index in self.parked or self.find(slot) is not None
 
     def get(self, slot: TapeSlot) -> UntypedStorage:
         """The slot's storage. If it has to be made again, only the caller holds it."""
         if (storage := self.find(slot)) is None:
             self.hold([slot])
+            self._land(slot.index)
             storage = self.held.pop(slot.index)
         return storage
 
-    def hold(self, targets: Collection[TapeSlot]) -> None:
-        """Hold `targets`, making those that are missing."""
+    def hold(self, targets: Collection[TapeSlot], away: Set[int] = frozenset()) -> None:
+        """Hold `targets`, making those that are missing. Those `away` end up on the host."""
         for slot in targets:
             if (storage := self.find(slot)) is not None:
                 self.held[slot.index] = storage
-        self.carry_out(route(self.entries, targets, self.has))
+        self.park(away)
+        self.fetch([slot.index for slot in targets if slot.index not in away])
+        self.carry_out(route(self.entries, targets, self.has, away))
 
-    def drop(self, slots: Sequence[int]) -> None:
+    def drop(self, slots: Iterable[int]) -> None:
         for index in slots:
+            if index in self._arriving:
+                self._land(index)
             self.held.pop(index, None)
+
+    def park(self, slots: Set[int]) -> None:
+        """Move those of the slots that are held to the host."""
+        for index in slots & self.held.keys():
+            self._send(index, self.held[index])
+            self.drop([index])
+
+    def fetch(self, slots: Iterable[int]) -> None:
+        """Hold those of the slots that are on the host. Their copies run beside later kernels."""
+        for index in slots:
+            if index in self.parked and index not in self.held:
+                self._arriving.add(index)
+                self.held[index] = self.parked[index].fetch().untyped_storage()
+
+    def _send(self, index: int, storage: UntypedStorage) -> None:
+        if index not in self.parked:
+            (parcel := Parcel(storages.as_bytes(storage))).wait()
+            self.parked[index] = parcel
+
+    def _land(self, index: int) -> None:
+        if index in self._arriving:
+            self.parked[index].wait()
+            self._arriving.remove(index)
 
     def within_reach(self, targets: Collection[TapeSlot]) -> list[TapeSlot]:
         """The targets that can be had without a weight that FSDP has freed for now."""
@@ -112,6 +147,8 @@ class Replayer:
         self._stats.ops_recomputed += 1
         if (call := entry.again) is None:
             raise RuntimeError(_CHANGED.format(what="A result that cannot be computed again"))
+        if order.fetches:
+            self.fetch(order.fetches)
         writes: Sequence[tuple[Any, Any]] = call.writes
         targets = {old: self._target(old, order, tensors) for old, _ in writes} if writes else {}
         args, kwargs = self._arguments(call.args, tensors, targets), {}
@@ -120,6 +157,8 @@ class Replayer:
         result = redraw(entry.draw, call.func, *args, **kwargs)
 
         for old, new in writes:
+            if new.index in order.sends:
+                self._send(new.index, targets[old])
             if new.index in order.keeps:
                 self._keep(new, targets[old])
                 tensors[new.index] = tensors.pop(old.index, None)
@@ -127,6 +166,8 @@ class Replayer:
         results = (result,) if type(result) is Tensor else leaves(result)
         slot: Any
         for slot, leaf in zip(call.outputs, results, strict=True):
+            if slot is not None and slot.index in order.sends:
+                self._send(slot.index, leaf.untyped_storage())
             if slot is not None and slot.index in order.keeps:
                 self._keep(slot, leaf.untyped_storage())
                 tensors[slot.index] = slot.layout, leaf

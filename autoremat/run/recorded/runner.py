@@ -169,6 +169,7 @@ class Recorded:
         session, tape = self._session, run.tape
         assert tape is not None
         nodes = range(run.first_node, _torch.next_sequence_number())
+        policy.finish_copies(tape)
         tape.end()
         for slot, position in policy.freed_at.items():
             tape.freed_at[slot] = min(position, tape.freed_at.get(slot, position))
@@ -236,9 +237,11 @@ class Recorded:
         if fit.plain:
             wanted = frozenset(index for index in ending.saved if index is not None)
         tape.kept = {slot: tape.kept[slot] for slot in worth_keeping(fit.step, wanted, tape)}
+        tape.parked = {slot: parcel for slot, parcel in tape.parked.items() if slot.index in wanted}
         with _torch.no_function_modes():
             replayer = replayer_for(tape, self._session.stats)
-            replayer.hold([tape.slots[index] for index in wanted])
+            replayer.held, tape.kept = {slot.index: x for slot, x in tape.kept.items()}, {}
+            replayer.hold([tape.slots[index] for index in wanted], program.away)
             if fit.plain:
                 run.hand_back(replayer)
                 return

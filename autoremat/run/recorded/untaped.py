@@ -28,7 +28,7 @@ class Untaped:
         fit = fit or next(iter(known.likely(inputs)), None)
         if fit is None or room_bytes is None or len(fit.plan.schedule) > len(fit.plan.problem.ops):
             return None
-        if not fit.needs_no_review(room_bytes):
+        if fit.transfers or not fit.needs_no_review(room_bytes):
             return None
         untaped = cls(fit, inputs.growth(fit.inputs), room_bytes)
         ample = max(1.0, untaped._growth) ** 2 <= untaped._allowance  # as for attention

@@ -211,7 +211,7 @@ class Divider:
             bound_seconds=0.0,
             solve_seconds=sum({id(plan): plan.solve_seconds for plan in plans}.values()),
             status="feasible",
-            notes=tuple(dict.fromkeys((*fit.plan.notes, note, *own_notes))),
+            notes=tuple(dict.fromkeys((*fit.step.notes, *fit.reserve.notes, note, *own_notes))),
             code="\n\n".join(f"# Graph {number}\n{code}" for number, code in codes),
         )
         saved = {visit: place.saved_bytes for visit, place in self._places.items()}

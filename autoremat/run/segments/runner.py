@@ -15,6 +15,7 @@ from autoremat.budget import Budget
 from autoremat.capture.graphs._dynamo_frames import call_in_segments
 from autoremat.capture.graphs.thread_state import Modes
 from autoremat.capture.tape.inputs import Inputs
+from autoremat.capture.tape.sharding import is_sharded
 from autoremat.compat import _torch
 from autoremat.cost.reserve import NO_RESERVE, reserving
 from autoremat.planning.options import Options
@@ -73,7 +74,7 @@ class Segmenter:
         if run is None or run.tape is None or run.tape.trial:
             return self._forward(*args, **kwargs)
         if obstacle := self.obstacle or _obstacle(self._options):
-            _warn_of_unused_options(self._options, obstacle)
+            self._warn_of_unused_options(obstacle)
             return self._forward(*args, **kwargs)
         inputs = Inputs.of(args, kwargs)
         options = (type(x) if type(x) in (int, float) else x for x in inputs.options)
@@ -103,7 +104,7 @@ class Segmenter:
         self, run: RecordedPass, known: _Known, sizes: tuple[int, ...]
     ) -> GraphSurvey | SegmentedPass | None:
         if (claim := self._session.claim) and not claim.is_alone:
-            _warn_of_unused_options(self._options, "several forward passes share one backward pass")
+            self._warn_of_unused_options("several forward passes share one backward pass")
             return None
         if known.refusal or not self._is_worthwhile(known):
             return None
@@ -122,7 +123,7 @@ class Segmenter:
 
     def _is_worthwhile(self, known: _Known) -> bool:
         """The tape's cost is host time, which shows only where kernels run beside the host."""
-        if self._options.compile or (self._options.offload and known.is_host_bound):
+        if self._options.compile or (self._needs_graphs_to_offload and known.is_host_bound):
             return known.steps > 0
         return known.steps >= _STEPS_TO_WAIT and known.is_host_bound
 
@@ -160,7 +161,19 @@ class Segmenter:
     def _refuse(self, known: _Known, reason: str) -> None:
         if known.refusal is None:
             known.refusal, known.divider, known.division = reason, None, None
-            _warn_of_unused_options(self._options, reason)
+            self._warn_of_unused_options(reason)
+
+    @property
+    def _needs_graphs_to_offload(self) -> bool:
+        """The tape offloads by itself, except under FSDP."""
+        wanted = self._options.offload and torch.cuda.is_available()
+        return wanted and is_sharded(self._session.model)
+
+    def _warn_of_unused_options(self, reason: str) -> None:
+        asked = {"compiles": self._options.compile, "offloads": self._needs_graphs_to_offload}
+        if unused := " and ".join(verb for verb, is_asked in asked.items() if is_asked):
+            message = f"autoremat keeps the budget but {unused} nothing, because {reason}."
+            warnings.warn(message, stacklevel=1)
 
 
 def _raises_the_floor(division: Division, known: _Known) -> bool:
@@ -181,10 +194,3 @@ def _obstacle(options: Options) -> str | None:
     if _torch.graph_task_id() != -1:
         return "it runs inside a backward pass"
     return "anomaly detection is on" if torch.is_anomaly_enabled() else None
-
-
-def _warn_of_unused_options(options: Options, reason: str) -> None:
-    asked = {"compiles": options.compile, "offloads": options.offload and torch.cuda.is_available()}
-    if unused := " and ".join(verb for verb, is_asked in asked.items() if is_asked):
-        message = f"autoremat keeps the budget but {unused} nothing, because {reason}."
-        warnings.warn(message, stacklevel=1)
