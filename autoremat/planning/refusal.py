@@ -13,6 +13,8 @@ from autoremat.solve.problem import Op, Problem, Schedule
 from autoremat.solve.simulate import simulate
 
 _UNITS = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10}
+_UNPLANNED_GRAPH = "A backward pass with create_graph=True cannot be planned here, because"
+_WHOLE_FUNCTION = "call `torch.autograd.grad` inside a function, and optimize that function"
 
 STOPPED_CALL = (
     "It was stopped before it took that, and may need more further on. It cannot be split into "
@@ -31,7 +33,7 @@ class Cause:
 def of_graph(
     problem: Problem, smallest: Schedule, budget_bytes: int, needed_bytes: int
 ) -> BudgetError:
-    """For a costed graph alone, of which nothing is known but its ops."""
+    """For a graph file, which has ops and costs but no model behind it."""
     return BudgetError(_shortfall(problem, smallest, budget_bytes, needed_bytes), needed_bytes)
 
 
@@ -121,12 +123,26 @@ def of_share(fraction: float, share_bytes: int, needed_bytes: int) -> BudgetErro
     )
 
 
+def of_unplanned_graph(reason: str, budget_bytes: int, needed_bytes: int) -> BudgetError:
+    """For a backward pass with `create_graph=True` that cannot be planned, for this `reason`."""
+    return BudgetError(
+        f"Cannot fit {format_bytes(budget_bytes)}. {_UNPLANNED_GRAPH} {reason}. Without a plan it "
+        f"needs at least {format_bytes(needed_bytes)}. Raise the budget, or {_WHOLE_FUNCTION}.",
+        needed_bytes,
+    )
+
+
+def unplanned_graph_warning(reason: str) -> str:
+    """For such a pass that is allowed to run."""
+    return f"{_UNPLANNED_GRAPH} {reason}. To keep it inside autoremat's budget, {_WHOLE_FUNCTION}."
+
+
 def _exactly(nbytes: int) -> str:
     return f"{format_bytes(nbytes)} ({nbytes:,} bytes)"
 
 
 def _culprit(footprint: Footprint) -> Cause | None:
-    """The first of the device's contents with which it is over the total, whatever the batch."""
+    """What takes the device over its total at any batch size, adding up from the weights on."""
     fewer, held_bytes = "train fewer weights, as with LoRA", 0
     for nbytes, what, remedy in (
         (footprint.weight_bytes, "The weights alone", "quantize or shard them"),
@@ -178,7 +194,7 @@ def _shortfall(
 
 
 def causes(problem: Problem, smallest: Schedule, minimum_bytes: int) -> Iterator[Cause]:
-    """What fills much of the smallest peak, and no schedule can do without."""
+    """The large parts of the smallest peak that no schedule can avoid."""
     new_bytes = gradient_bytes(problem)
     outputs = [problem.tensor_bytes[tensor] for tensor in problem.outputs]
     if 2 * new_bytes > minimum_bytes:

@@ -56,9 +56,10 @@ def join(state: TracedPass, results: list[Any]) -> list[Any]:
 
 
 def make_older_than_next(state: TracedPass) -> None:
-    """Has later backward passes prefer the nodes that this thread makes next to those of `state`.
+    """Make the next backward pass run the nodes that this thread now creates before `state`'s.
 
-    On a GPU, a pass with `create_graph=True` makes its nodes in the device's thread.
+    The engine runs the highest sequence number first. But each thread counts for itself, and on a
+    GPU a pass with `create_graph=True` creates its nodes in the device's thread.
     """
     if state.thread == threading.get_ident():
         return

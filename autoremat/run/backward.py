@@ -1,11 +1,12 @@
 """One backward pass through a traced step, as the engine's calls of its nodes drive it.
 
-Usually nothing looks at the gradient of an output that others are computed from. Every output's
-node then runs at once with the caller's gradient alone, and one program takes them all. Otherwise
-the program stops at each such output, and goes on with what autograd hands back.
+Take a model that returns a loss and the hidden state behind it. Usually nothing looks at the hidden
+state's gradient. Each output's node then gets only what the caller sends it, and one program runs
+from all of those. If a hook does look, the program stops at the hidden state, hands its gradient to
+autograd, and goes on with what comes back.
 
-Work starts at the first demand for a gradient. If a gradient comes that the program does not take,
-it starts over with one that does.
+A program starts when a gradient is first asked for. If an output then gets a gradient that the
+program did not expect, another program starts over.
 
 A zero-bubble pipeline splits the pass in two. It asks for the input's gradient, and holds on to the
 tokens that the delivery nodes got. Later it starts from those nodes, for the weights' gradients.
@@ -34,7 +35,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class Receipt:
-    """What a delivery node returned. It lives as long as the token that the node got."""
+    """The gradients that a delivery node returned, in case a pipeline runs that node again.
+
+    It is stored on the token that the node got, and so lives only while the pipeline holds that.
+    """
 
     backward: Backward
     gradients: Sequence[Tensor | None]
@@ -68,7 +72,10 @@ class Backward:
             self._executor = None
 
     def toward(self, position: int, seen: bool) -> Sequence[Tensor]:
-        """The step's own gradients for an output. None are needed, unless they can be `seen`."""
+        """The gradients that the step itself sends to an output that others are computed from.
+
+        They are made only if they can be `seen`, by a hook or `torch.autograd.grad`.
+        """
         if not (self._executor and self._executor.stops_at(position)):
             if not seen or position not in self._reached:
                 return ()

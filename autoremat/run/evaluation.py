@@ -76,9 +76,9 @@ class Evaluation:
         self._traced = Traced(self._session, forward, options, graph)
         self._watched = Watched(self.deferral, forward, options.exact)
         self._peaks = Peaks()
-        """Under the original code."""
+        """Those of calls under the original code."""
         self._deferring_peaks = Peaks()
-        """Under the original code with its heads deferred."""
+        """Those of calls under the original code with its heads deferred."""
         self._excesses = Peaks()
         """What trials had reached when they were stopped."""
         self._noted: Plan | None = None
@@ -104,9 +104,9 @@ class Evaluation:
             return self._as_written(call, self._forward, self._peaks)
         if not is_traceable() or planner.budget_bytes is None:
             return self._untraced(call)
-        if (planner.room_bytes() or 0) <= 0:  # tracing itself takes a few KiB
+        if (room_bytes := planner.room_bytes() or 0) <= 0:  # tracing itself takes a few KiB
             return self._untraced_or_refused(call)
-        is_too_large = self._excesses.show_an_excess(call.inputs, planner.budget_bytes)
+        is_too_large = self._excesses.show_an_excess(call.inputs, room_bytes)
         if call.objects and not is_too_large:
             with contextlib.suppress(BudgetError):
                 return self._tried(call)
@@ -129,7 +129,8 @@ class Evaluation:
 
         with contextlib.ExitStack() as undo:
             journal = rollback(undo, self._session.model, self._forward, call.args, call.kwargs)
-            with self._measuring(call, self._peaks, stop), journal:
+            limit_bytes = self._session.planner.room_bytes() or 0  # the undoing takes a few KiB
+            with self._measuring(call, self._peaks, limit_bytes, stop), journal:
                 output = self._forward(*call.args, **call.kwargs)
             undo.pop_all()
         return output
@@ -200,12 +201,12 @@ class Evaluation:
                 raise self._refusal(needed_bytes)
             return planner.budget_bytes or 0
 
-        with self._measuring(call, peaks, stop):
+        with self._measuring(call, peaks, budget_bytes, stop):
             return forward(*call.args, **call.kwargs)
 
     @contextlib.contextmanager
     def _measuring(
-        self, call: _Arguments, peaks: Peaks, stop: Callable[[int], int]
+        self, call: _Arguments, peaks: Peaks, limit_bytes: int, stop: Callable[[int], int]
     ) -> Iterator[None]:
         model, planner = self._session.model, self._session.planner
         weights = model.parameters() if isinstance(model, nn.Module) else ()
@@ -213,7 +214,7 @@ class Evaluation:
         device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
         taken_bytes = 0 if planner.headroom else root_bytes(model)  # a total has counted them
         costs = self._session.costs(device)
-        meter = CallMeter(costs, planner.budget_bytes or 0, stop, call.held(), taken_bytes)
+        meter = CallMeter(costs, limit_bytes, stop, call.held(), taken_bytes)
         with restored_on_refusal(model), meter.running():
             yield
         peaks.add(call.inputs, meter.reached_bytes)

@@ -49,7 +49,9 @@ class Derivatives:
         self._graph = graph
         self.derived: dict[tuple[Derive, Derivative], TracedGraph] = {}
         self.expected: dict[tuple[bool, ...], Derivative | None] = {}
-        """By `_kind` of call. None, for good, once an expectation has failed."""
+        """For each `_kind` of call, the derivative to compute ahead. It becomes None, and stays so,
+        when a caller asks for another."""
+        self._untraceable: dict[tuple[Derive, Derivative], str] = {}
         self.recorded = recorder_for(graph.session)
 
     def graph(
@@ -59,20 +61,30 @@ class Derivatives:
         inputs: Sequence[Any],
         expected: Collection[int],
     ) -> TracedGraph:
-        """With its `expected` outputs getting gradients at first. Raises `Untraceable`."""
-        source = self._graph
-        if (graph := self.derived.get((derive, derivative))) is None:
-            with source.session.planning(), source.ambient.restored(), contained(runs_model=True):
-                graph = source.like(derive(source.module, derivative), inputs, expected)
-            self.derived[derive, derivative] = graph
-        planner = source.session.planner
+        """The graph that `derive` makes, traced on first use. Raises `Untraceable`.
+
+        Its first plan expects gradients for the outputs at the positions `expected`.
+        """
+        source, session, key = self._graph, self._graph.session, (derive, derivative)
+        if key in self._untraceable:
+            raise Untraceable(self._untraceable[key])
+        if (graph := self.derived.get(key)) is None:
+            try:
+                with session.planning(), source.ambient.restored(), contained(runs_model=True):
+                    graph = source.like(derive(source.module, derivative), inputs, expected)
+            except Untraceable as refusal:
+                self._untraceable[key] = str(refusal)
+                raise
+            self.derived[key] = graph
+        planner = session.planner
         if planner.budget.kind == "share" and planner.own_bytes and not graph.passes:
-            # A share is of the whole step, and this graph shows more of that than its source.
+            # A share refers to the whole step, whose unplanned peak includes this derivative.
             share_bytes = int(planner.budget.amount * graph.baseline_peak_bytes(inputs))
             planner.own_bytes = max(planner.own_bytes, share_bytes)
         return graph
 
     def expect(self, derivative: Derivative, inputs: Sequence[Any]) -> None:
+        """Have later calls of this kind compute the derivative along with their outputs."""
         self.expected.setdefault(self._kind(inputs), derivative)
 
     def start_ahead(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], TracedPass] | None:
@@ -85,7 +97,7 @@ class Derivatives:
             graph = self.graph(
                 with_gradients_of_sum, derivative, inputs, [*derivative.roots, *added]
             )
-            # The roots' nodes will hold the gradients, which therefore must not lead back to them.
+            # The outputs' nodes will hold the gradients. A path back to them would be a cycle.
             if not graph.outputs.above(set(added).intersection(graph.outputs.order)):
                 outputs, state = graph.start_alone(inputs)
                 ahead = Ahead(derivative, list(outputs[count:]), self.expected, kind)
@@ -97,7 +109,8 @@ class Derivatives:
         return None
 
     def _kind(self, inputs: Sequence[Any]) -> tuple[bool, ...]:
-        """Tells a critic's call on a penalty's samples from that on the generator's output."""
+        """Which inputs are leaves. A GAN's critic is differentiated where its samples are leaves,
+        for the gradient penalty, and not where they come from the generator."""
         return tuple(inputs[index].is_leaf for index in self._graph.outputs.trainers)
 
 
@@ -115,7 +128,7 @@ class Ahead:
         self._gradients: list[Tensor | None] | None = gradients
 
     def take(self, asked: Derivative | None) -> list[Tensor | None] | None:
-        """For the first backward pass. If it asks for something else, they are never made again."""
+        """The gradients, once, if they are those `asked`. If not, later calls compute none."""
         gradients, self._gradients = self._gradients, None
         if gradients is not None and asked != self._derivative:
             self._expected[self._kind] = None
@@ -124,10 +137,10 @@ class Ahead:
 
 
 class Family:
-    """A model call's pass and those derived from it, which share one budget.
+    """The pass of one model call and the passes of its derivatives, which share one budget.
 
-    Only the newest keeps more than its inputs. Autograd reaches it first, so the others leave room
-    for the gradients that it will have made.
+    Only the newest keeps saved tensors, and the others keep just their inputs. The last backward
+    pass reaches the newest first, so the others leave room for the gradients that it makes.
     """
 
     def __init__(self, first: TracedPass) -> None:
@@ -140,7 +153,8 @@ class Family:
         self._callers_bytes += nbytes
 
     def make_room(self, given: Sequence[Tensor]) -> int:
-        """Sheds all that can be recomputed. Returns the bytes that are still held."""
+        """Drop all saved tensors, for a derivative with these incoming gradients. Returns the
+        bytes that are still held."""
         self._callers_bytes += (given_bytes := sum(gradient.nbytes for gradient in given))
         for state in self._passes:
             state.shed()
@@ -148,6 +162,7 @@ class Family:
         return self._callers_bytes + sum(state.least_bytes() for state in self._passes)
 
     def add(self, newest: TracedPass | RecordedDerivative, gradient_bytes: int) -> None:
+        """Have the earlier passes leave room for the outputs and the gradients of the `newest`."""
         more_bytes = max(0, gradient_bytes - self._gradient_bytes)
         self._gradient_bytes += more_bytes
         *_, previous = earlier = sorted(self._passes, key=lambda state: state.order)

@@ -30,7 +30,8 @@ _NOTES = ("The backward pass with create_graph=True does not trace, and is recor
 
 
 def recorder_for(session: Session) -> Recorded:
-    """It keeps its plans from step to step, and tells their sizes from the tensors it is given."""
+    """Records `function()` when called with `(function, *tensors)`. The tensors give it the sizes
+    by which it finds the plans of earlier steps."""
     return Recorded(session, lambda function, *_tensors: function(), Reach.RETURNED)
 
 
@@ -48,7 +49,7 @@ class RecordedDerivative:
             return again.run()
 
         def step() -> list[Tensor | None]:
-            self._run = (run := running_pass()) and weakref.ref(run)
+            self._run = None if (run := running_pass()) is None else weakref.ref(run)
             return again.run()
 
         def start(terms: Terms) -> Any:
@@ -64,7 +65,8 @@ class RecordedDerivative:
     def join(self) -> None:
         """Count against the model's budget until the last backward pass."""
         state, gradients = self._state, self._alive()
-        plan, nodes = state.graph.session.latest, [x.grad_fn for x in gradients if x.grad_fn]
+        plan = state.graph.session.latest
+        nodes: list[Any] = [x.grad_fn for x in gradients if x.grad_fn]
         if not (plan and nodes and (run := self._pass())):
             return
         for node in nodes:
@@ -90,7 +92,7 @@ class RecordedDerivative:
         return sum(gradient.nbytes for gradient in self._alive())
 
     def _pass(self) -> RecordedPass | None:
-        return self._run and self._run()
+        return None if self._run is None else self._run()
 
     def _alive(self) -> list[Tensor]:
         return [x for x in (reference() for reference in self._gradients) if x is not None]

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import warnings
 
-from autoremat.budget import format_bytes
-from autoremat.errors import BudgetError
 from autoremat.plan.plan import Plan
+from autoremat.planning import refusal
 from autoremat.run.session import Session
 
 _LIKELY_GROWTH = 4  # of a step's peak, when its backward pass is differentiated once more
-_REMEDY = "call `torch.autograd.grad` inside a function, and optimize that function"
 
 
 def allow_unplanned_graph(session: Session, plan: Plan, reason: str) -> None:
@@ -21,12 +19,7 @@ def allow_unplanned_graph(session: Session, plan: Plan, reason: str) -> None:
     """
     planner, needed_bytes = session.planner, plan.baseline_peak_bytes
     budget_bytes = planner.budget_bytes or plan.budget_bytes
-    fact = f"A backward pass with create_graph=True cannot be planned here, because {reason}."
     if planner.budget.kind not in ("share", "min") and budget_bytes < needed_bytes:
-        raise BudgetError(
-            f"Cannot fit {format_bytes(budget_bytes)}. {fact} Without a plan it needs at least "
-            f"{format_bytes(needed_bytes)}. Raise the budget, or {_REMEDY}.",
-            needed_bytes,
-        )
+        raise refusal.of_unplanned_graph(reason, budget_bytes, needed_bytes)
     if budget_bytes < _LIKELY_GROWTH * needed_bytes:
-        warnings.warn(f"{fact} To keep it inside autoremat's budget, {_REMEDY}.", stacklevel=1)
+        warnings.warn(refusal.unplanned_graph_warning(reason), stacklevel=1)

@@ -25,7 +25,7 @@ class Derivative(NamedTuple):
     roots: tuple[int, ...]
     """The outputs that it starts from."""
     replaced: tuple[int, ...]
-    """Outputs upstream of those, whose whole gradient is given too."""
+    """Outputs upstream of the roots whose total gradient autograd has handed back already."""
     differentiable: tuple[bool, ...]
     """For each root and each replaced output, whether its gradient has a history of its own."""
     wanted: tuple[int, ...]
@@ -73,7 +73,7 @@ def with_gradients_of_sum(module: fx.GraphModule, derivative: Derivative) -> fx.
 
 
 class Replacement:
-    """A hook for one backward pass. A later one, of a higher order, goes by untouched."""
+    """A hook that replaces a tensor's gradient in the next backward pass, and in no later one."""
 
     def __init__(self, gradient: Tensor) -> None:
         self._gradients = [gradient]
@@ -83,7 +83,7 @@ class Replacement:
 
 
 def _copied(module: fx.GraphModule) -> tuple[fx.Graph, list[Any]]:
-    """All but the output node, and what that returns."""
+    """A copy of the graph without its output node, and the nodes that it returned."""
     graph = fx.Graph()
     results: Any = graph.graph_copy(module.graph, {})
     return graph, list(results)
@@ -127,7 +127,8 @@ def _gradients(
     wanted: Sequence[Tensor],
     replaced: Sequence[tuple[Tensor, Tensor]],
 ) -> list[Tensor | None]:
-    """Each in a storage of its own, since autograd may hand one tensor to several inputs."""
+    """The differentiable gradients of `wanted`. One that shares its storage is copied, since the
+    outputs of a traced step must not overlap."""
     for output, given in replaced:
         output.register_hook(Replacement(given))
     outputs, incoming = zip(*roots, strict=True)

@@ -76,6 +76,7 @@ class Outputs:
         return found
 
     def above(self, positions: Iterable[int]) -> frozenset[int]:
+        """The outputs that any of these is computed from."""
         return frozenset().union(*(self.upstream[position] for position in positions))
 
     @cached_property
@@ -112,7 +113,10 @@ class Outputs:
         return Seeds(frozenset((*self.order, *self.repeats)))
 
     def serves(self, planned: Seeds, needed: Seeds) -> bool:
-        """Whether zeros can stand in for the missing gradients, and make no gradient of None."""
+        """Whether a backward pass `planned` for more roots can be given zeros for the others.
+
+        Those must lie upstream of a `needed` root, or a weight would get zeros in place of None.
+        """
         if planned == needed:
             return True
         missing = planned.roots - needed.roots

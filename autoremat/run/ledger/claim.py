@@ -38,7 +38,7 @@ class Costing(NamedTuple):
 
     plan: Plan
     spare_bytes: int
-    """What the plan leaves of its limit."""
+    """How far the plan's peak is below the limit that it was made for."""
     standing_bytes: int
     """Held until its backward pass even if it drops all that it can, such as copies of inputs."""
     saved_bytes: Callable[[], int]
@@ -67,7 +67,7 @@ class Claim:
         """The sequence numbers of the pass's autograd nodes."""
         self._passes: list[weakref.ref[Checkpoints]] = []
         self.fixed_bytes = 0
-        """What its inputs add to the step."""
+        """The bytes of its inputs that no earlier pass of the step has counted."""
         self.missed_steps = 0
         """How many later steps have run their backward passes without it."""
         self.is_served = False
@@ -118,7 +118,7 @@ class Claim:
         self._ledger.remove(self)
 
     def checkpoints(self) -> Checkpoints | None:
-        """What it keeps, unless its autograd graph has been freed."""
+        """The saved tensors of its newest pass, unless its autograd graph has been freed."""
         return next(filter(None, (each() for each in reversed(self._passes))), None)
 
     @functools.cached_property
@@ -137,13 +137,14 @@ class Claim:
 
     @property
     def extra_seconds(self) -> float:
-        """With the time of its whole forward pass, if it has had to give that up."""
+        """The time that its plan adds, and its whole forward pass if that has to run again."""
         plan = self.costing.plan
         again = (op.seconds for op in plan.problem.ops if op.forward) if self.is_shed else ()
         return plan.extra_seconds + sum(again)
 
     @property
     def is_alone(self) -> bool:
+        """Whether it is the only pass of its step, and no other is expected."""
         return not self._ledger.is_divided
 
     @property
@@ -172,7 +173,7 @@ class Claim:
         return 0 if self.is_alone else self._ledger.others_bytes(self) + self._coming_bytes
 
     def expect(self, unplanned_peak_bytes: Callable[[], int]) -> None:
-        """Let a share that is following the step count this pass."""
+        """Raise a share, while it is still being taken, to include this pass's unplanned peak."""
         if self._is_share and self._ledger.share.is_following and self._ledger.others(self):
             known = self._ledger.demands.get(self.shapes)
             if known is None or known.has_derivative or self._passes:
@@ -181,7 +182,7 @@ class Claim:
                 self._follow(known.peak_bytes)
 
     def note(self, plan: Plan, spare_bytes: int, beside_bytes: int = 0) -> None:
-        """This plan is about to run, beside what the others hold."""
+        """Note the step's peak while this plan runs beside what the other passes hold."""
         others_bytes = self.others_bytes() + beside_bytes
         needed_bytes = plan.budget_bytes - max(0, spare_bytes)
         if self._is_chained:  # in `x + model(x)`, a gradient for `x` waits through this pass
@@ -189,7 +190,7 @@ class Claim:
         self._ledger.note_peak(others_bytes + plan.peak_bytes, others_bytes + needed_bytes)
 
     def note_work(self, peak_bytes: int) -> None:
-        """The work on the pass's deferred outputs peaks at this."""
+        """Note the step's peak while work on this pass's deferred outputs takes `peak_bytes`."""
         total_bytes = self.others_bytes() + peak_bytes
         self._ledger.note_peak(total_bytes, total_bytes)
 
@@ -224,7 +225,7 @@ class Claim:
         return self._budget_bytes is None or needed_bytes <= self._free_bytes()
 
     def make_room(self, needed_bytes: int) -> bool:
-        """Whether this pass can have so much, once the others have given way or a share grown."""
+        """Whether this pass can have `needed_bytes`, after the others shed or a share grows."""
         self._want(needed_bytes)
         if self._budget_bytes is not None and needed_bytes > self._free_bytes() and self._is_share:
             self._retake(needed_bytes, may_grow=self._ledger.share.is_proven)
@@ -249,6 +250,7 @@ class Claim:
                     raise self._refusal(error) from None
 
     def _remedy(self, error: BudgetError, is_whole_step: bool) -> None:
+        """Make room for a pass that had no plan, in the order that the class describes."""
         ledger, needed_bytes = self._ledger, self._needed_bytes(error)
         ledger.floors[self._kind] = needed_bytes
         self._want(needed_bytes)
@@ -262,7 +264,7 @@ class Claim:
             self._retake(needed_bytes, may_grow=may_wait or ledger.share.is_proven)
 
     def _needed_bytes(self, error: BudgetError) -> int:
-        """The error of a total budget gives a total."""
+        """What the refused pass needs. Under a total, `minimum_bytes` has the weights too."""
         return self._planner.refused_bytes if self._planner.headroom else error.minimum_bytes
 
     def _retake(self, needed_bytes: int, may_grow: bool) -> None:
@@ -276,7 +278,7 @@ class Claim:
             self._follow(0)
 
     def _follow(self, unplanned_peak_bytes: int) -> None:
-        """Give the planner the share's bytes, after counting this pass's peak if that is known."""
+        """Update a share for this pass's unplanned peak, unless that is 0, and tell the planner."""
         if self._is_share:
             ledger, share = self._ledger, self._ledger.share
             share.fraction = self._planner.budget.amount
@@ -285,7 +287,7 @@ class Claim:
             self._planner.raised_bytes = share.budget_bytes
 
     def _refusal(self, error: BudgetError) -> BudgetError:
-        """The error for the whole step, given that of this pass. A total's counts all already."""
+        """The error for the whole step, from that of this pass. Under a total they are the same."""
         if self.is_alone or self._planner.headroom:
             return error
         if others_bytes := self.others_bytes():
@@ -311,7 +313,7 @@ class Claim:
         return int(others[-1].demand.peak_bytes * max(1.0, growth))
 
     def _want(self, nbytes: int) -> None:
-        """Have the others give way until so much is free, with some room for the caller."""
+        """Have the other passes shed until `nbytes` are free, and some more for the caller."""
         ledger = self._ledger
         self._wanted_bytes = nbytes = max(nbytes, ledger.floors.get(self._kind, 0))
         if self.is_alone:
@@ -365,10 +367,12 @@ class Claim:
 
     @property
     def _kind(self) -> tuple[object, ...]:
+        """Equal for passes whose smallest plans need the same room."""
         return self.shapes, self._task is None, self.adds_gradients
 
     @property
     def _is_foreseen(self) -> bool:
+        """Whether a recent step had a pass at this position."""
         return self._position is not None and self._position < len(self._ledger.forecast.demands)
 
     @property

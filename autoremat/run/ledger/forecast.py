@@ -67,7 +67,10 @@ class Forecast:
         return self.gradient_bytes + min(self._peak_bytes, int(_WORKING_SHARE * room_bytes))
 
     def hold_bytes(self, position: int, budget_bytes: int, free_bytes: int) -> int | None:
-        """What a pass before the last may keep, or None for all. Few values occur."""
+        """The saved bytes that a pass before the last may keep, or None for all of them.
+
+        They are rounded down coarsely, since each new value needs a new plan.
+        """
         saved_bytes = self.demands[position].saved_bytes
         pool_bytes = free_bytes - self._fixed_from[position] - self.working_bytes(budget_bytes)
         fraction = pool_bytes / max(1, self._saved_from[position])

@@ -33,11 +33,11 @@ class Ledger:
     def __init__(self) -> None:
         self.forecast, self.share = Forecast(), Share()
         self.demands: dict[Hashable, Demand] = {}
-        """By the shapes of a pass's inputs."""
+        """What the latest pass with inputs of each shape would take without a plan."""
         self.floors: dict[Hashable, int] = {}
         """The least room in which a pass has a plan, where a refusal has shown it."""
         self._claims: dict[Claim, None] = {}
-        """Oldest first."""
+        """The passes that await their backward pass, oldest first."""
         self._gradients: dict[int, int] = {}
         """By model, the bytes of the weight gradients that the step has made so far."""
         self._task: int | None = None
@@ -109,7 +109,7 @@ class Ledger:
             table.pop(claim, None)
 
     def count_inputs(self, claim: Claim) -> None:
-        """Those of the first pass were held before the step began."""
+        """Count a pass's inputs. Those of the first are free, as they existed before the step."""
         is_first = next(iter(self._waiting()), claim) is claim
         for reference, nbytes in claim.inputs:
             if (storage := reference()) is not None:
@@ -168,7 +168,7 @@ class Ledger:
                 return
 
     def drop_abandoned(self) -> None:
-        """Stop counting the passes that are garbage, or that a step has left out."""
+        """Stop counting passes that are garbage, or that an earlier step's backward skipped."""
         gc.collect()
         if not (abandoned := [claim for claim in self._waiting() if claim.missed_steps]):
             return
@@ -248,5 +248,5 @@ class Ledger:
                 self.count(claim)
 
     def _waiting(self) -> list[Claim]:
-        """A copy, since a pass can be freed at any moment."""
+        """A copy of the claims, since the collector can remove one at any moment."""
         return list(self._claims)

@@ -19,6 +19,7 @@ class Share:
     def __init__(self) -> None:
         self.fraction = 0.0
         self.is_following = True
+        """Whether the share is being taken of the present step, and so grows with each pass."""
         self.is_proven = False
         """Whether a step has run within the share. One that is too small from the start is refused,
         and a proven one grows to whatever a later step needs."""
@@ -29,9 +30,11 @@ class Share:
         return max(self._kept_bytes, self._followed_bytes, self._needed_bytes)
 
     def keep(self, budget_bytes: int) -> None:
+        """Never fall below this from now on."""
         self._kept_bytes = max(self._kept_bytes, budget_bytes)
 
     def follow(self, unplanned_bytes: int) -> None:
+        """The passes of the step so far would peak at this without a plan."""
         if self.is_following:
             self._followed_bytes = max(self._followed_bytes, int(self.fraction * unplanned_bytes))
 
@@ -40,7 +43,8 @@ class Share:
         self._needed_bytes = max(self._needed_bytes, needed_bytes)
 
     def require_enough(self) -> None:
-        """The step's forward passes are over, so the share of it is known."""
+        """When backward starts, refuse a first step that needs more than its share. A later step
+        gets what it needs, with a warning."""
         share_bytes, needed_bytes = max(self._kept_bytes, self._followed_bytes), self._needed_bytes
         if needed_bytes <= share_bytes or self.fraction >= 1:
             return None
@@ -53,7 +57,8 @@ class Share:
         raise refusal.of_share(self.fraction, share_bytes, needed_bytes)
 
     def end_step(self, unplanned_bytes: int | None) -> None:
-        """`unplanned_bytes` is the step's peak, if it was counted with passes that took no part."""
+        """Fix the share's bytes. If it has counted passes that the backward pass did not reach,
+        `unplanned_bytes` is the step's peak without them."""
         if unplanned_bytes is not None and self._followed_bytes:
             self._followed_bytes = self._needed_bytes = 0
             self.follow(unplanned_bytes)
