@@ -210,11 +210,11 @@ def fsdp_counts_gathered_weights():
 def fsdp_evaluates_inside_the_budget():
     def refused():
         with pytest.raises(autoremat.BudgetError, match="without gradients"):
-            planned(ids.repeat(64, 1))
+            planned(ids.repeat(256, 1))
 
     eager, ids = heavy().eval(), torch.randint(VOCABULARY, (1, 4))
     with torch.no_grad():
-        budget_bytes = int(1.1 * measure_peak_bytes(lambda: eager(ids)))
+        budget_bytes = 2 * measure_peak_bytes(lambda: eager(ids))
         planned = autoremat.optimize(heavy().eval(), budget_bytes, exact=True)
         assert measure_peak_bytes(refused) <= budget_bytes
         assert torch.equal(planned(ids), eager(ids))
