@@ -95,6 +95,20 @@ def test_twenty_lengths_hold_the_budget_without_solving_for_each(monkeypatch):
         assert_same_gradients(eager, planned)
 
 
+def test_a_larger_step_makes_room_for_a_scalar_on_a_large_storage():
+    """A mean loss returns the storage of its elementwise result, which no shape rule tells."""
+
+    class Scored(nn.Sequential):
+        def forward(self, x):
+            return nn.functional.mse_loss(super().forward(x), x)
+
+    model = Scored(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(12)))
+    budget_bytes = int(12.75 * 2048 * WIDTH * 4)
+    autoremat.optimize(model, budget_bytes)
+    for rows in (1024, 2048):
+        assert peak(model, torch.randn(rows, WIDTH)) <= budget_bytes
+
+
 def test_a_size_close_to_the_first_needs_no_solver(monkeypatch):
     model = autoremat.optimize(Net(), "50%")
     peak(model, torch.randn(2048, WIDTH))

@@ -74,8 +74,9 @@ class Outline:
             entry
             for op, entry in self.workspaces.entries.items()
             if self.problem.ops[op].workspace_bytes > LITTLE_BYTES
+            or self.costs[lowering.kernels[tape.calls[entry]]].surplus_bytes
         )
-        """The entries whose workspace may be much larger at other sizes."""
+        """The entries that may allocate more at other sizes than their results' shapes tell."""
         self.fixed_shapes = _fixed_shapes(lowering, self.workspaces)
         self.owners = lowering.survey.owners
         """For each handle, the entry whose autograd node saved it."""

@@ -94,7 +94,7 @@ class Workspaces:
         found |= {op: nbytes for op, nbytes in seen.items() if nbytes is not None}
         for op, kernel in forward.items():
             if seen[op] is not None or not self._costs[kernel].guessed:
-                self._remember(self.entries[op], kernel, found[op])
+                self._remember(self.entries[op], kernel, found[op] + _made_bytes(calls[op]))
         found |= {op: workspace_bytes(work, kernels, self._costs) for op, work in works.items()}
         ops = list(problem.ops)
         for op, nbytes in found.items():
@@ -108,7 +108,7 @@ class Workspaces:
             return self._covering_bytes(entry, kernel)
         if torch.Tag.dynamic_output_shape in call.func.tags or traits_of(call.func).extension:
             return costs[unborn].workspace_bytes  # made-up data may have given smaller results
-        return max(0, costs[unborn].workspace_bytes - sum(x.nbytes for x in call.outputs if x))
+        return max(0, costs[unborn].workspace_bytes - _made_bytes(call))
 
     def _covering_bytes(self, entry: int, kernel: Kernel) -> int | None:
         """For a kernel that has not been measured, all that a slightly larger one allocated."""
@@ -116,11 +116,10 @@ class Workspaces:
         is_covered = larger and not self._costs.knows(kernel) and _is_within(kernel, larger)
         return nbytes if is_covered else None
 
-    def _remember(self, entry: int, kernel: Kernel, scratch_bytes: int) -> None:
+    def _remember(self, entry: int, kernel: Kernel, nbytes: int) -> None:
         traits = traits_of(kernel.func)
         if traits.picks_by_size and not traits.extension:
             return
-        nbytes = scratch_bytes + sum(x.span_bytes for x in kernel.outputs if x)
         is_new = entry not in self._largest or not _is_within(kernel, self._largest[entry][0])
         if is_new and nbytes + kernel.moved_bytes <= self._slight_bytes:
             self._largest[entry] = kernel, nbytes
@@ -137,6 +136,10 @@ class Workspaces:
                 if (work := alike[key]) is not None:
                     works[op] = work
         return works
+
+
+def _made_bytes(call: Call) -> int:
+    return sum(value.nbytes for value in call.outputs if value)
 
 
 def _is_within(kernel: Kernel, larger: Kernel) -> bool:
