@@ -1,1 +1,1 @@
-"""Offload: saved tensors wait in host memory between the forward pass and their first use."""
+"""For `offload=True`: saved tensors wait in host memory until the backward pass needs them."""

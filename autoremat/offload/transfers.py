@@ -22,7 +22,7 @@ _SMALLEST_BYTES = 64 << 10  # below this, a copy costs more to launch than to ru
 
 @dataclass(frozen=True)
 class Link:
-    """The way to the host, and the room there."""
+    """The bandwidth between a device and the host, and the host memory that may be used."""
 
     bytes_per_second: float
     host_bytes: int
@@ -54,7 +54,7 @@ def plan_transfers(
     room_bytes: int | None,
     movable: Container[int] | None = None,
 ) -> tuple[Transfer, ...]:
-    """Transfers until the peak is within `room_bytes`, or else as many as compute can hide.
+    """Add transfers until the peak is within `room_bytes`, or no more hide behind compute.
 
     Given `movable`, no other tensor leaves.
     """

@@ -100,13 +100,14 @@ def test_a_larger_step_makes_room_for_a_scalar_on_a_large_storage():
 
     class Scored(nn.Sequential):
         def forward(self, x):
-            return nn.functional.mse_loss(super().forward(x), x)
+            scores = super().forward(x).sigmoid().sigmoid()
+            return nn.functional.binary_cross_entropy(scores, x)
 
     model = Scored(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(12)))
     budget_bytes = int(12.75 * 2048 * WIDTH * 4)
     autoremat.optimize(model, budget_bytes)
     for rows in (1024, 2048):
-        assert peak(model, torch.randn(rows, WIDTH)) <= budget_bytes
+        assert peak(model, torch.rand(rows, WIDTH)) <= budget_bytes
 
 
 def test_a_size_close_to_the_first_needs_no_solver(monkeypatch):

@@ -55,7 +55,7 @@ def taken_over(
 
 
 def _can_run_once(function: Any) -> bool:
-    """True of modules with no running statistics. For anything else the second run could show."""
+    """Whether a checkpoint's second run has no effect, as for a module with no statistics."""
     module = _module_behind(function)
     return isinstance(module, nn.Module) and not any(
         m.training and _torch.has_persistent_buffers(m) for m in module.modules()

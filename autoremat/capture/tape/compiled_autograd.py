@@ -1,7 +1,7 @@
-"""Opens handles under compiled autograd, which traces the unpack hook into one graph.
+"""Supplies saved tensors under compiled autograd, which traces the unpack hook into one graph.
 
-A graph break there would keep every tensor of the backward pass alive, so the hook becomes a call
-of an operator, which finds its pass by a number.
+A graph break there would keep every tensor of the backward pass alive. So the hook becomes a call
+of a custom operator, which finds its forward pass by a number.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _numbers = itertools.count()
 
 
 def key_for(opener: Opener) -> Tensor:
-    """A tensor, since a number would be compiled into the graph."""
+    """Register a forward pass, and return its number as a tensor, which is not compiled in."""
     _openers[number := next(_numbers)] = opener
     with _torch.no_dispatch_modes():
         return torch.frombuffer(bytearray(number.to_bytes(8, sys.byteorder)), dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""What a tape holds: the call IR, with what a replay needs to know about each call and value."""
+"""The records on a tape: an `Entry` for each call, and a `TapeSlot` for each value."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Entry:
     again: Call | None
     """What to run for the same results, or None if nothing can be."""
     sequence_number: int
-    """That of the latest autograd node, which is the call's own if it has one."""
+    """The number of the latest autograd node, which is the call's own if it has one."""
     measurable: bool = False
     """Whether the call may run on made-up data."""
     draw: Draw | None = None
@@ -77,6 +77,8 @@ class Mark(NamedTuple):
 
 
 class Span(NamedTuple):
+    """The entries and the handles between two moments of the forward pass."""
+
     entries: range
     handles: range
 
@@ -86,7 +88,7 @@ class Span(NamedTuple):
 
 
 class Event:
-    """Stands for an operator in an entry that gives a storage a version which no replay makes."""
+    """The `func` of an entry that is no operator, such as a write by an extension."""
 
     def __init__(self, name: str) -> None:
         self.__name__ = name

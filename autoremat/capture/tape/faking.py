@@ -1,4 +1,4 @@
-"""The survey's fake mode, which also serves operators whose shape rule is absent or too strict."""
+"""A fake mode for surveying backward passes, which copes with missing or strict shape rules."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""The autograd nodes that a survey must not call, because they would run the user's code.
+"""Estimates the memory of the autograd nodes that cannot be tried on fake tensors.
 
-A custom Function gets a guess, until it has been watched. A node under someone else's
-saved-tensor hooks, as in `torch.utils.checkpoint`, is replaced by a twin made from its
-forward call.
+Calling them would run the user's code. A custom `Function` gets a guess, until `opaque` has
+measured it. A node under someone else's saved-tensor hooks, as in `torch.utils.checkpoint`, is
+replaced by an equal node that is made from its forward call.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _GUESSED_TEMPORARIES = 2  # each as large as the node's largest gradient
 
 @dataclass(eq=False)
 class _Frame:
-    """The nodes behind one foreign hook. The first to run gets all their tensors made again."""
+    """The nodes of one checkpoint that was left as it is. The first to run recomputes for all."""
 
     entries: list[Entry] = field(default_factory=list)
     copies: dict[TapeSlot, Value] = field(default_factory=dict)
@@ -45,6 +45,8 @@ class _Frame:
 
 
 class Foreign:
+    """Finds, among the nodes of one backward pass, those that cannot be called, and stands in."""
+
     def __init__(
         self, tape: Tape, handles: Sequence[Handle | None], entries: Mapping[int, list[Entry]]
     ) -> None:
@@ -85,7 +87,7 @@ class Foreign:
         return node if _torch.is_builtin_node(_torch.wrapped_node(node)) else None
 
     def recomputation(self, node: Node, module: str) -> list[Work]:
-        """What the hook of a node's frame does first, unless it has done it already."""
+        """The work of rerunning a node's checkpoint, unless an earlier node has caused that."""
         frame = self._frames.get(node)
         if frame is None or frame.opened or not frame.entries:
             return []
@@ -124,7 +126,7 @@ class Foreign:
         return max([_GUESSED_TEMPORARIES * largest_bytes, *(level for _, level in levels)])
 
     def _take_unclaimed(self, node: Node) -> list[Handle]:
-        """A Function written in C++ does not show what it saved."""
+        """The handles of a C++ `Function`, which hides what it saved, by its sequence number."""
         number = _torch.sequence_number(node)
         indices = [i for i, handle in self._unclaimed.items() if handle.sequence_number == number]
         return [self._unclaimed.pop(index) for index in indices]

@@ -17,7 +17,7 @@ Gradients = list[Tensor | None]
 
 
 def call_formula(formula: Any, node: Node, gradients: Gradients) -> Gradients:
-    """A gradient for each edge. A `Function` returns one for each argument, a tensor or not."""
+    """Call a node's backward, and return one gradient for each of its `next_functions`."""
     if not _torch.is_pure_function(node):
         return list(leaves(formula(*gradients)))
     zeros = [expected(node, i) if x is None else x for i, x in enumerate(gradients)]
@@ -33,7 +33,7 @@ def has_stand_in(node: Node, gradients: Gradients) -> bool:
 
 
 def summed(old: Tensor, new: Tensor, in_place: bool) -> Tensor:
-    """An estimated gradient is dense, and so may not go with a jagged or a distributed one."""
+    """The sum of two gradients, or a fake of it where an estimate meets a tensor subclass."""
     if type(old) is not type(new) or old.shape != new.shape:
         return packing.fake(packing.template(new if _torch.is_wrapper(new) else old))
     return old.add_(new) if in_place else old + new
@@ -56,7 +56,7 @@ def expected(node: Node, position: int) -> Tensor:
 
 
 def conformed(gradient: Tensor | None, edge: tuple[Node, int]) -> Tensor | None:
-    """The engine sums a gradient over broadcast dimensions, and casts it."""
+    """A gradient as the engine passes it on: summed over broadcast dimensions, and cast."""
     if gradient is None or edge[0] is None:
         return None
     wanted = _torch.expected_gradient(*edge)

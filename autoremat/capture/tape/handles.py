@@ -14,7 +14,10 @@ from autoremat.ir.calls import Layout, Ref
 
 
 class Handle:
-    """Holds a `ref` to a slot of the tape, or the `tensor` itself, or for an external both."""
+    """Stands in for a saved tensor, by a `ref` to a slot of the tape.
+
+    It holds the `tensor` itself if that is a weight or an input, or is not on the tape.
+    """
 
     __slots__ = (
         "__weakref__", "index", "pins", "position", "ref", "sequence_number", "tensor", "witness",
@@ -30,7 +33,7 @@ class Handle:
         self.witness = Witness(saved, holds)
         self.tensor = self.witness.alias if holds else None
         self.pins: Any = None
-        """Keeps alive the values that it is made from and that cannot be made again."""
+        """Keeps alive the values that it is recomputed from and that cannot be made again."""
 
     def clear(self) -> None:
         self.tensor = self.pins = None

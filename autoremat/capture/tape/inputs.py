@@ -1,4 +1,4 @@
-"""What can be told about a step from its arguments and its result."""
+"""Describes a call's arguments without their data, to recognize calls that are alike."""
 
 from __future__ import annotations
 

@@ -127,7 +127,7 @@ def _storages_in(packed: Any) -> set[torch.UntypedStorage]:
 
 
 def _emptied(packed: Any, device: torch.device, take: Callable[[Tensor], Any]) -> Any:
-    """A list or an object may yet be changed by its owner, so it is left whole."""
+    """A pack hook's result, with `take` of each tensor. Lists and objects may change, and stay."""
     if type(packed) is tuple:
         return tuple(_emptied(item, device, take) for item in packed)
     bare = _torch.is_wrapper(packed) or (type(packed) is Tensor and not vars(packed))

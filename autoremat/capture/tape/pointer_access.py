@@ -1,7 +1,8 @@
-"""Notices code that reaches a tensor's memory behind the dispatcher's back.
+"""Notices code that reaches a tensor's memory without going through the dispatcher.
 
 An extension, a raw Triton kernel and NumPy all begin by asking for a writable pointer. A storage
-marked copy-on-write loses the mark when they do, and since it has no twin nothing is copied.
+that is marked copy-on-write loses the mark when they do. No other storage shares its data, so
+nothing is copied.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from autoremat.compat._torch import is_copy_on_write, lazy_clone
 
 
 def arm(tensor: Tensor) -> bool:
-    """Returns False for memory that PyTorch does not own, which is always within reach."""
+    """Mark the tensor. False if PyTorch does not own its memory, which others may then edit."""
     try:
         lazy_clone(tensor)
     except RuntimeError:

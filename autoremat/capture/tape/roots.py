@@ -1,4 +1,4 @@
-"""Which tensors the caller will send gradients into, and the autograd nodes behind them."""
+"""Guesses which tensors the caller will send gradients into: the roots of the backward pass."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Expectation:
     positions: frozenset[int] = frozenset()
     """The differentiable outputs that got a gradient against expectation."""
     lean: bool = False
-    """Whether a step has fitted only when nothing was allowed for what could not be known."""
+    """Whether a step has fitted only without the room that is left for guesses."""
 
     def widen(self) -> None:
         self.reach = Reach.EVERYTHING
@@ -41,7 +41,10 @@ class Expectation:
 def find_roots(
     returned: list[Tensor], left: list[Tensor], reach: Reach, nodes: range
 ) -> list[Tensor]:
-    """`nodes` are the sequence numbers of the forward pass's own autograd nodes."""
+    """The likely roots, among the `returned` tensors and those `left` in attributes and caches.
+
+    `nodes` are the sequence numbers of the forward pass's own autograd nodes.
+    """
     returned, left = ([x for x in some if x.grad_fn is not None] for some in (returned, left))
     if reach is not Reach.EVERYTHING and returned:
         left = list(filter(is_scalar, left))
@@ -69,7 +72,10 @@ def dependencies(starts: Iterable[Node], descends: Callable[[Node], bool]) -> di
 
 
 def _losses(returned: list[Tensor], nodes: range) -> list[Tensor]:
-    """Logits beside their loss are a by-product. Beside an auxiliary loss, they train the head."""
+    """The scalars, and any other output that trains weights which no scalar reaches.
+
+    Logits beside their own loss get no gradient. Beside an auxiliary loss, they train the head.
+    """
 
     def is_ours(node: Node) -> bool:
         return sequence_number(node) in nodes

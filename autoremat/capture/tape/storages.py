@@ -1,4 +1,4 @@
-"""Tensors, storages and version counters, taken apart and put together."""
+"""Helpers for the storages behind tensors, and for noticing in-place edits."""
 
 from __future__ import annotations
 
@@ -129,7 +129,7 @@ def fake_like(layout: Layout) -> Tensor:
 
 
 class Witness:
-    """Tells whether a tensor has been written in place since. Only `holds` keeps its memory."""
+    """Tells whether a tensor has been edited in place. It keeps the data only if it `holds`."""
 
     __slots__ = ("_version", "alias")
 
@@ -154,7 +154,7 @@ class Witness:
         self._version = None
 
     def require_unchanged(self, shape: Sequence[Any]) -> None:
-        """Autograd leaves this check out for tensors that went through hooks."""
+        """Raise autograd's error after an edit. Autograd skips this check under hooks."""
         if self.changed:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "

@@ -1,4 +1,4 @@
-"""The unit in which the backward pass is planned."""
+"""`Work`: one op of a recorded step's backward pass, usually one autograd node."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class Work:
     copied_bytes: int = 0
     """Copies of what it saved, which a node gets if it may write to them."""
     trusted: bool = True
+    """Whether the node is known not to write to the tensors that it saved."""
     kind: Kind | None = None
     """For a node that could not be called, the key of its measured `Usage`."""
     gradients: tuple[Layout | None, ...] | None = None

@@ -1,12 +1,16 @@
 """Runs a step that does not trace: its own Python, under a recorder that can replay any part.
 
 `capture/tape` writes down the forward pass, and gives autograd handles in place of what it saves.
-Here `survey` finds what the backward pass will need, `lower` makes the solver's problem, `outline`
-keeps both for other sizes, and `fitting` finds a schedule. `program` turns that into orders, which
-`playback` and `replay` carry out during backward. `review` checks the plan's assumptions then.
+`runner` takes each call through the stages below, and `passes` holds its state.
 
-`known` caches plans, and `guide` follows one through the next forward pass to decide what to keep.
-`alignment` and `shorter` let a pass with calls left out use the plan of a longer one.
+Forward pass   `keep_policy` keeps what a plan from `plan_cache` keeps, and `outbox` offloads it.
+               `untaped` leaves the tape off if the step fits as it is.
+Planning       `survey` finds what the backward pass will need, and `lower` makes the solver's
+               problem. `outline` keeps both for other sizes, at which `workspace` measures kernels.
+               `plan_search` finds a `fit`, and `catch_up` makes what that keeps and the pass lacks.
+               `alignment` and `borrowing` let a shorter pass use the plan of a longer one instead.
+Backward pass  `playback` follows the plan's `orders`, and `replay` runs their calls.
+               `backward_checks` plans again if the pass is not as assumed.
 """
 
 from autoremat.capture.tape.roots import Reach

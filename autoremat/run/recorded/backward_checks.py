@@ -1,4 +1,4 @@
-"""Holds a backward pass against what its plan assumed, before that can break the budget.
+"""Checks what a plan assumed against the real backward pass, before the budget can break.
 
 A plan is made when the forward pass ends, and cannot know which outputs the caller will keep or
 send gradients into, or what a custom backward will allocate. When the backward pass shows that it
@@ -34,7 +34,7 @@ from autoremat.support.undo import locked
 
 
 class Review:
-    """Belongs to one pass, and refers to it only weakly, as it does to every tensor and node."""
+    """The checks for one forward pass. It refers to that pass, its tensors and its nodes weakly."""
 
     def __init__(self, run: RecordedPass, recording: Recording, fit: Fit, remains: Remains) -> None:
         self._run, self._recording, self._fit = weakref.ref(run), recording, fit

@@ -18,7 +18,7 @@ _LARGEST_BYTES = 1 << 20  # statistics are far smaller. Larger buffers are masks
 
 @contextlib.contextmanager
 def restored_on_refusal(model: object) -> Iterator[None]:
-    """The copies are NumPy arrays, so they take none of the budget."""
+    """Restore the buffers after a `BudgetError`, from NumPy copies that take no budget."""
     saved = [
         (module, name, x, x.shape, _contents(x))
         for module in (trained_module(model) or weights_of(model)).modules()

@@ -1,4 +1,4 @@
-"""How a forward pass left things: what autograd saved, and what the caller still holds."""
+"""The state at the end of a forward pass: what autograd saved, and what the caller still holds."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ from autoremat.run.recorded.passes import RecordedPass, slot_of
 
 @dataclass(frozen=True)
 class Ending:
-    """Passes with equal tokens and equal endings differ only in their sizes. Slots go by index."""
+    """That state, with slots named by index and no tensors.
+
+    Two passes with the same calls and equal endings differ only in their sizes.
+    """
 
     saved: tuple[int | None, ...]
     """The slot behind each handle, or None if the handle is dead or holds its own tensor."""
@@ -51,7 +54,7 @@ class Ending:
     root_bytes: int = field(compare=False)
     """The size of the outputs that are expected to get gradients."""
     lean: bool = False
-    """Whether the plan allows nothing for what it does not know. A `Review` keeps it honest."""
+    """Whether the plan leaves no room for guesses. A `Review` then checks it during backward."""
     dropped: frozenset[int] = frozenset()
     """The outputs that the caller is taken to let go before the backward pass."""
 

@@ -1,4 +1,4 @@
-"""Orders for a replay: which entries to run, and which slots to keep and drop around them."""
+"""A recorded step's schedule as orders: run this entry of the tape, keep or drop those slots."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ from itertools import count
 from typing import NamedTuple
 
 from autoremat.capture.tape.entries import Entry, TapeSlot
+from autoremat.support.walk import reached
 
 
 class Order(NamedTuple):
+    """Run one entry of the tape again."""
+
     entry: int
     keeps: tuple[int, ...]
     """The results that are used later."""
@@ -92,14 +95,11 @@ def ancestry(
     entries: Sequence[Entry], targets: Iterable[TapeSlot], have: Callable[[TapeSlot], bool]
 ) -> set[int]:
     """The entries that must run to make `targets` from the slots that one can `have`."""
-    makers: set[int] = set()
-    pending = list(targets)
-    while pending:
-        slot = pending.pop()
-        if not slot.external and slot.maker not in makers and not have(slot):
-            makers.add(slot.maker)
-            pending += entries[slot.maker].reads
-    return makers
+
+    def makers(slots: Iterable[TapeSlot]) -> list[int]:
+        return [slot.maker for slot in slots if not (slot.external or have(slot))]
+
+    return reached(makers(targets), lambda index: makers(entries[index].reads))
 
 
 def route(

@@ -1,4 +1,4 @@
-"""What one survey has shown of a recorded step's structure, which serves for any sizes."""
+"""`Outline`: the structure of a recorded step, from which plans are made for any input sizes."""
 
 from __future__ import annotations
 

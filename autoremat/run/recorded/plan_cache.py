@@ -1,4 +1,4 @@
-"""The steps that one model has run, within a bounded amount of memory."""
+"""A cache of the plans for one model's recorded steps, with a limit on its size."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_LOANS = 2  # in a row, to passes with the same gaps
 
 
 class PlanCache:
-    """Lists are in order of last use, latest first. They are replaced, so threads can read them."""
+    """The cache. Its lists have the latest first, and are replaced whole, for threads' sake."""
 
     def __init__(self) -> None:
         self._fits: list[Fit] = []

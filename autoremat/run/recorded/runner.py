@@ -257,7 +257,7 @@ class Recorded:
 
 
 def _saved_bytes(plan: Plan) -> int:
-    """A model's own checkpoints can keep its whole peak below what it would otherwise save."""
+    """What the pass would save without a plan, which its own checkpoints may keep lower."""
     return min(saved_bytes(plan.problem), plan.baseline_peak_bytes)
 
 
@@ -274,7 +274,7 @@ def _leaving_no_state(action: Callable[..., Any], *args: Any) -> Any:
 
 
 def _report_overshoot(run: RecordedPass, fit: Fit, untaped_bytes: int) -> None:
-    """It has happened, and the rest of the step fits, so an error would help no one."""
+    """Warn if the pass went over the budget. The rest of the step fits, so it is no error."""
     assert run.tape is not None
     held_bytes, budget_bytes = run.tape.peak_bytes + untaped_bytes, fit.plan.budget_bytes
     if held_bytes > budget_bytes:

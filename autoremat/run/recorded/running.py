@@ -1,4 +1,4 @@
-"""What code that is called from inside a recorded forward pass can ask of that pass."""
+"""Gives code inside a recorded forward pass access to that pass."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ _CHECKSUM_BYTES = 192  # a weight's sums from both passes, and their comparison
 
 @dataclass(frozen=True)
 class Sources:
-    """Slots go by index."""
+    """The values that a replay starts from, and how each is kept safe. Slots are named by index."""
 
     barred: frozenset[int]
     """The entries that must not run again once the forward pass has returned."""
@@ -77,7 +77,7 @@ class Sources:
         self._hand_pins_over(handles, replayer)
 
     def _hand_pins_over(self, handles: Sequence[Handle | None], replayer: Replayer) -> None:
-        """Each pin goes to the first handle that needs it and all later, and dies with them."""
+        """Give each pin to the first handle that needs it and all later ones, which keep it."""
         if not (self.pins or self.stand_ins):
             return
         firsts: dict[int, list[int]] = {}

@@ -1,4 +1,4 @@
-"""What the backward pass will compute and hold, found before it runs.
+"""The survey: finds what a recorded step's backward pass will compute and hold, before it runs.
 
 The autograd graph is walked in the engine's order, and each node is called on fake tensors. A
 direct call fires no hooks. Nodes that would run the user's code are estimated, until `opaque` has

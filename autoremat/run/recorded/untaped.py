@@ -1,4 +1,4 @@
-"""Lets a pass run without a tape, where an earlier one shows that it should need no plan."""
+"""Lets a forward pass run without the tape, if an earlier one shows that it fits as it is."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _AMPLE = 2  # a step that varies runs without a tape only if this many of it wou
 
 
 class Untaped:
-    """Watches the sizes of what one pass saves, in elements, with zero for a weight."""
+    """Compares the sizes of what a pass saves with an earlier pass's, to tell if it still fits."""
 
     def __init__(self, fit: Fit, growth: float, room_bytes: int) -> None:
         self._fit, self._growth = fit, growth
