@@ -51,6 +51,12 @@ def share_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
     return has_storage(one) and has_storage(other) and torch._C._is_alias_of(one, other)
 
 
+def convolution_unfolds(x: torch.Tensor, weight: torch.Tensor, **geometry: Any) -> bool:
+    """Whether a convolution would go to one of PyTorch's own kernels, which are all im2col."""
+    backend = torch._C._select_conv_backend(x, weight, None, **geometry)
+    return str(backend.name).startswith("Slow")
+
+
 def copy_all(targets: Any, sources: Any) -> None:
     """Copy between two sequences of tensors, in one launch on a GPU."""
     torch._foreach_copy_(targets, sources)

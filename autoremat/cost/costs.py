@@ -24,6 +24,7 @@ from autoremat.cost.measure import Measurement, is_autotuned, measure
 from autoremat.cost.operands import Operands, accepts_made_up, borrowable
 from autoremat.cost.rounding import NO_ROUNDING, Rounding, rounding_on
 from autoremat.cost.settings import backend_settings
+from autoremat.cost.workspace import likely_workspace_bytes
 from autoremat.ir.calls import Call, Layout
 from autoremat.ir.draws import COMPARED_BYTES
 from autoremat.ir.operators import is_random
@@ -75,7 +76,7 @@ class Costs:
         """What `measure` found. Before that, the roofline's time and the likely workspace."""
         cost = self._costs.get(kernel) or self._estimates.get(kernel)
         if cost is None:
-            workspace_bytes = kernel.likely_workspace_bytes
+            workspace_bytes = self.likely_bytes(kernel)
             workspace_bytes += 0 if self.measures else kernel.accumulator_bytes
             cost = Cost(self.estimate(kernel), workspace_bytes, kernel.flops, guessed=True)
             self._estimates[kernel] = cost
@@ -89,6 +90,10 @@ class Costs:
         """The roofline's seconds."""
         half = any(x.dtype in (torch.float16, torch.bfloat16) for x in kernel.layouts)
         return self.roofline.seconds(kernel.flops, kernel.moved_bytes, half)
+
+    def likely_bytes(self, kernel: Kernel) -> int:
+        """A low estimate of the kernel's workspace, for which it need not run."""
+        return likely_workspace_bytes(kernel, runs_here=self.measures)
 
     def lend(self, tensors: Iterable[object]) -> None:
         """Let measuring use these weights and inputs as operands, instead of allocating more."""
@@ -133,7 +138,7 @@ class Costs:
             for kernel in new:
                 operands = self._fewest_operands(kernel)
                 most_bytes = room_bytes if _has_no_workspace(kernel) else limit_bytes
-                most_bytes -= kernel.likely_workspace_bytes
+                most_bytes -= self.likely_bytes(kernel)
                 if operands.nbytes <= most_bytes and not is_capturing(self.device):
                     operands = operands.apart_within(room_bytes * timed)
                     run(self._measure, operands, timed)
@@ -177,7 +182,7 @@ class Costs:
 
     def _note(self, operands: Operands, found: Measurement | None) -> None:
         kernel, workspace_bytes = operands.kernel, found.workspace_bytes if found else None
-        taken_bytes = _guess(operands) if workspace_bytes is None else workspace_bytes
+        taken_bytes = self._guess(operands) if workspace_bytes is None else workspace_bytes
         self.revision += 1
         self._costs[kernel] = Cost(
             seconds=found.seconds if found and found.seconds is not None else self.estimate(kernel),
@@ -186,6 +191,11 @@ class Costs:
             surplus_bytes=found.surplus_bytes if found and any(found.surplus_bytes) else (),
             guessed=workspace_bytes is None,
         )
+
+    def _guess(self, operands: Operands) -> int:
+        """A workspace as large as the kernel's own tensors, unless it is known to need none."""
+        kernel = operands.kernel
+        return 0 if kernel.is_simple else max(operands.apart.nbytes, self.likely_bytes(kernel))
 
     def _drawing_bytes(self, kernel: Kernel) -> int:
         """What a random kernel needs on a CPU, to save its generator's state."""
@@ -245,13 +255,6 @@ def _measuring_thread(device: torch.device) -> Iterator[Callable[..., Any]]:
 def _has_no_workspace(kernel: Kernel) -> bool:
     """Whether it is elementwise on a GPU. On a CPU such a kernel may copy an operand to cast it."""
     return kernel.is_pointwise and kernel.accelerator is not None
-
-
-def _guess(operands: Operands) -> int:
-    """A workspace as large as the kernel's own tensors, unless it is known to need none."""
-    if operands.kernel.is_simple:
-        return 0
-    return max(operands.apart.nbytes, operands.kernel.likely_workspace_bytes)
 
 
 def _can_be_lent(tensor: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +12,6 @@ from torch.utils.flop_counter import flop_registry
 
 from autoremat.ir.calls import Call, Evaluate, Layout, Ref, leaves, map_operands
 from autoremat.ir.operators import traits_of
-from autoremat.ir.step import Fused
 
 aten = torch.ops.aten
 
@@ -124,38 +122,6 @@ class Kernel:
         return first.device.type != "cpu" or (first.dtype.itemsize >= 4 and full_precision)
 
     @property
-    def likely_workspace_bytes(self) -> int:
-        """An estimate of the workspace, so that a kernel which cannot fit is not run to find out.
-
-        It errs on the low side.
-        """
-        if isinstance(self.func, Fused):
-            return self.func.likely_workspace_bytes(self.args)
-        if self.packet in (aten.convolution, aten.convolution_backward):
-            return self._reordered_bytes()
-        return self._staged_bytes() if self.func is aten.sum.dim_IntList and self.accelerator else 0
-
-    def _reordered_bytes(self) -> int:
-        """A convolution copies an input that has its channels first, if its result has not."""
-        if (result := next(filter(None, self.outputs), None)) is None:  # the call has yet to run
-            return 0
-        x = self.operands[self.packet is aten.convolution_backward]
-        differs = _has_channels_last(result) and x.shape[1] > 1 and x.strides[1] != 1
-        return x.numel * x.dtype.itemsize if differs else 0
-
-    def _staged_bytes(self) -> int:
-        """A GPU that adds up the columns of many rows, as for a bias's gradient, stages the sums.
-
-        The figures follow from `setReduceConfig` in ATen/native/cuda/Reduce.cuh.
-        """
-        x, dims = self.args[:2]
-        reduced = [(x.shape[dim], x.strides[dim]) for dim in dims or ()] if x.shape else []
-        by_column = all(stride != 1 for _, stride in reduced)
-        rows = math.prod(size for size, _ in reduced)
-        staged = by_column and rows >= 1024 and x.numel % (4 * rows) == 0
-        return min(8 * x.numel, 128 << 20) if staged else 0
-
-    @property
     def moved_bytes(self) -> int:
         return sum(min(x.span_bytes, x.numel * x.dtype.itemsize) for x in self.layouts)
 
@@ -167,10 +133,6 @@ class Kernel:
             return max((layout.numel for layout in self.layouts), default=0)
         args, kwargs, outputs = map_operands(_shape, (self.args, dict(self.kwargs), self.outputs))
         return int(formula(*args, **kwargs, out_val=outputs[0] if len(outputs) == 1 else outputs))
-
-
-def _has_channels_last(layout: Layout) -> bool:
-    return len(layout.shape) > 3 and layout.strides[1] == 1 and min(layout.shape[1:]) > 1
 
 
 def _shape(operand: Any) -> Any:

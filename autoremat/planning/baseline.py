@@ -19,7 +19,7 @@ _UPCAST_BYTES = 8  # for each element of an output: its copy in fp32, and the gr
 
 
 class Baseline:
-    """The step without a plan. A share refers to its peak, so guessed workspace is left out."""
+    """The step without a plan. A share refers to its peak, so guessed workspace counts low."""
 
     def __init__(self, joint: Joint, sizes: Sizes, costs: Costs) -> None:
         self._step, self._lifetimes, self._costs = joint.step, joint.lifetimes, costs
@@ -88,9 +88,11 @@ class Baseline:
 
     def _profile(self, ops: tuple[Op, ...], nbytes: Callable[[Value], int]) -> list[int]:
         calls, kernels = self._step.calls, self._lowering.kernels
-        guessed = (call in kernels and self._costs[kernels[call]].guessed for call in calls)
-        levels = zip(self._lifetimes.held_bytes(calls, nbytes), ops, guessed, strict=True)
-        return [held + (0 if guess else op.workspace_bytes) for held, op, guess in levels]
+        guessed = (kernel for kernel in set(kernels.values()) if self._costs[kernel].guessed)
+        likely = {kernel: self._costs.likely_bytes(kernel) for kernel in guessed}
+        lowered = {call: likely[kernel] for call, kernel in kernels.items() if kernel in likely}
+        levels = zip(self._lifetimes.held_bytes(calls, nbytes), calls, ops, strict=True)
+        return [held + lowered.get(call, op.workspace_bytes) for held, call, op in levels]
 
     def _upcast_bytes(self, sizes: Sizes) -> int:
         """What Accelerate takes for its float32 copies of the outputs, and their gradients."""

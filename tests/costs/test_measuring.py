@@ -10,6 +10,7 @@ from autoremat.cost.costs import Costs
 from autoremat.cost.kernel import Kernel
 from autoremat.cost.operands import Operands, accepts_made_up
 from autoremat.ir.calls import Layout, leaves, map_operands
+from autoremat.ir.operators import CONVOLUTIONS
 
 CPU = torch.device("cpu")
 
@@ -113,3 +114,31 @@ def test_a_random_kernel_is_measured_without_a_draw_from_the_default_generator(d
     costs.measure([kernel], 1 << 30)
     assert not costs[kernel].guessed
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: torch.nn.Conv1d(8, 4, 5, groups=2),
+        lambda: torch.nn.Conv2d(8, 4, 1),
+        lambda: torch.nn.Conv2d(8, 4, 3, stride=2),
+        lambda: torch.nn.Conv2d(8, 4, 3, dilation=2),
+        lambda: torch.nn.Conv3d(8, 4, 3, padding=1),
+        lambda: torch.nn.ConvTranspose2d(8, 4, 4, stride=2),
+    ],
+)
+def test_a_convolutions_likely_workspace_errs_on_the_low_side(layer, dtype):
+    """No library takes float64, so there it is most of the real one."""
+    layer, costs = layer().to(dtype), Costs(CPU)
+    x = torch.randn(1, 8, *[16] * len(layer.stride), dtype=dtype, requires_grad=True)
+    with Kernels() as kernels:
+        y = layer(x)
+        y.backward(torch.ones_like(y))
+    convolutions = [kernel for kernel in kernels.seen if kernel.packet in CONVOLUTIONS]
+    costs.measure(convolutions, 1 << 30)
+    unfolds = dtype == torch.float64 and layer.kernel_size[0] > 1
+    assert len(convolutions) == 2
+    for kernel in convolutions:
+        real_bytes = costs[kernel].workspace_bytes
+        assert unfolds * real_bytes / 3 <= costs.likely_bytes(kernel) <= real_bytes

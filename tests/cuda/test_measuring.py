@@ -155,8 +155,21 @@ def test_measuring_a_convolution_copies_no_large_input(memory_format, budget):
 
 
 @pytest.mark.mock
+@pytest.mark.parametrize("budget", ["min", "30%"])
+def test_a_convolution_that_would_be_unfolded_is_not_run_whole(budget):
+    """Without cuDNN, as for 3D in half precision under some versions, it takes 27 inputs."""
+    net = nn.Sequential(nn.Conv3d(8, 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 8, 3, padding=1))
+    x = torch.zeros(1, 8, 64, 32, 32)
+    with mockgpu.shapes_only(), torch.backends.cudnn.flags(enabled=False):
+        eager_bytes = measure_peak_bytes(lambda: net(x).sum().backward(), "cuda")
+        step = autoremat.optimize(lambda x: net(x).sum(), budget)
+        first_bytes = measure_peak_bytes(lambda: step(x).backward(), "cuda")
+    assert first_bytes <= autoremat.get_plan(step).budget_bytes <= 0.3 * eager_bytes
+
+
+@pytest.mark.mock
 def test_min_covers_a_workspace_that_only_measuring_reveals(monkeypatch):
-    monkeypatch.setattr("autoremat.cost.kernel.Kernel.likely_workspace_bytes", 0)
+    monkeypatch.setattr("autoremat.cost.costs.Costs.likely_bytes", lambda *_: 0)
     with mockgpu.shapes_only():
         loss, x = segmenter(torch.channels_last)
         step = autoremat.optimize(loss, "min")
