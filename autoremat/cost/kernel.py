@@ -11,6 +11,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from autoremat.ir.calls import Call, Evaluate, Layout, Ref, leaves, map_operands
+from autoremat.ir.inplace import is_softmax_of_rows
 from autoremat.ir.operators import traits_of
 
 aten = torch.ops.aten
@@ -112,6 +113,9 @@ class Kernel:
         BLAS allocates nothing through PyTorch. A CPU gives large products in lower precision to
         oneDNN, which does.
         """
+        if is_softmax_of_rows(self.func, self.args):
+            dense = Layout.contiguous(self.operands[0].shape, self.operands[0])
+            return all(layout == dense for layout in self.layouts)
         if self.packet not in _PRODUCTS:
             return self.is_pointwise or self.packet in _COPIES
         first = self.operands[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ def overwritable(call: Call) -> list[Value]:
     """The inputs whose storage can become that of the call's first result."""
     if call.writes:
         return [before for before, _ in call.writes if not before.external][:1]
-    if call.func in _OUT_FORMS or (call.func in _ROW_FORMS and _along_last_dimension(call)):
+    if call.func in _OUT_FORMS or is_softmax_of_rows(call.func, call.args):
         candidates = call.reads
     elif call.func in _IN_PLACE_FORMS:
         candidates = call.reads[:1]
@@ -80,7 +81,9 @@ def overwriting(call: Call, target: Value) -> tuple[Any, dict[str, Any]]:
     return func, call.kwargs | {name: Ref(target, call.makes[0].layout)}
 
 
-def _along_last_dimension(call: Call) -> bool:
-    layout = call.makes[0].layout
-    dim = call.args[_ROW_FORMS[call.func][1]]
-    return bool(layout.shape) and dim in (-1, len(layout.shape) - 1)
+def is_softmax_of_rows(func: Any, args: Sequence[Any]) -> bool:
+    """Whether this is a softmax along the last dimension, or the gradient of one."""
+    if func not in _ROW_FORMS:
+        return False
+    rank = len(getattr(args[0], "layout", args[0]).shape)  # of a `Ref`, or of a `Layout`
+    return rank > 0 and args[_ROW_FORMS[func][1]] in (-1, rank - 1)

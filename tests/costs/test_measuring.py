@@ -142,3 +142,13 @@ def test_a_convolutions_likely_workspace_errs_on_the_low_side(layer, dtype):
     for kernel in convolutions:
         real_bytes = costs[kernel].workspace_bytes
         assert unfolds * real_bytes / 3 <= costs.likely_bytes(kernel) <= real_bytes
+
+
+def test_a_softmax_of_rows_that_is_too_large_to_measure_gets_no_workspace():
+    """A plan runs it in place, so it may fit a budget in which its result cannot be made."""
+    x, costs = torch.randn(128, 300), Costs(CPU)
+    rows, columns = kernel_of(lambda: x.softmax(-1)), kernel_of(lambda: x.T.softmax(-1))
+    costs.measure([rows, columns], x.nbytes, required=True)
+    assert (costs[rows].workspace_bytes, costs[columns].workspace_bytes) == (0, 2 * x.nbytes)
+    costs.measure([rows], 1 << 30)
+    assert (costs[rows].guessed, costs[rows].workspace_bytes) == (False, 0)

@@ -1,5 +1,6 @@
 """Measuring kernels on a GPU trips no assert, finds their workspace and leaves nothing behind."""
 
+import gc
 import threading
 
 import mockgpu
@@ -159,7 +160,7 @@ def test_measuring_a_convolution_copies_no_large_input(memory_format, budget):
 def test_a_convolution_that_would_be_unfolded_is_not_run_whole(budget):
     """Without cuDNN, as for 3D in half precision under some versions, it takes 27 inputs."""
     net = nn.Sequential(nn.Conv3d(8, 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 8, 3, padding=1))
-    x = torch.zeros(1, 8, 64, 32, 32)
+    x = torch.zeros(1, 8, 128, 64, 64)
     with mockgpu.shapes_only(), torch.backends.cudnn.flags(enabled=False):
         eager_bytes = measure_peak_bytes(lambda: net(x).sum().backward(), "cuda")
         step = autoremat.optimize(lambda x: net(x).sum(), budget)
@@ -183,6 +184,7 @@ def test_planning_leaves_no_memory_and_no_draw_behind(capture):
     x = torch.randn(512, 96)
     model(x).backward()
     model.zero_grad()
+    gc.collect()  # or an earlier test's tensors could be freed meanwhile
     before = torch.cuda.memory_allocated(), torch.get_rng_state(), torch.cuda.get_rng_state()
     autoremat.analyze(model, "min", (x,))
     after = torch.cuda.memory_allocated(), torch.get_rng_state(), torch.cuda.get_rng_state()
