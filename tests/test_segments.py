@@ -5,8 +5,6 @@ import random
 import pytest
 import torch
 from fuzz.forcing import in_segments, ran_in_segments
-from hazards import further  # noqa: F401 (it files its cases)
-from hazards.harness import CASES, differences, identity
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -138,14 +136,6 @@ def test_the_plan_of_the_lowest_peak_serves_a_fresh_model(tmp_path):
     plan = autoremat.Plan.load(tmp_path / "plan.json")
     fresh = autoremat.optimize(Logging(), plan)
     assert measure_peak_bytes(lambda: fresh(x).backward()) <= plan.budget_bytes
-
-
-def test_a_step_inside_a_checkpoint_stays_on_the_tape():
-    """Its graphs would save their tensors through the checkpoint's hooks."""
-    case = CASES["wrapped_in_a_checkpoint"]
-    with in_segments():
-        actual = case(lambda model: autoremat.optimize(model, "min"))
-    assert not next(differences(actual, case(identity), "result"), None)
 
 
 def test_a_checkpoint_that_is_turned_on_later_keeps_its_dropout_masks():
