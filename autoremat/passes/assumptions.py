@@ -1,4 +1,4 @@
-"""Compares sizes that may be symbolic, and notes each answer that depends on today's sizes."""
+"""Compares sizes that may be symbolic, and records the answers that hold only at some sizes."""
 
 from __future__ import annotations
 

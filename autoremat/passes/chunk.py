@@ -115,7 +115,7 @@ class _Chunker:
         return [self.makers[value], *self.readers[value]]
 
     def _chains(self, calls: Sequence[Call]) -> list[Chain]:
-        """Those among `calls`, which it claims."""
+        """The chains among `calls`. Their calls become `claimed`."""
         joined: nx.utils.UnionFind[Call] = nx.utils.UnionFind()
         for value in self.interior & _made_by(calls):
             joined.union(*self._touching(value))
@@ -127,7 +127,11 @@ class _Chunker:
         return list(map(tuple, chains.values()))
 
     def rewrites(self, knots: Counter[Chain]) -> dict[Chain, Rewrite]:
-        """One knot costs a chain its one pass, and two its loops."""
+        """The loops for each chain.
+
+        `knots` counts how often a chain's loops were part of a cycle of dependencies. After one
+        such time it is not run in one pass, and after two it is left as it is.
+        """
         pending, found = deque(self._chains(self.step.calls)), {}
         while pending:
             if knots[chain := pending.popleft()] >= 2:
@@ -148,7 +152,7 @@ class _Chunker:
         return found
 
     def _in_few_loops(self, chain: Chain, in_one_pass: bool) -> Rewrite | None:
-        """One loop, or one for each pass."""
+        """The chain as one loop, or else as one for each pass. None if neither is possible."""
         passes = [list(calls) for _, calls in itertools.groupby(chain, lambda call: call.forward)]
         for split in self._splits(chain):
             if in_one_pass:
@@ -179,14 +183,14 @@ class _Chunker:
         return call not in self.claimed and not has_effect(call)
 
     def _splits(self, chain: Chain) -> Iterator[Split]:
-        """Into the most rows first: tokens if possible, else heads, else samples."""
+        """Ways to split a chain, with the most rows first: by token, by head, and by sample."""
         wide, grain = self._wide_values(chain), self.grain
         chunks = -(-max(self.evaluate(value.layout.numel) for value in wide) // grain.chunk)
         for rows in self._row_counts(wide) if chunks > 1 else ():
             yield Split(rows, _dividing(chunks, rows), max(grain.wide, grain.chunk))
 
     def _closed(self, calls: Sequence[Call]) -> list[Call]:
-        """The calls, and those on narrow values that both need them and feed them."""
+        """The calls, with the calls on narrow values that lie on a path between two of them."""
         span, inside = self._span(calls), set(calls)
         feeding = set(needed_for(span, (value for call in calls for value in call.reads)))
         reached: set[Value] = set()

@@ -75,7 +75,7 @@ def _is_only_heads(step: Step, grain: Grain, evaluate: Evaluate) -> bool:
 
 
 def _ladder(classes: list[Grain], widest: int) -> list[Grain]:
-    """Chunks are all the memory that such a step needs, and it is short, so it gets many sizes."""
+    """Many sizes of chunk, for a step of heads alone: it is short, and chunks set its peak."""
     first, *finer = classes
     sizes = dict.fromkeys(max(-(-widest // count), _SMALLEST_CHUNK // 2) for count in _LADDER)
     rungs = [Grain(first.wide, size) for size in sizes]

@@ -1,4 +1,4 @@
-"""Respells the wide calls that can be split into chunks only in another form."""
+"""Replaces the wide calls that cannot be split into chunks with equivalent ones that can."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def splittable(step: Step, is_wide: Callable[[Layout], bool]) -> Step:
 
 
 def _mean(call: Call, build: Builder) -> None:
-    """Only a sum can be added up chunk by chunk."""
+    """A mean as a sum and a division, since only a sum can be added up chunk by chunk."""
     (mean,) = call.makes
     total = build.call(aten.sum.default, mean.layout, *call.args, **call.kwargs)
     build.call(aten.div.Scalar, mean, total, call.args[0].layout.numel)
@@ -66,7 +66,7 @@ def _summing(call: Call) -> Call:
 
 
 def _embedding_gradient(call: Call, build: Builder) -> None:
-    """The kernel copies a broadcast gradient in full. Out in the open, that copy can be split."""
+    """Copy a broadcast gradient first. The kernel would copy it whole, and this copy is split."""
     gradient, *rest = call.args
     if 0 in gradient.layout.strides:
         gradient = build.copy(gradient)
@@ -74,7 +74,10 @@ def _embedding_gradient(call: Call, build: Builder) -> None:
 
 
 def _likelihood(call: Call, build: Builder) -> None:
-    """The count, which the backward pass reads, comes from the labels and needs no logits."""
+    """`nll_loss` as a sum, divided by a count that comes from the labels alone.
+
+    The backward pass reads that count, and so need not wait for all chunks of the logits.
+    """
     logits, target, weight, reduction, ignored = call.args
     loss, count = call.makes
     if target.layout.dtype != torch.int64:  # bytes would index as a mask
@@ -102,7 +105,7 @@ def _likelihood(call: Call, build: Builder) -> None:
 
 
 def _scatter_reduce(call: Call, build: Builder) -> None:
-    """As a scatter that takes in what is already there, so that one chunk can follow another."""
+    """As a scatter with `include_self=True`, so that each chunk can go on from the one before."""
     target, dim, index, source, reduce = call.args
     include_self, (result,) = argument(call, "include_self"), call.makes
     if (include_self and reduce != "mean") or not target.layout.dtype.is_floating_point:

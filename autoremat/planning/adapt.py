@@ -29,7 +29,7 @@ class Adapted(NamedTuple):
 
 
 class Adapter:
-    """Sizes, the reserve, the backend settings and the planner's budget may all change."""
+    """Plans one graph as its sizes, the reserve, the backend settings or the budget change."""
 
     def __init__(self, joint: Joint, planner: Planner, options: Options) -> None:
         self._joint, self._planner, self._options = joint, planner, options
@@ -40,7 +40,7 @@ class Adapter:
         self._numbers: Sizes | None = None
 
     def baseline(self, sizes: Sizes, costs: Costs) -> Timeline:
-        """The unplanned step, by what has been measured so far."""
+        """The memory of the step without a plan, from the measurements made so far."""
         if refitter := self._refitters.get(costs):
             return refitter.baseline(sizes)
         return Baseline(self._joint, sizes, costs).timeline(sizes)
@@ -74,7 +74,10 @@ class Adapter:
         return Adapted(choice, chooser.baseline(sizes), ladder)
 
     def _steadied(self, sizes: Sizes) -> Sizes:
-        """A number that shapes no tensor, such as a loss weight, keeps its first value."""
+        """The sizes, with the first value of each number that shapes no tensor.
+
+        A loss weight, for example, can then change without a new plan.
+        """
         if self._numbers is None:
             self._numbers = {x: number for x, number in sizes.items() if x not in self._shaping}
         return {**sizes, **self._numbers}

@@ -40,9 +40,9 @@ class Chosen:
     overhead: float
     """The variant's time without recomputation, as a multiple of the plainest variant's."""
     transfers: tuple[Transfer, ...] = ()
-    """The solution's peak is that with these."""
+    """Copies to and from the host. The solution's peak counts on them."""
     holdable_bytes: float = math.inf
-    """Less than the outputs take, if the peak is that of a caller who lets go of them."""
+    """How much of the outputs the caller may hold through backward, within the plan's peak."""
 
     @property
     def fits(self) -> bool:
@@ -56,7 +56,7 @@ class Chosen:
 
 
 class Chooser:
-    """The variants of one step, costed at one set of sizes."""
+    """Chooses among the variants of one step, which it costs at one set of input sizes."""
 
     def __init__(
         self, joint: Joint, sizes: Sizes, costs: Costs, planner: Planner, options: Options
@@ -92,7 +92,7 @@ class Chooser:
         return replace(choice, solution=replace(solution, solve_seconds=self._solve_seconds))
 
     def unplanned(self, sizes: Sizes, baseline_bytes: int) -> Chosen | None:
-        """The step as it was, if the budget is one that it is sure to meet without a plan."""
+        """The choice without recomputation, if that is sure to meet the budget."""
         planner = self.planner
         if self._eager.has_checkpoints or not planner.admits(0, baseline_bytes):
             return None
@@ -107,7 +107,7 @@ class Chooser:
         return bare if bare and planner.admits(bare.solution.peak_bytes, eager_bytes) else None
 
     def refit(self, choice: Chosen, sizes: Sizes, baseline_bytes: int) -> Chosen | None:
-        """A choice of this chooser, given its problem at other sizes, with a schedule that fits."""
+        """The same variant at other sizes, with a known schedule that fits there, if any does."""
         slack_bytes = self._slack_bytes(sizes, baseline_bytes)
         if choice.transfers and (moved := self._with_transfers(choice, slack_bytes)):
             return moved
@@ -134,7 +134,11 @@ class Chooser:
         planner.settle(self._baseline_bytes, rounding, doubt_bytes)
 
     def _slack_bytes(self, sizes: Sizes, baseline_bytes: int) -> int:
-        """Taking over a model's own checkpoints must not make its step larger than it was."""
+        """The memory to leave free beside the plan.
+
+        A plan replaces the model's own checkpoints, and must not need more than they did. So for
+        such a model, all of the budget above its unplanned peak is left free too.
+        """
         slack_bytes, room_bytes = self._eager.slack_bytes(sizes), self.planner.room_bytes()
         if room_bytes is None or not self._eager.has_checkpoints:
             return slack_bytes
@@ -150,7 +154,7 @@ class Chooser:
         return bare
 
     def _bare_choice(self, sizes: Sizes) -> Chosen | None:
-        """No recomputation, whether or not that fits."""
+        """The plainest variant without recomputation, whether or not that fits."""
         if self.planner.manual.recompute or not self._bare.layouts_hold(self.sizes):
             return None
         problem = self._bare.at(sizes, current_reserve())
@@ -159,7 +163,7 @@ class Chooser:
         return Chosen(self._bare, problem, solution, 0, 1.0)
 
     def _without_margins(self, smallest: Chosen) -> Chosen:
-        """Neither a margin nor the model's own checkpoints are a reason to refuse a budget."""
+        """Try the smallest choice again without precautions, before the budget is refused."""
         planner, problem, solution = self.planner, smallest.problem, smallest.solution
         slack_bytes = self._eager.slack_bytes(self.sizes)
         feasible = replace(solution, status="feasible")
@@ -169,7 +173,10 @@ class Chooser:
         return as_eager or self._choice(smallest.lowering, problem, solution, slack_bytes)
 
     def _as_eager(self, smallest: Chosen) -> Chosen | None:
-        """A choice with no margin, if the budget is one that eager meets with a frugal caller."""
+        """A choice with no safety margin, if eager itself could meet the budget.
+
+        Eager is given the benefit of a caller who holds neither the outputs nor their gradients.
+        """
         planner, eager_bytes = self.planner, self._baseline_bytes
         if planner.budget.kind != "share":  # which is of the baseline as it is reported
             eager_bytes -= self._eager.callers_bytes(self.sizes)
@@ -180,7 +187,7 @@ class Chooser:
         return next(fitting, None) or next(filter(None, map(self._letting_go, choices)), None)
 
     def _letting_go(self, choice: Chosen) -> Chosen | None:
-        """The choice, if it fits once the caller has let go of what backward does not read."""
+        """The choice, if it fits once the caller drops the outputs that backward does not read."""
         problem, budget_bytes = choice.problem, self.planner.budget_bytes or 0
         run = simulate(problem, choice.solution.schedule)
         turn = run.turn
@@ -196,7 +203,11 @@ class Chooser:
         return replace(choice, solution=solution, holdable_bytes=holdable_bytes)
 
     def _best(self) -> Chosen:
-        """Fused kernels are slow to compile, so they compete on estimates until they are chosen."""
+        """A saved plan, or else the fastest choice that fits, or else the smallest.
+
+        Fused kernels are slow to compile, so variants compete on estimates. The winner is then
+        compiled, measured and solved again.
+        """
         while True:
             fixed = self.planner.budget_bytes is not None
             choice = (
@@ -285,7 +296,10 @@ class Chooser:
         return self._overhead(lowering)
 
     def _promising(self, room_bytes: int) -> Iterator[Lowering]:
-        """A variant that must recompute is skipped if the next, which needs less, is as fast."""
+        """The variants worth solving, in order.
+
+        One that needs recomputation to fit is skipped if the next, which is smaller, is as fast.
+        """
         lowerings, limit = self._variants(), _NEGLIGIBLE
         current: Lowering | None = next(lowerings)
         while current:
@@ -300,13 +314,18 @@ class Chooser:
             current = following
 
     def _overhead(self, lowering: Lowering) -> float:
-        """By estimates, since variants are timed one after another and the load may change."""
+        """The variant's time as a multiple of the plainest one's.
+
+        It comes from estimates, since the machine's load may change between two timings.
+        """
         plain_seconds = self._lowerings[0].estimated_seconds
         return lowering.estimated_seconds / plain_seconds if plain_seconds else 1.0
 
     def _timed_overhead(self, lowering: Lowering) -> float:
-        """The estimate, unless the clock clearly shows more. A convolution of one sample, for
-        example, can fall back on a much slower algorithm."""
+        """`_overhead`, unless the measured times are clearly worse.
+
+        A convolution of one sample, for example, can fall back on a much slower algorithm.
+        """
         plain, estimate = self._lowerings[0], self._overhead(lowering)
         if lowering is plain or not (plain.is_timed and lowering.is_timed and plain.seconds):
             return estimate
@@ -330,13 +349,13 @@ class Chooser:
         return best
 
     def _measure(self, lowering: Lowering, limit_bytes: float | None = None) -> bool:
-        """Whether the variant's kernels then prove to lay out their results as traced."""
+        """Measure the variant's kernels. False if one lays out a result otherwise than traced."""
         taken_bytes = lowering.measure(limit_bytes or self.planner.measuring_bytes())
         self._taken_bytes = max(self._taken_bytes, taken_bytes)
         return lowering.layouts_hold(self.sizes)
 
     def _solve(self, lowering: Lowering) -> Chosen:
-        """With offload, ask for a looser plan first, and see whether transfers make it fit."""
+        """Find a schedule. With offload, first try looser ones that transfers may make fit."""
         slack_bytes = self._slack_bytes(self.sizes, self._baseline_bytes)
         for looser_bytes in self._offloader.looser_slacks(lowering.problem, slack_bytes):
             loose = self._recomputing(lowering, looser_bytes)

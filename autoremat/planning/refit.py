@@ -22,7 +22,7 @@ class _Earlier:
 
 
 class Refitter:
-    """It forgets nothing, so sizes that have had a plan always find one again."""
+    """Keeps every earlier choice, so sizes that have had a plan always find one again."""
 
     def __init__(self, first: Chooser) -> None:
         self._first, self._planner = first, first.planner
@@ -36,7 +36,7 @@ class Refitter:
         return self._first.baseline(sizes)
 
     def refit(self, sizes: Sizes, baseline: Timeline) -> Chosen | None:
-        """The fastest that fits once its workspace is measured at these sizes, if any does."""
+        """The fastest earlier choice that fits at these sizes, with its workspace measured."""
         baseline_bytes = highest_bytes(baseline)
         while choice := self._estimated(sizes, baseline_bytes):
             lowering = choice.lowering
@@ -56,7 +56,7 @@ class Refitter:
         return min(fitting, key=lambda choice: choice.slowdown, default=None)
 
     def _floor(self, earlier: _Earlier, sizes: Sizes, baseline_bytes: int) -> Chosen | None:
-        """An earlier floor's schedule, if it is as near the lower bound here as it was there."""
+        """An earlier choice for "min", if it is still about as near the lower bound as it was."""
         choice = _refitted(earlier, sizes, baseline_bytes)
         if choice is None:
             return None

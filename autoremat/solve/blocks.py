@@ -1,4 +1,4 @@
-"""Cut the forward pass into blocks, and the backward pass into the stages that undo them."""
+"""Cuts the forward pass into blocks, and finds each block's *stage* of the backward pass."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from autoremat.solve.graph import Graph
 MIN_BLOCK_OPS = 3
 MAX_BLOCK_OPS = 40
 MAX_BLOCKS = 1024
-"""Beyond about this many, blocks grow instead."""
+"""A longer step gets larger blocks, and not more of them."""
 
 
 def cut_forward(graph: Graph) -> list[int]:
     """The first op of each block, then the number of forward ops.
 
-    The thinnest cuts are made first, and of those the ones at tensors that backward reads anyway.
-    Untidy cuts, such as those inside a residual branch, are made only to split a long block,
-    and then preferably so that no tensor passes over a block, which would hide it from the options.
+    Cuts that the fewest bytes cross are made first, preferably at tensors that backward reads
+    anyway. A cut inside a residual branch, or the like, is made only to split a long block. Where
+    possible no tensor then passes over a whole block, since `options` could not drop it.
     """
     crossing = _crossing(graph)
 
@@ -31,7 +31,10 @@ def cut_forward(graph: Graph) -> list[int]:
         return size(crossing[cut]), size(t for t in crossing[cut] if not graph.backward_readers[t])
 
     def is_clear(before: int, cut: int, after: int, unread: bool) -> bool:
-        """Whether next to nothing passes over a whole block or, if `unread`, is read early."""
+        """Whether few of the bytes that cross `cut` also cross a neighbouring cut.
+
+        With `unread`, tensors that are already read before the cut count against it too.
+        """
         neighbours = crossing[before] | crossing[after]
         stray = crossing[cut] & neighbours
         if unread:
@@ -75,8 +78,8 @@ def _crossing(graph: Graph) -> list[set[int]]:
 def cut_backward(graph: Graph, owner: dict[int, int], block_count: int) -> list[range]:
     """The backward ops of each block, given the block that owns each forward tensor.
 
-    Backward reads the blocks' tensors in falling order, apart from strays such as a mask that all
-    blocks share. A stage starts at its first read in the longest run that does fall.
+    Backward reads the blocks' tensors from the last block to the first, apart from exceptions such
+    as a shared mask. The longest sequence of reads in that order says where each stage starts.
     """
     reads = [
         (index, block)

@@ -27,7 +27,7 @@ class Block:
     inputs: tuple[int, ...]
     """The local tensors that the block before hands over."""
     steps: tuple[range, ...]
-    """The stage in runs: each op that reads a local tensor alone, the others together."""
+    """The stage's ops in groups. An op that reads a local tensor is a group by itself."""
     forward_bytes: int
     """The most background held while `ops` first run."""
     stage_bytes: int
@@ -35,7 +35,7 @@ class Block:
 
 
 class Chain:
-    """The blocks of a graph, any run of which can be had as a small problem of its own."""
+    """The blocks of a graph. A *piece* is a few consecutive ones, as a small problem of its own."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -66,7 +66,7 @@ class Chain:
 
     @property
     def unseen_bytes(self) -> int:
-        """What could be recomputed, but is in the background and so in no option."""
+        """The bytes of the background that could be recomputed. Only local search can drop them."""
         return sum(self.graph.sizes[tensor] for tensor in self.graph.rebuildable - self.local)
 
     def _block_of(self, index: int) -> int:

@@ -1,4 +1,4 @@
-"""The smallest move on any schedule: drop one tensor between two uses, and rebuild it."""
+"""The step of local search: free one tensor between two uses, and recompute it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Drop:
     sources: frozenset[int]
     """What `ops` read and do not make. These live at least until `before`."""
     freed_bytes: int
-    """The net gain at the step that the drop was made for."""
+    """By how much it lowers memory at the step in question, counting the `sources`."""
 
 
 class Timeline:
@@ -86,7 +86,7 @@ class Timeline:
     def _rebuilds(
         self, tensor: int, after: int, step: int, before: int, min_bytes: int
     ) -> Iterator[Drop]:
-        """Rebuild from ever earlier tensors, for as long as that holds less."""
+        """Ways to recompute the tensor from ever earlier ones, for as long as that holds less."""
         graph = self.graph
         size = graph.sizes[tensor]
         ops: list[int] = []
@@ -118,7 +118,7 @@ class Timeline:
                 best = (cost[0] - size // 16, 0) if cost[0] else (0, cost[1] - size // 16)
 
     def with_drops(self, drops: Iterable[Drop]) -> Timeline:
-        """Rebuilds at the same step share their ops."""
+        """The schedule with these drops made. Those that recompute at one step share their ops."""
         ops: dict[int, set[int]] = defaultdict(set)
         for drop in drops:
             ops[drop.before].update(drop.ops)
@@ -130,12 +130,12 @@ class Timeline:
         return Timeline(self.graph, self.graph.settled(schedule))
 
     def is_owed(self, step: int) -> bool:
-        """Whether a recomputation is the first to rebuild a tensor that must be dropped."""
+        """Whether this recomputation must stay, since it makes a tensor of `Problem.dropped`."""
         dropped = self.graph.dropped.intersection(self.graph.ops[self.schedule[step]].outputs)
         return any(self.copy_before(tensor, step)[0] < self.turn <= step for tensor in dropped)
 
     def gaps_closed_by_skipping(self, step: int) -> Iterator[tuple[slice, int]]:
-        """The steps through which, and the bytes that, a recomputation saves holding."""
+        """The steps and the bytes that would be held, if this recomputation were left out."""
         for tensor in self.graph.ops[self.schedule[step]].outputs:
             if tensor in self.graph.rebuildable and self.copy_before(tensor, step + 1)[1] > step:
                 last = self.copy_before(tensor, step)[1]

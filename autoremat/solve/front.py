@@ -1,4 +1,4 @@
-"""Every best trade of bytes kept for seconds recomputed, on a range that is narrow enough."""
+"""The exact Pareto front of bytes kept against seconds recomputed, for a small graph."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ Trade = tuple[int, float, tuple[int, ...]]
 
 
 def pareto_front(graph: Graph, grain_bytes: int) -> list[tuple[int, ...]]:
-    """Recomputed sets that no other beats on both counts, or none if there are too many to tell.
+    """The sets of ops to recompute that lie on the front, or none if there are too many.
 
-    Unlike min-cuts, this finds the sets above the convex hull. Ops are decided last first; all that
-    earlier ones need to know is which further tensors the recomputed ones read. Of sets that keep
+    Unlike min-cuts, this finds the sets above the convex hull. Ops are decided from last to first,
+    and the only state is which further tensors the recomputed ops read. Of sets whose bytes are
     within `grain_bytes` of each other, only the fastest is carried on.
     """
     fronts: dict[frozenset[int], list[Trade]] = {frozenset(): [(0, 0.0, ())]}

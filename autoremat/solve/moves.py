@@ -1,4 +1,4 @@
-"""What a pass over the chain can do on reaching a block, and the schedule that moves add up to."""
+"""The choices of the dynamic program in `nesting`, and the schedule that they add up to."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ MAX_SEGMENT_BLOCKS = 32
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """Get past blocks `first` to `stop`, by an option or else as a *segment*.
+    """One way to run blocks `first` to `stop`: by an option, or else as a *segment*.
 
-    A segment keeps only its inputs. When backward comes to it, a new pass (a *sweep*) goes over it
-    with moves of its own.
+    A segment keeps only its inputs, as `torch.utils.checkpoint` does. When backward comes to it, a
+    new forward pass (a *sweep*) goes over it, with moves of its own.
     """
 
     first: int
@@ -39,7 +39,7 @@ class Move:
 
 @dataclass(frozen=True, slots=True)
 class Slot:
-    """A place in a plan, with the move that fills it."""
+    """A move of a plan, with the pass that makes it."""
 
     move: Move
     sweep_stop: int | None
@@ -133,7 +133,7 @@ class Moves:
         return max(move.backward_peak_bytes, move.forward_peak_bytes + background)
 
     def schedule(self, slots: Sequence[Slot]) -> Schedule:
-        """`slots` are in the order in which their passes reach them."""
+        """The schedule of a plan, whose `slots` are in the order in which they are run."""
         chain = self.chain
         insertions: dict[int, list[int]] = defaultdict(list)
         for slot in slots:
@@ -147,7 +147,7 @@ class Moves:
         return chain.graph.settled(insert(unplanned(chain.graph.problem), insertions))
 
     def _recomputations(self, move: Move) -> Iterator[tuple[int, int]]:
-        """Each op that the move's option runs again, after the backward op it comes before."""
+        """Pairs of a backward op, and a forward op that the option runs again just before it."""
         if move.option is None:
             return
         blocks = self.chain.blocks

@@ -1,4 +1,4 @@
-"""Options: the ways to run a piece of the chain that no other way beats on every count."""
+"""Options: the Pareto-optimal schedules of a few blocks, by time, bytes kept and peaks."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ TRIES_PER_START = 40
 
 @dataclass(frozen=True, slots=True)
 class Option:
-    """A schedule of a piece. Peaks leave out the background as the piece's passes start."""
+    """A schedule of a piece. Its peaks leave out the background held as each pass starts."""
 
     schedule: Schedule
     seconds: float
@@ -31,7 +31,7 @@ class Option:
     forward_peak_bytes: int
     backward_peak_bytes: int
     cold: bool
-    """Keeps only the piece's inputs, so it needs no forward pass to go before it."""
+    """Whether it keeps only the piece's inputs, and so can start from them in backward."""
 
     def beats(self, other: Option) -> bool:
         return (

@@ -1,4 +1,4 @@
-"""Local search on whole schedules, which sees what the chain leaves in its background."""
+"""Local search on whole schedules. It can also drop the tensors that no block's options cover."""
 
 from __future__ import annotations
 

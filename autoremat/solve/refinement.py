@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from autoremat.solve.model import Answer, Model
 
 STEPS_PER_PEAK = 10
-"""At the floor, 1% of the peak is worth this many percent of the step's time."""
+"""At the floor, 1% off the peak is worth adding this many percent to the step's time."""
 _TOLERANCE = 1e-7
 """A plan meets a bound if it is within this share of the step's time, which covers rounding."""
 _SECONDS_PER_STEP = 2e-5

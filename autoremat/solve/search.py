@@ -1,4 +1,4 @@
-"""A first plan for one budget, or for the floor: lay out, simulate, polish."""
+"""Finds a first plan without CP-SAT: by dynamic programming, and then local search."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ LOOSER = (1.03, 1.1, 1.3)
 """Plans for budgets this much larger are also tried, as starts for local search."""
 POLISH_PASSES = 300
 POLISH_STEPS = 8_000, 50_000
-"""The work of local search: usually, and where much of the peak is unseen by the options."""
+"""The work of local search: usually, and where the options cannot drop much of the peak."""
 FLOOR_POLISH_STEPS = 50_000, 160_000
 UNSEEN_SHARE = 0.005
 SKIP_GAIN = 1.25
@@ -35,7 +35,7 @@ SKIP_GAIN = 1.25
 
 
 class Search:
-    """It moves no op, and repeats only forward ops."""
+    """Plans one problem. Its schedules move no op, and repeat only forward ops."""
 
     def __init__(self, problem: Problem) -> None:
         ops = tuple(
@@ -139,7 +139,7 @@ class Search:
         return sorted(fitting, key=_slowness)[:1]
 
     def _starts(self, table: Table, budget_bytes: int) -> Iterator[Timeline]:
-        """The table's plans for the budget and for looser ones, fit they or not."""
+        """The table's plans for the budget and for looser ones, whether or not they fit."""
         seen = {self._fastest.schedule}
         for factor in (1, *LOOSER):
             schedule = self._moves.schedule(table.plan(int(budget_bytes * factor)))

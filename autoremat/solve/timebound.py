@@ -22,8 +22,11 @@ _SOURCE, _SINK = 0, 1
 
 
 class TimeBound:
-    """On the source's side of a cut lie the ops that have yet to run for the first time, those
-    that run after the moment, and the tensors that these read."""
+    """The bound that follows from the first run of the op `moment`.
+
+    On the source's side of a cut lie the ops that have yet to run for the first time, those that
+    run after the moment, and the tensors that these read.
+    """
 
     def __init__(self, graph: Graph, moment: int) -> None:
         self._graph, op = graph, graph.ops[moment]

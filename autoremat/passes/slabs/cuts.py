@@ -38,19 +38,19 @@ class Cut:
 
     rows: Size
     operands: dict[Ref, Extent]
-    """Those that are cut. The others are read whole."""
+    """The operands that are cut. The others are read whole."""
     results: dict[Value, Extent]
-    """A result that is missing here is the sum of what the slabs give."""
+    """The results that are cut. Any other is the sum of what the slabs give."""
     stencil: Stencil | None = None
 
 
 def operands_read(call: Call) -> list[Ref]:
-    """A slab of a max pool's gradient finds its own indices, so that none are ever whole."""
+    """All but a max pool's indices, which each slab of its gradient finds again."""
     return call.refs[:2] if call.func in MAX_POOL_OF else call.refs
 
 
 class Cuts:
-    """Axes start at the `convolutions`, and pass from operands to results."""
+    """How each call is cut. Axes start at the `convolutions`, and pass from operands to results."""
 
     def __init__(
         self, step: Step, convolutions: Collection[Call], dim: int, sizes: Assumptions

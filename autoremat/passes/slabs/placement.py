@@ -27,13 +27,16 @@ class Sweep:
     """The calls of one loop."""
 
     sinks: list[Call] = field(default_factory=list)
-    """Those whose results leave the loop."""
+    """The calls whose results leave the loop."""
     calls: set[Call] = field(default_factory=set)
     """The sinks, and the makers of the inlined values that they need."""
 
 
 class Placement:
-    """An *inlined* value is made a slab at a time, in each loop that needs it."""
+    """Groups the calls into loops.
+
+    An *inlined* value is never whole: each loop that needs it makes it a slab at a time.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class Placement:
             if cut.stencil and any(map(self.is_used, call.makes[1:])):
                 del cuts.of[call]  # a slab's pooling indices count from the slab's first row
         self.inlined: dict[Value, set[Call]] = {}
-        """Each with the calls that make a slab of it."""
+        """For each inlined value, the calls that make a slab of it."""
         for call, cut in cuts.of.items():
             for value in cut.results:
                 if self._can_inline(value) and self._should_inline(value, self._chain(call)):
@@ -76,7 +79,7 @@ class Placement:
         return self._last_use(value) <= self.positions[sweep.sinks[-1]]
 
     def _last_use(self, value: Value) -> int:
-        """An inlined value's sources are read wherever it is."""
+        """The position of the last call that needs the value, itself or through an inlined one."""
         readers = self.readers[value]
         inlined = (made for reader in readers for made in reader.makes if made in self.inlined)
         return max([*map(self.positions.__getitem__, readers), *map(self._last_use, inlined)])
@@ -153,7 +156,7 @@ class Placement:
         )
 
     def _should_inline(self, value: Value, chain: set[Call]) -> bool:
-        """Only if that neither keeps more in memory nor repeats much work."""
+        """Whether inlining neither keeps more in memory nor repeats much work."""
         evaluate, (reader, *others) = self._sizes.evaluate, self.readers[value]
         sources = (v for v in self.reads(chain) if v not in self.inlined and self._is_wide(v))
         smaller = sum(evaluate(v.nbytes) for v in sources) <= evaluate(value.nbytes)
