@@ -30,7 +30,7 @@ class Drop:
     """By how much it lowers memory at the step in question, counting the `sources`."""
 
 
-class Timeline:
+class Candidate:
     """A simulated schedule that can say what might be dropped at each step."""
 
     def __init__(self, graph: Graph, schedule: Schedule) -> None:
@@ -117,17 +117,17 @@ class Timeline:
                     return
                 best = (cost[0] - size // 16, 0) if cost[0] else (0, cost[1] - size // 16)
 
-    def with_drops(self, drops: Iterable[Drop]) -> Timeline:
+    def with_drops(self, drops: Iterable[Drop]) -> Candidate:
         """The schedule with these drops made. Those that recompute at one step share their ops."""
         ops: dict[int, set[int]] = defaultdict(set)
         for drop in drops:
             ops[drop.before].update(drop.ops)
         schedule = insert(self.schedule, {step: sorted(ops[step]) for step in ops})
-        return Timeline(self.graph, self.graph.settled(schedule))
+        return Candidate(self.graph, self.graph.settled(schedule))
 
-    def without(self, steps: Container[int]) -> Timeline:
+    def without(self, steps: Container[int]) -> Candidate:
         schedule = tuple(index for step, index in enumerate(self.schedule) if step not in steps)
-        return Timeline(self.graph, self.graph.settled(schedule))
+        return Candidate(self.graph, self.graph.settled(schedule))
 
     def is_owed(self, step: int) -> bool:
         """Whether this recomputation must stay, since it makes a tensor of `Problem.dropped`."""

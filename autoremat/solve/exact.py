@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autoremat.solve.drops import Timeline
+from autoremat.solve.drops import Candidate
 from autoremat.solve.graph import Graph
 from autoremat.solve.model import Model, Run
 from autoremat.solve.refinement import Refinement
@@ -34,7 +34,7 @@ def solve_exactly(search: Refinement, budget_bytes: int) -> None:
         if not sweeps:
             search.bound_seconds = max(search.bound_seconds, answer.bound_seconds)
         if answer.schedule and graph.allows(answer.schedule):
-            search.offer(Timeline(graph, graph.settled(answer.schedule)), budget_bytes)
+            search.offer(Candidate(graph, graph.settled(answer.schedule)), budget_bytes)
 
 
 def _every_run(graph: Graph, sweeps: int) -> tuple[list[Run], list[range]]:

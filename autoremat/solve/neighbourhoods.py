@@ -12,7 +12,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from typing import NamedTuple
 
-from autoremat.solve.drops import Timeline
+from autoremat.solve.drops import Candidate
 from autoremat.solve.model import Model, Pressure, Run
 from autoremat.solve.refinement import Refinement
 
@@ -47,7 +47,7 @@ def search_neighbourhoods(
         size = min(_MOST_OFFERS, size * 1.05) if answer.proved else max(4.0, size * 0.9)
         idle += 1
         if answer.schedule and answer.schedule != plan.schedule:
-            plan = Timeline(graph, graph.settled(answer.schedule))
+            plan = Candidate(graph, graph.settled(answer.schedule))
             idle = 0 if search.offer(plan, budget_bytes) else idle
 
 
@@ -62,7 +62,7 @@ class _Idea(NamedTuple):
 
 
 class _Neighbourhood:
-    def __init__(self, plan: Timeline, rng: random.Random) -> None:
+    def __init__(self, plan: Candidate, rng: random.Random) -> None:
         self._plan, self._graph, self._rng = plan, plan.graph, rng
         self._reruns_from = plan.graph.problem.reruns_from
         self._first_steps = sorted(plan.firsts.values())

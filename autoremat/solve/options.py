@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from autoremat.solve.drops import Timeline
+from autoremat.solve.drops import Candidate
 from autoremat.solve.front import pareto_front
 from autoremat.solve.graph import Graph, insert
 from autoremat.solve.mincut import convex_hull
@@ -52,16 +52,16 @@ def make_options(piece: Problem, thorough: bool) -> list[Option]:
     everything = [index for index in range(graph.turn) if graph.ops[index].recomputable]
     cold = _just_in_time(graph, everything)
     cuts = [_just_in_time(graph, ops) for ops in convex_hull(graph, HULL_POINTS)]
-    timelines = [cold, *cuts]
+    candidates = [cold, *cuts]
     if thorough:
         seen: set[Schedule] = set()
-        timelines += [variant for start in timelines for variant in _lower_peaks(start, seen)]
+        candidates += [variant for start in candidates for variant in _lower_peaks(start, seen)]
         grain_bytes = cuts[0].profile_bytes[graph.turn] // FRONT_POINTS + 1
-        timelines += [_just_in_time(graph, ops) for ops in pareto_front(graph, grain_bytes)]
-    return _unbeaten(map(_describe, timelines))
+        candidates += [_just_in_time(graph, ops) for ops in pareto_front(graph, grain_bytes)]
+    return _unbeaten(map(_describe, candidates))
 
 
-def _just_in_time(graph: Graph, ops: Collection[int]) -> Timeline:
+def _just_in_time(graph: Graph, ops: Collection[int]) -> Candidate:
     """Recompute each of `ops` once, right before backward first needs it."""
     due: dict[int, int] = {}
     for index in sorted(ops, reverse=True):
@@ -73,27 +73,27 @@ def _just_in_time(graph: Graph, ops: Collection[int]) -> Timeline:
     insertions = defaultdict(list)
     for index in reversed(due):
         insertions[due[index]].append(index)
-    return Timeline(graph, insert(unplanned(graph.problem), insertions))
+    return Candidate(graph, insert(unplanned(graph.problem), insertions))
 
 
-def _lower_peaks(timeline: Timeline, seen: set[Schedule]) -> Iterator[Timeline]:
+def _lower_peaks(candidate: Candidate, seen: set[Schedule]) -> Iterator[Candidate]:
     """Variants with ever lower backward peaks, up to one that was `seen` already."""
-    turn = timeline.graph.turn
-    allowance = Allowance(TRIES_PER_START * len(timeline.schedule))
-    min_bytes = max(timeline.profile_bytes[turn:]) // 64 + 1
-    lower = descend(timeline, 0, allowance, start=turn, min_bytes=min_bytes)
-    for variant in chain([timeline], lower):
+    turn = candidate.graph.turn
+    allowance = Allowance(TRIES_PER_START * len(candidate.schedule))
+    min_bytes = max(candidate.profile_bytes[turn:]) // 64 + 1
+    lower = descend(candidate, 0, allowance, start=turn, min_bytes=min_bytes)
+    for variant in chain([candidate], lower):
         if variant.schedule in seen:
             return
         seen.add(variant.schedule)
         yield variant
 
 
-def _describe(timeline: Timeline) -> Option:
-    turn, profile = timeline.graph.turn, timeline.profile_bytes
-    cold = not any(0 < first < turn < last for _, first, last in timeline.simulation.lifetimes)
+def _describe(candidate: Candidate) -> Option:
+    turn, profile = candidate.graph.turn, candidate.profile_bytes
+    cold = not any(0 < first < turn < last for _, first, last in candidate.simulation.lifetimes)
     peaks = max(profile[:turn]), max(profile[turn:])
-    return Option(timeline.schedule, timeline.extra_seconds, profile[turn], *peaks, cold)
+    return Option(candidate.schedule, candidate.extra_seconds, profile[turn], *peaks, cold)
 
 
 def _unbeaten(options: Iterable[Option]) -> list[Option]:

@@ -8,7 +8,7 @@ from itertools import count
 
 import numpy as np
 
-from autoremat.solve.drops import Drop, Timeline
+from autoremat.solve.drops import Candidate, Drop
 
 TRIES_PER_DROP = 5
 FREE_TRIMS = 2
@@ -21,45 +21,47 @@ class Allowance:
 
     steps: float
 
-    def spend(self, timeline: Timeline) -> bool:
-        self.steps -= len(timeline.schedule)
+    def spend(self, candidate: Candidate) -> bool:
+        self.steps -= len(candidate.schedule)
         return self.steps >= 0
 
 
 def descend(
-    timeline: Timeline,
+    candidate: Candidate,
     target_bytes: int,
     allowance: Allowance,
     *,
     start: int = 0,
     min_bytes: int = 1,
     batch_bytes: int = 0,
-) -> Iterator[Timeline]:
+) -> Iterator[Candidate]:
     """Ever lower schedules, by the drops that are cheapest for what they take off the peak.
 
     Only steps from `start` on count. Drops that free `batch_bytes` in all may be made at once.
     """
-    height = _height(timeline, start, target_bytes)
+    height = _height(candidate, start, target_bytes)
     while height and allowance.steps > 0:
         excess = height[0] - target_bytes
         drops = sorted(
-            timeline.drops(timeline.profile_bytes.index(height[0], start), min(min_bytes, excess)),
+            candidate.drops(
+                candidate.profile_bytes.index(height[0], start), min(min_bytes, excess)
+            ),
             key=lambda drop: drop.seconds / min(drop.freed_bytes, excess),
         )
         for batch in _batches(drops, min(batch_bytes, excess)):
-            if not allowance.spend(timeline):
+            if not allowance.spend(candidate):
                 return
-            lower = timeline.with_drops(batch)
+            lower = candidate.with_drops(batch)
             if (lower_height := _height(lower, start, target_bytes)) < height:
-                timeline, height = lower, lower_height
+                candidate, height = lower, lower_height
                 yield lower
                 break
         else:
             return
 
 
-def _height(timeline: Timeline, start: int, target_bytes: int) -> list[int]:
-    return sorted((b for b in timeline.profile_bytes[start:] if b > target_bytes), reverse=True)
+def _height(candidate: Candidate, start: int, target_bytes: int) -> list[int]:
+    return sorted((b for b in candidate.profile_bytes[start:] if b > target_bytes), reverse=True)
 
 
 def _batches(drops: list[Drop], batch_bytes: int) -> Iterator[list[Drop]]:
@@ -82,37 +84,37 @@ def _batches(drops: list[Drop], batch_bytes: int) -> Iterator[list[Drop]]:
         yield [drop]
 
 
-def trim(timeline: Timeline, budget_bytes: int, allowance: Allowance) -> Timeline:
+def trim(candidate: Candidate, budget_bytes: int, allowance: Allowance) -> Candidate:
     """Leave out recomputations that the budget can do without, the slowest first."""
     for done in count():
-        if done >= FREE_TRIMS and not allowance.spend(timeline):
+        if done >= FREE_TRIMS and not allowance.spend(candidate):
             break
-        spare, doubtful = _spare_steps(timeline, budget_bytes)
+        spare, doubtful = _spare_steps(candidate, budget_bytes)
         for steps in [spare] if spare else ({step} for step in doubtful):
-            if not spare and not allowance.spend(timeline):
-                return timeline
-            trimmed = timeline.without(steps)
+            if not spare and not allowance.spend(candidate):
+                return candidate
+            trimmed = candidate.without(steps)
             if trimmed.peak_bytes <= budget_bytes:
-                timeline = trimmed
+                candidate = trimmed
                 break
         else:
             break
-    return timeline
+    return candidate
 
 
-def _spare_steps(timeline: Timeline, budget_bytes: int) -> tuple[set[int], list[int]]:
+def _spare_steps(candidate: Candidate, budget_bytes: int) -> tuple[set[int], list[int]]:
     """Recomputations whose outputs all fit if kept instead, and those that might.
 
     Leaving an op out also lets its inputs die sooner, which only a simulation settles.
     """
-    graph, schedule = timeline.graph, timeline.schedule
-    again = (step for step, index in enumerate(schedule) if step > timeline.firsts[index])
-    ops = {step: graph.ops[schedule[step]] for step in again if not timeline.is_owed(step)}
+    graph, schedule = candidate.graph, candidate.schedule
+    again = (step for step, index in enumerate(schedule) if step > candidate.firsts[index])
+    ops = {step: graph.ops[schedule[step]] for step in again if not candidate.is_owed(step)}
     steps = sorted(ops, key=lambda step: -ops[step].seconds)
-    profile = np.array(timeline.profile_bytes)
+    profile = np.array(candidate.profile_bytes)
     spare, doubtful = set(), []
     for step in steps:
-        gaps = list(timeline.gaps_closed_by_skipping(step))
+        gaps = list(candidate.gaps_closed_by_skipping(step))
         for gap, size in gaps:
             profile[gap] += size
         if all(profile[gap].max(initial=0) <= budget_bytes for gap, _ in gaps):
@@ -120,7 +122,7 @@ def _spare_steps(timeline: Timeline, budget_bytes: int) -> tuple[set[int], list[
             continue
         for gap, size in gaps:
             profile[gap] -= size
-        frees = any(timeline.copy_before(tensor, step)[1] == step for tensor in ops[step].inputs)
+        frees = any(candidate.copy_before(tensor, step)[1] == step for tensor in ops[step].inputs)
         if frees or any(profile[gap].max(initial=0) + size <= budget_bytes for gap, size in gaps):
             doubtful.append(step)
     return spare, doubtful

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from autoremat.solve.drops import Timeline
+from autoremat.solve.drops import Candidate
 from autoremat.solve.graph import Graph
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _SECONDS_PER_STEP = 2e-5
 
 @dataclass(slots=True)
 class Refinement:
-    plan: Timeline
+    plan: Candidate
     work_seconds: float
     """Counted from CP-SAT's deterministic time and the models' sizes, and never from the clock."""
     lower_bound_bytes: int
@@ -40,7 +40,7 @@ class Refinement:
             return self.bound_seconds == math.inf
         return self.plan.extra_seconds <= self.bound_seconds + _TOLERANCE * self.graph.step_seconds
 
-    def offer(self, plan: Timeline, budget_bytes: int | None) -> bool:
+    def offer(self, plan: Candidate, budget_bytes: int | None) -> bool:
         """Take the plan if it is better than the best so far, and say whether it was."""
         better = self._rank(plan, budget_bytes) < self._rank(self.plan, budget_bytes)
         self.plan = plan if better else self.plan
@@ -52,11 +52,11 @@ class Refinement:
         return answer
 
     @staticmethod
-    def seconds_to_read(plan: Timeline) -> float:
+    def seconds_to_read(plan: Candidate) -> float:
         """The work of going over a schedule, to build a model and to simulate its answer."""
         return _SECONDS_PER_STEP * len(plan.schedule)
 
-    def _rank(self, plan: Timeline, budget_bytes: int | None) -> tuple[int, float]:
+    def _rank(self, plan: Candidate, budget_bytes: int | None) -> tuple[int, float]:
         steps = round(plan.extra_seconds / self.graph.step_seconds, 12)
         if budget_bytes is None:
             return 0, STEPS_PER_PEAK * math.log1p(plan.peak_bytes) + steps

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from autoremat.solve.bound import lower_bound_bytes
 from autoremat.solve.chain import Chain
-from autoremat.solve.drops import Timeline
+from autoremat.solve.drops import Candidate
 from autoremat.solve.graph import Graph
 from autoremat.solve.moves import Moves, Slot
 from autoremat.solve.nesting import Table
@@ -45,10 +45,10 @@ class Search:
             for op in problem.ops
         )
         self._graph = graph = Graph(replace(problem, ops=ops))
-        self._fastest = Timeline(graph, graph.settled(unplanned(problem)))
+        self._fastest = Candidate(graph, graph.settled(unplanned(problem)))
         self._moves = Moves(Chain(graph))
 
-    def within(self, budget_bytes: int) -> Timeline:
+    def within(self, budget_bytes: int) -> Candidate:
         """The best plan found for the budget, or else the floor."""
         table = self._table(budget_bytes)
         work = Allowance(self._polish_steps(budget_bytes, POLISH_STEPS))
@@ -58,18 +58,18 @@ class Search:
         floor = self.floor
         return floor if floor.peak_bytes > budget_bytes else self.trimmed(floor, budget_bytes)
 
-    def trimmed(self, plan: Timeline, budget_bytes: int) -> Timeline:
+    def trimmed(self, plan: Candidate, budget_bytes: int) -> Candidate:
         """A plan that fits the budget, without the recomputations that it can do without."""
         return trim(plan, budget_bytes, Allowance(self._polish_steps(budget_bytes, POLISH_STEPS)))
 
     @cached_property
-    def floor(self) -> Timeline:
+    def floor(self) -> Candidate:
         """The plan with the best `_floor_score`."""
         bound_bytes = lower_bound_bytes(self._graph.problem)
         plan = self._chain_floor(bound_bytes)
         return min([plan, *self._without_skips(plan.peak_bytes, bound_bytes)], key=self._score)
 
-    def _without_skips(self, peak_bytes: int, bound_bytes: int) -> Iterator[Timeline]:
+    def _without_skips(self, peak_bytes: int, bound_bytes: int) -> Iterator[Candidate]:
         """A floor with long skips made again, if they take up much of `peak_bytes`."""
         graph = self._graph
         if graph.problem.reruns_from or graph.turn in (0, len(graph.ops)):
@@ -82,13 +82,13 @@ class Search:
         if SKIP_GAIN * lean.peak_bytes <= start.peak_bytes:
             problem, originals = unrolled(graph, lean.schedule)
             schedule = tuple(originals[index] for index in Search(problem).floor.schedule)
-            plan = Timeline(graph, graph.settled(schedule))
+            plan = Candidate(graph, graph.settled(schedule))
             yield self.trimmed(plan, plan.peak_bytes)
 
-    def _score(self, plan: Timeline) -> float:
+    def _score(self, plan: Candidate) -> float:
         return float(self._floor_score(plan.peak_bytes, plan.extra_seconds))
 
-    def _chain_floor(self, bound_bytes: int) -> Timeline:
+    def _chain_floor(self, bound_bytes: int) -> Candidate:
         table = self._table(bound_bytes * 5 // 4)
         peaks = np.arange(len(table.seconds)) * table.cell_bytes
         aim = int(peaks[self._floor_score(peaks, table.seconds).argmin()])
@@ -117,42 +117,46 @@ class Search:
         unseen = self._graph.dropped or self._moves.chain.unseen_bytes > UNSEEN_SHARE * peak_bytes
         return min(steps[bool(unseen)], POLISH_PASSES * len(self._graph.ops))
 
-    def _best(self, table: Table, budget_bytes: int, others: Iterable[Timeline]) -> Timeline | None:
+    def _best(
+        self, table: Table, budget_bytes: int, others: Iterable[Candidate]
+    ) -> Candidate | None:
         """The fastest that fits of the table's plans and `others`, once trimmed."""
         plans = (*self._lay_out(table, budget_bytes), *others)
         distinct = {p.schedule: p for p in plans if p.peak_bytes <= budget_bytes}
         work = Allowance(self._polish_steps(budget_bytes, POLISH_STEPS))
         return min(_trimmed(distinct.values(), budget_bytes, work), key=_slowness, default=None)
 
-    def _lay_out(self, table: Table, budget_bytes: int) -> list[Timeline]:
+    def _lay_out(self, table: Table, budget_bytes: int) -> list[Candidate]:
         """The table's best plan whose simulated peak fits, if there is one."""
         aim = budget_bytes
-        tried: list[tuple[list[Slot], Timeline]] = []
+        tried: list[tuple[list[Slot], Candidate]] = []
         for _ in range(CORRECTIONS):
             slots = table.plan(aim)
             if any(slots == other for other, _ in tried):
                 break
-            plan = self._timeline(slots)
+            plan = self._candidate(slots)
             tried.append((slots, plan))
             aim += budget_bytes - plan.peak_bytes
         fitting = (plan for _, plan in tried if plan.peak_bytes <= budget_bytes)
         return sorted(fitting, key=_slowness)[:1]
 
-    def _starts(self, table: Table, budget_bytes: int) -> Iterator[Timeline]:
+    def _starts(self, table: Table, budget_bytes: int) -> Iterator[Candidate]:
         """The table's plans for the budget and for looser ones, whether or not they fit."""
         seen = {self._fastest.schedule}
         for factor in (1, *LOOSER):
             schedule = self._moves.schedule(table.plan(int(budget_bytes * factor)))
             if schedule not in seen:
                 seen.add(schedule)
-                yield Timeline(self._graph, schedule)
+                yield Candidate(self._graph, schedule)
         yield self._fastest
 
-    def _timeline(self, slots: list[Slot]) -> Timeline:
-        return Timeline(self._graph, self._moves.schedule(slots))
+    def _candidate(self, slots: list[Slot]) -> Candidate:
+        return Candidate(self._graph, self._moves.schedule(slots))
 
 
-def _descents(starts: Iterable[Timeline], target_bytes: int, work: Allowance) -> Iterator[Timeline]:
+def _descents(
+    starts: Iterable[Candidate], target_bytes: int, work: Allowance
+) -> Iterator[Candidate]:
     """Each start and its steps down towards the target, for as long as there is work left."""
     for start in starts:
         peak = start.peak_bytes
@@ -164,7 +168,7 @@ def _descents(starts: Iterable[Timeline], target_bytes: int, work: Allowance) ->
             return
 
 
-def _trimmed(plans: Iterable[Timeline], budget_bytes: int, work: Allowance) -> Iterator[Timeline]:
+def _trimmed(plans: Iterable[Candidate], budget_bytes: int, work: Allowance) -> Iterator[Candidate]:
     """The fastest plan, and as many more as there is work left for."""
     for plan in sorted(plans, key=_slowness):
         yield trim(plan, budget_bytes, work)
@@ -172,5 +176,5 @@ def _trimmed(plans: Iterable[Timeline], budget_bytes: int, work: Allowance) -> I
             return
 
 
-def _slowness(plan: Timeline) -> tuple[float, int]:
+def _slowness(plan: Candidate) -> tuple[float, int]:
     return plan.extra_seconds, len(plan.schedule)

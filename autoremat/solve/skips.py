@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from autoremat.solve.drops import Timeline
+from autoremat.solve.drops import Candidate
 from autoremat.solve.graph import Graph
 from autoremat.solve.problem import Op, Problem, Schedule
 from autoremat.solve.simulate import unplanned
 
 
-def forward_alone(graph: Graph) -> Timeline:
+def forward_alone(graph: Graph) -> Candidate:
     """The unplanned forward pass, keeping nothing for backward."""
     problem = graph.problem
     results = tuple(sorted(problem.outputs))
     forward = replace(problem, ops=graph.ops[: graph.turn], results=results, dropped=())
-    return Timeline(Graph(forward), unplanned(forward))
+    return Candidate(Graph(forward), unplanned(forward))
 
 
 def unrolled(graph: Graph, forward: Schedule) -> tuple[Problem, Schedule]:

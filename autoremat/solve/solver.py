@@ -28,7 +28,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from autoremat.solve.bound import lower_bound_bytes
-from autoremat.solve.drops import Timeline
+from autoremat.solve.drops import Candidate
 from autoremat.solve.graph import Graph
 from autoremat.solve.problem import Problem, Solution
 from autoremat.solve.refinement import STEPS_PER_PEAK, Refinement
@@ -62,7 +62,7 @@ class Solver:
 
     def __init__(self, problem: Problem) -> None:
         self._graph = graph = Graph(problem)
-        self._fastest = Timeline(graph, graph.settled(unplanned(problem)))
+        self._fastest = Candidate(graph, graph.settled(unplanned(problem)))
         self._floors: dict[float, Refinement] = {}
 
     def solve(
@@ -113,10 +113,10 @@ class Solver:
         return self._floors[work_seconds]
 
     def _refined(
-        self, start: Timeline, budget_bytes: int | None, work_seconds: float
+        self, start: Candidate, budget_bytes: int | None, work_seconds: float
     ) -> Refinement:
         graph, fastest = self._graph, self._fastest
-        plan = start if start.graph is graph else Timeline(graph, start.schedule)
+        plan = start if start.graph is graph else Candidate(graph, start.schedule)
         found = Refinement(plan, work_seconds, self._lower_bound_bytes, fastest.extra_seconds)
         if budget_bytes is None:
             seconds_per_byte = STEPS_PER_PEAK * graph.step_seconds / (plan.peak_bytes or 1)
