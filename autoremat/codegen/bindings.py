@@ -31,7 +31,7 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
 
 
 def use_bindings(graph: fx.Graph) -> None:
-    """Changes `graph` in place."""
+    """Rewrites the calls of `graph`, in place, into their quicker forms."""
     for node in graph.nodes:
         if node.target is aten._to_copy.default and _is_plain_cast(node.kwargs):
             node.op, node.target = "call_method", "to"
@@ -43,5 +43,5 @@ def use_bindings(graph: fx.Graph) -> None:
 
 
 def _is_plain_cast(options: Mapping[str, Any]) -> bool:
-    """A traced step has only strided tensors, so `layout` says nothing."""
+    """Whether `Tensor.to` does the same. `layout` is ignored, since all tensors are strided."""
     return options.get("dtype") is not None and options.keys() <= {"dtype", "device", "layout"}

@@ -49,7 +49,10 @@ class Region:
     """The inputs whose gradients a backward region returns."""
     recomputed_ops: int = 0
     stop: int | None = None
-    """The output at which it stops. It leaves that output's partial gradients in `kept[PARTS]`."""
+    """The output whose total gradient autograd must supply before the next region can run.
+
+    The region leaves the step's own contributions to that gradient in `kept[PARTS]`.
+    """
     is_tracked: bool = True
     """Whether PyTorch has to track its views and version counters, which takes host time."""
 
@@ -73,7 +76,7 @@ class Program:
     """The outputs that the backward pass reads, and that therefore must not change."""
     constants: tuple[Tensor, ...]
     rereads: frozenset[int]
-    """The inputs that it reads at another time than eager does, by index."""
+    """The inputs from which it recomputes, by index. An edit of one would go unnoticed."""
 
     @property
     def code(self) -> str:
@@ -161,7 +164,7 @@ class _Rewriter:
         return Program(forward, backward, incoming, kept_outputs, constants, self._rereads())
 
     def _rereads(self) -> frozenset[int]:
-        """A loop recomputes inside itself, where the schedule does not show it."""
+        """The inputs of recomputed calls, and of loops, which recompute inside themselves."""
         calls = (
             self._call_at(at)
             for at, call in enumerate(self.calls)
@@ -313,7 +316,7 @@ class _Rewriter:
 
 
 def _needs_tracking(call: Call) -> bool:
-    """Autograd must hear of a write to an input, and an extension's operator may use autograd."""
+    """Whether a call writes to an input, or runs an extension, which may use autograd inside."""
     if any(before.external for before, _ in call.writes):
         return True
     if isinstance(call.func, Loop):
@@ -326,7 +329,7 @@ def _is_an_extensions(call: Call) -> bool:
 
 
 def _shares_memory(outputs: Sequence[Any]) -> bool:
-    """Whether an output is a view of an input or of another output, so that both see an edit."""
+    """Whether an output aliases an input or another output, and so shares its version counter."""
     values = [ref.value for ref in {x for x in outputs if type(x) is Ref}]
     return len(set(values)) < len(values) or any(value.external for value in values)
 

@@ -12,13 +12,13 @@ from autoremat.ir.operators import is_random
 
 
 class Draws:
-    """Random operators are numbered in eager's order, which every variant of a step keeps."""
+    """What each random operator drew, by its place in eager's order, which all variants keep."""
 
     def __init__(self) -> None:
         self.made: dict[int, Draw | None] = {}
 
     def copy(self) -> Draws:
-        """For a step that begins with the same random operators, and may go on to others."""
+        """A copy, for a step that begins with the same random operators and may go on to others."""
         twin = Draws()
         twin.made = dict(self.made)
         return twin

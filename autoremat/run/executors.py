@@ -22,23 +22,27 @@ if TYPE_CHECKING:
 
 
 class Executor(Protocol):
-    """Made with the gradients given so far. Outputs are named by position, and inputs by index."""
+    """Computes the gradients of one backward pass, as autograd's nodes ask for them.
+
+    Outputs are named by position, and inputs by index. It *stops* at an output whose gradient a
+    hook may see or change: it sends autograd its own part, and goes on with the total.
+    """
 
     kept: dict[str, Any]
 
     def takes(self, position: int, gradient: Tensor | None) -> bool:
-        """Whether its results hold, now that an output's gradient has turned out to be this."""
+        """Give it the gradient of an output. Returns False if it has to start over for that."""
 
     def stops_at(self, position: int) -> bool: ...
 
     def toward(self, position: int) -> Sequence[Tensor]:
-        """The step's own gradients for an output at which it stops."""
+        """What the step itself adds to the gradient of an output at which it stops."""
 
     def gradients(self, indices: Sequence[int]) -> Sequence[Tensor | None]: ...
 
 
 class PlannedExecutor:
-    """Runs backward regions, as far as each demand needs."""
+    """Runs the backward regions in order, and only as many as each request for gradients needs."""
 
     def __init__(self, state: TracedPass, seeds: Seeds, given: Mapping[int, Tensor]) -> None:
         self._state, self._saved = state, state.inputs
@@ -51,7 +55,7 @@ class PlannedExecutor:
         self._stops = {r.stop for r in program.backward if r.stop is not None} - set(self._totals)
         self._waiting: int | None = None
         self._passed: set[int] = set()
-        """Stops that the engine had not come to. No demand so far depended on their gradients."""
+        """The stops that it ran past with zeros, since autograd had not reached them yet."""
         for position in self._prepared.runnable.seeds.roots:
             self._feed(position, given.get(position))
 

@@ -49,10 +49,11 @@ class OtherBranch(Exception):
 
 
 class TracedGraph:
-    """Plans each forward pass for the outputs that got gradients in the last backward pass.
+    """One Dynamo graph, with its backward passes and their plans.
 
-    `expected` names the output positions to plan for at first. One that then gets no gradient
-    causes no new plan, provided that it lies upstream of one that does.
+    Each forward pass is planned for the outputs that got gradients in the last backward pass.
+    `expected` gives the positions of those to plan for at first. If one of them then gets no
+    gradient, the plan still serves, provided that another output is computed from it.
     """
 
     def __init__(
@@ -86,7 +87,8 @@ class TracedGraph:
         self._is_whole_step = bool(self.outputs.scalars) or any(
             value.external for call in self.step.calls for value, _ in call.writes
         )
-        """Whether a refusal cannot wait for further passes: it has a loss, or updates buffers."""
+        """Whether the graph has a loss or updates buffers. If no plan fits, it is then refused at
+        once, and not only when the backward pass starts."""
         self.by_products = ByProducts(self.step, self.outputs)
         self._differentiated = differentiated_inputs(module)
         self.derivatives = Derivatives(self)
@@ -137,7 +139,7 @@ class TracedGraph:
         return TracedGraph(module, inputs, self.session, self._options, expected)
 
     def programs(self, usage: Usage, inputs: Sequence[Any], rerun: bool = False) -> Programs:
-        """For a `rerun`, their forward pass serves only the backward pass."""
+        """The plans for this usage. A `rerun`'s forward pass makes only what backward needs."""
         if (found := self._programs.get((usage, rerun))) is None:
             joint = self._joint(Usage(usage.seeds, swapped=usage.swapped), inputs)
             joint = joint.releasing(usage.released).letting_go(usage.unheld)
@@ -168,7 +170,7 @@ class TracedGraph:
     def _claimed(
         self, inputs: Sequence[Any], sizes: Sizes, fastest: bool = False
     ) -> tuple[Usage, Prepared, int | None]:
-        """A plan within what the model's other waiting passes leave, and the limit that it has."""
+        """A plan that fits beside the model's other waiting passes, with its usage and its budget."""
         session = self.session
         if session.claim:
             session.claim.expect(lambda: self.baseline_peak_bytes(inputs))
@@ -180,7 +182,11 @@ class TracedGraph:
     def _planned(
         self, inputs: Sequence[Any], sizes: Sizes, fastest: bool = False
     ) -> tuple[Usage, Prepared]:
-        """Counts on the caller's dropping by-products if it has before, or if nothing else fits."""
+        """A plan, and whether it counts on the caller's dropping the outputs beside the loss.
+
+        It does so under "min", if nothing else fits, or if the caller has dropped them before and
+        keeping room for them would cost time.
+        """
         holding, planner, others = self.usage(inputs), self.session.planner, self.by_products
         unheld = () if others.held or current_reserve().turn_bytes else others.positions(self.seeds)
         if not (
@@ -219,7 +225,10 @@ class TracedGraph:
 
 @dataclass(frozen=True)
 class Terms:
-    """What a forward pass was planned under, and its backward pass must be too."""
+    """The sizes, usage and budget for which a forward pass was planned.
+
+    Whatever its backward pass has to plan later keeps to the same.
+    """
 
     graph: TracedGraph
     sizes: Sizes
@@ -231,13 +240,16 @@ class Terms:
     with `create_graph=True`. It warns of that pass or refuses it, as for any recorded step."""
 
     def serve(self, usage: Usage) -> bool:
-        """Whether the forward pass's own program does for such a backward pass."""
+        """Whether the program that ran the forward pass can also run such a backward pass."""
         return not usage.swapped and self.graph.outputs.serves(self.usage.seeds, usage.seeds)
 
     def rerun(
         self, first: Prepared, usage: Usage, inputs: Sequence[Any], held_bytes: int
     ) -> Prepared:
-        """What runs the forward pass again, while so much is held beyond the `first` plan."""
+        """A plan that runs the forward pass again, with room for `held_bytes` beside it.
+
+        That is the `first` plan, if it has the room and serves this usage.
+        """
         graph, session = self.graph, self.graph.session
         gained_bytes = (self.budget_bytes or first.plan.budget_bytes) - first.plan.budget_bytes
         fits = held_bytes <= max(first.spare_bytes, _NEGLIGIBLE_BYTES) + gained_bytes
@@ -261,7 +273,10 @@ class Terms:
 
     @contextlib.contextmanager
     def restored(self, held_bytes: int) -> Iterator[None]:
-        """The work that needed `turn_bytes` is over by the time that a backward pass starts."""
+        """A context in which to plan under these terms, with `held_bytes` more in use.
+
+        Nothing is reserved for the turn, since the caller's loss is done once backward has started.
+        """
         session, before = self.graph.session, self.reserve
         reserve = Reserve(0, before.lasting_bytes + held_bytes, 0, before.deferred_bytes)
         planner, limit = session.planner, self.budget_bytes
@@ -271,7 +286,7 @@ class Terms:
 
 
 def _require_repeatable(step: Step) -> None:
-    """A backward pass may have to run the forward pass a second time."""
+    """Raises `Untraceable` unless the forward pass can run a second time with the same result."""
     updated = {
         value for call in step.calls for pair in call.writes for value in pair if value.external
     }

@@ -18,7 +18,7 @@ _STACKING_SHARE = 0.001  # of the budget, which is half of the planner's margin
 
 
 class SavedInputs:
-    """Made when the forward pass ends. Inputs are named by index."""
+    """Keeps the inputs as the forward pass saw them, and notices edits. They go by index."""
 
     def __init__(self, live: Sequence[Any], prepared: Prepared, may_rerun: bool) -> None:
         """If the whole forward pass `may_rerun`, every input is guarded against unseen edits."""
@@ -97,7 +97,10 @@ class SavedInputs:
         return new if same else old.new_empty_strided(old.shape, old.stride()).copy_(new)
 
     def for_rerun(self, indices: Sequence[int]) -> list[Any]:
-        """Inputs with which a forward pass that reads these repeats, and changes nothing."""
+        """The inputs for a second forward pass, with copies of those that it updates.
+
+        Raises if one of `indices`, which that pass reads, has been edited.
+        """
         self.require_unchanged(indices)
         for group, stack in zip(self._runnable.stacked, self._stacks, strict=True):
             for index, copy in zip(group, stack.unbind(), strict=True):

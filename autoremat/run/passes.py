@@ -35,7 +35,10 @@ Result = TypeVar("Result")
 
 
 class TracedPass:
-    """Only its autograd nodes need refer to it, so that it dies with the outputs."""
+    """Runs one forward pass, and holds what its backward passes need.
+
+    Only its autograd nodes refer to it strongly, so it is freed with the model's outputs.
+    """
 
     def __init__(self, terms: Terms, prepared: Prepared, draws: Draws) -> None:
         self.terms, self.prepared, self.graph = terms, prepared, terms.graph
@@ -47,7 +50,8 @@ class TracedPass:
         self.ahead: weakref.ref[Ahead] | None = None
         self._inputs: SavedInputs | None = None
         self.kept: dict[str, Any] | None = None
-        """None once a backward pass has taken it, or after `shed`."""
+        """The tensors saved for backward. None once a backward pass has taken them, or after
+        `shed`."""
         self.nodes: dict[int, weakref.ref[Any]] = {}
         """The autograd node of each differentiable output."""
         self.thread = threading.get_ident()
@@ -85,7 +89,8 @@ class TracedPass:
         return join(self, outputs)
 
     def join(self, claim: Claim, outputs: Sequence[Any]) -> None:
-        """Count against the model's budget until the backward pass."""
+        """Enter this pass in the ledger, where it counts against the budget until its backward
+        pass."""
         terms, prepared = self.terms, self.prepared
         programs = self.graph.programs(terms.usage, self.inputs.live)
         saved_bytes = functools.partial(programs.saved_bytes, terms.sizes)
@@ -95,7 +100,7 @@ class TracedPass:
         claim.join(self, costing, [outputs[at] for at in prepared.runnable.made])
 
     def planned(self, attempt: Callable[[Terms], Result]) -> Result:
-        """`attempt(terms)`, with terms for the room that the model's other passes now leave."""
+        """Calls `attempt` with terms whose budget is what the model's other passes now leave."""
         if self.claim is None:
             return attempt(self.terms)
         terms, planner = self.terms, self.graph.session.planner
@@ -142,7 +147,7 @@ class TracedPass:
         self._more_bytes += nbytes
 
     def least_bytes(self) -> int:
-        """What stays once it is shed: the outputs that are held, and its copies of inputs."""
+        """What this pass still holds after `shed`: its live outputs, and its copies of inputs."""
         copied_bytes = self._inputs.copied_bytes if self._inputs else 0
         return self.outside_bytes() - self._more_bytes + copied_bytes
 
@@ -169,7 +174,10 @@ class TracedPass:
         return found
 
     def resume(self, seeds: Seeds) -> tuple[Prepared, dict[str, Any], list[Any]]:
-        """A program for these gradients, what its forward pass keeps, and its inputs."""
+        """The plan that serves these seeds, the saved tensors for it, and the regions' inputs.
+
+        The forward pass runs again if the first plan does not serve, or its tensors are gone.
+        """
         graph, prepared, saved = self.graph, self.prepared, self.inputs
         usage = self.terms.usage._replace(seeds=seeds, swapped=saved.swapped())
         is_first, self._is_first_backward = self._is_first_backward, False
@@ -197,7 +205,7 @@ class TracedPass:
         return prepared, kept, [*saved.values, *further]
 
     def _rerun(self, usage: Usage, held_bytes: int) -> Prepared:
-        """What runs the forward pass again."""
+        """A plan that runs the forward pass again, with room for `held_bytes` beside it."""
         claim, live, planner = self.claim, self.inputs.live, self.graph.session.planner
         if claim and claim.adds_gradients and not (self._has_room and planner.whole_bytes):
             usage = usage._replace(released=self.graph.trained)
@@ -213,7 +221,10 @@ class TracedPass:
             self._end_backward(_torch.graph_task_id(), retained=False)
 
     def _take_kept(self) -> dict[str, Any] | None:
-        """None also if it holds an output that the caller has edited, and eager did not save."""
+        """Hands over the saved tensors. Returns None if they are gone, or cannot be used.
+
+        They cannot if the caller has edited an output among them that eager did not save.
+        """
         edited = {at for at, x, version in self._read_outputs if _torch.version(x) != version}
         if not edited.isdisjoint(self.prepared.runnable.saved):
             raise modified("an output of the model")
@@ -226,7 +237,10 @@ class TracedPass:
         return self._more_bytes + sum(storage.nbytes() for storage in storages if storage)
 
     def _by_product_bytes(self, kept: dict[str, Any]) -> int:
-        """Of the outputs beside the losses that more tensors use than this pass has `kept`."""
+        """The size of the outputs beside the losses that the caller still holds.
+
+        That shows in a storage that has more tensors than those in `kept`.
+        """
         positions = self.graph.by_products.positions(self.terms.usage.seeds)
         storages = {x for at in positions if (x := self._storages[at]()) is not None}
         tensors = (x for x in kept.values() if isinstance(x, Tensor)) if storages else ()

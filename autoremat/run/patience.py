@@ -94,7 +94,7 @@ class Patience:
 
 
 def _described(model: object, args: Any, kwargs: Any) -> tuple[Hashable, tuple[int, ...]]:
-    """What decides the path that a call takes, and what decides how much memory it needs."""
+    """A call's kind, which decides the path that it takes, and its sizes."""
     kinds: list[Any] = [getattr(model, "training", None), *kwargs]
     sizes: list[int] = []
     for leaf in tree_leaves((args, kwargs)):

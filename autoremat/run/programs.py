@@ -50,29 +50,29 @@ class Delivery(NamedTuple):
     """The inputs whose gradients one autograd node hands over."""
 
     trainers: frozenset[int]
-    """The outputs that lead to them, with no other output in between."""
+    """The outputs whose gradients reach these inputs with no other output in between."""
     inputs: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Runnable:
-    """A program, and how to join it to autograd and to guard and repeat its inputs."""
+    """A program, with what is needed to join it to autograd and to protect its inputs from edits."""
 
     program: Program
     code: str
     seeds: Seeds
     deliveries: tuple[Delivery, ...]
-    """In the order in which the program completes them, and then those that it never does."""
+    """In the order in which the gradients are completed. Inputs that get none come last."""
     copied: tuple[int, ...]
     """Inputs that are copied after the forward pass, since the caller is free to edit them."""
     stacked: tuple[tuple[int, ...], ...]
     """Likewise, but only a second forward pass would read these. Each group is copied as one."""
     written: tuple[int, ...]
-    """Inputs that the forward pass updates, and whose values decide nothing else."""
+    """Inputs that the forward pass updates, such as running statistics. A rerun gets copies."""
     exposed: frozenset[int]
-    """The other tensor inputs, which it reads where they are."""
+    """The other tensor inputs. They are not copied, so an edit of one has to be noticed."""
     saved_inputs: tuple[int, ...]
-    """Those among them that eager's backward pass reads."""
+    """The exposed inputs that eager's backward pass reads."""
     made: tuple[int, ...]
     """The outputs that have memory of their own."""
     saved: tuple[int, ...]
@@ -106,7 +106,7 @@ class Runnable:
 
 @dataclass(frozen=True)
 class Prepared:
-    """What runs a step at one set of sizes."""
+    """The plan and the program of a step, for one set of sizes."""
 
     plan: Plan
     runnable: Runnable
@@ -135,10 +135,10 @@ class Programs:
         self._saved_bytes: dict[Hashable, int] = {}
 
     def at(self, sizes: Sizes, fastest: bool = False, inputs: Sequence[object] = ()) -> Prepared:
-        """Under the present budget, reserve and backend settings. Raises `BudgetError`.
+        """The plan for these sizes, under the present budget, reserve and backend settings.
 
-        A known schedule is taken if it fits, unless only the budget is new and `fastest` is set.
-        Measuring may read the `inputs`, to save making tensors of their size.
+        Raises `BudgetError`. A known schedule is taken if it fits, unless only the budget is new
+        and `fastest` is set. Measuring may read the `inputs`, to save making tensors of their size.
         """
         if (prepared := self._prepared.get(self._key(sizes))) is None:
             with self._session.planning(), contained():
@@ -213,7 +213,10 @@ class Programs:
 
 
 def _stacks(layouts: Mapping[int, Layout]) -> Iterator[tuple[int, ...]]:
-    """Groups of inputs whose stack has each of them aligned, and takes no more than they do."""
+    """Groups of inputs to copy with one `torch.stack`, which is quicker than a copy of each.
+
+    Every row of such a stack is aligned, and it takes no more memory than separate copies.
+    """
     alike: dict[Layout, list[int]] = {}
     for index, layout in layouts.items():
         nbytes = layout.span_bytes

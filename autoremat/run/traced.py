@@ -26,7 +26,7 @@ _MOST_GRAPHS = 32
 
 
 class Executable(Protocol):
-    """What stands in for one graph of Dynamo's."""
+    """What runs, or plans, one Dynamo graph on its inputs."""
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]: ...
 
@@ -55,7 +55,7 @@ class Traced:
         self._graph, self._patience = graph, Patience(session, fallback)
         self._history, self._symbols = History(), Symbols.SIZES_AND_NUMBERS
         self._tracers: dict[tuple[bool, ...], list[Tracer[Executable]]] = {}
-        """By attention backends, the most recently used first."""
+        """The traces for each setting of the attention backends, the most recently used first."""
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         tracers = self._tracers.get(_attention_backends(), [])
@@ -80,7 +80,7 @@ class Traced:
         self._patience.failed(reason)
 
     def _trace(self, args: Any, kwargs: Any) -> tuple[Tracer[Executable], Plan]:
-        """What cannot be traced with symbols in it is traced with the numbers of this call."""
+        """Traces with symbols for what has changed, and with fewer of them if that fails."""
         self._patience.require(args, kwargs)
         *bolder, plainest = self._attempts()
         with self._session.planning():

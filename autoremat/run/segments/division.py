@@ -31,39 +31,40 @@ _SMALL_BYTES = 128 << 10  # so little is kept whatever the share
 
 
 class Allotment(NamedTuple):
-    """How one call of a graph runs."""
+    """The plan of one call of a graph, and the memory that it is given."""
 
     prepared: Prepared
     reserve: Reserve
     output_bytes: int
-    """The part of the reserve for its outputs, which a second forward pass makes once more."""
+    """The part of `reserve` that is for the graph's outputs, which a rerun makes a second time."""
     sheds: bool
     """Whether it keeps only its inputs, and runs its forward pass again in the backward pass."""
     held_bytes: int
-    """Between its two passes."""
+    """What the graph holds between its forward pass and its backward pass."""
     needed_bytes: int
-    """While it runs, margins included."""
+    """The peak while the graph runs, margins included."""
 
 
 @dataclass(frozen=True)
 class Division:
     plan: Plan
     budget_bytes: int
-    """What the graphs were planned in. Under "min", the plan's also covers the recorded steps."""
+    """The budget that was divided. Under "min", `plan` may name a larger one, since it also has to
+    cover the recorded steps that come first."""
     visits: list[Visit]
     allotments: dict[Visit, Allotment]
     saved_bytes: dict[Visit, int]
     """What each graph would save unplanned."""
     counted_bytes: int
-    """The surveyed pass's count at its end."""
+    """`GraphCalls.counted_bytes` at the end of the survey."""
     spare_bytes: int
-    """By how much another pass's count may be ahead of the surveyed one's."""
+    """By how much a later pass's `counted_bytes` may exceed the survey's at the same point."""
     reserve: Reserve
-    """What the surveyed pass left for work on its deferred outputs."""
+    """The memory that the survey left free for the caller's work on deferred logits."""
 
 
 class Divider:
-    """Divides budgets for one surveyed pass. `session` is the one in which its graphs plan."""
+    """Divides any budget among the graphs that one survey found. They plan in `session`."""
 
     def __init__(self, session: Session, fit: Fit, visits: list[Visit], counted_bytes: int) -> None:
         self._session, self._fit = session, fit
@@ -85,7 +86,7 @@ class Divider:
         self._places = self._outer.places
 
     def divide(self, budget_bytes: int | None) -> Division | None:
-        """None if the step does not fit in segments. With no budget, it gets its lowest peak."""
+        """A plan for each graph, or None if they do not fit. With no budget, the lowest peak."""
         if not self._places:
             return None
         is_floor = budget_bytes is None
@@ -106,13 +107,19 @@ class Divider:
         return planner.needed_bytes(self._peak_bytes(allotments))
 
     def _shares(self) -> Iterator[float]:
-        """From the largest at which the step should fit, by the sizes on the tape, down to none."""
+        """The shares of their saved tensors that the graphs may keep, in the order to try them.
+
+        The first is the largest that should fit, going by the sizes on the tape. The last is 0.
+        """
         share, roomy = self._estimated_share(False), self._estimated_share(True)
         share = roomy if roomy >= _ROOMY * share else share
         yield from dict.fromkeys(min(1.0, max(0.0, share * x)) for x in _RETREATS)
 
     def _estimated_share(self, is_roomy: bool) -> float:
-        """If it `is_roomy`, each graph can recompute all that it dropped at once."""
+        """The largest share of its saved tensors that every graph can keep.
+
+        With `is_roomy`, there is also room for a graph to recompute at once all that it dropped.
+        """
         room_bytes = self._session.planner.room_bytes() or 0
         held = self._held_at({visit: place.saved_bytes for visit, place in self._places.items()})
         moments = [(level, held[op]) for op, level in self._outer.gaps.items()]
@@ -152,7 +159,10 @@ class Divider:
         return allotments
 
     def _allotment(self, visit: Visit, beside_bytes: int, kept_bytes: int | None) -> Allotment:
-        """A graph keeps nothing if `kept_bytes` is None, or is too little for any plan."""
+        """Plans a graph to keep `kept_bytes`, while the rest of the step holds `beside_bytes`.
+
+        It keeps only its inputs if `kept_bytes` is None, or is too little for any plan.
+        """
         beside_bytes += sum(_output_bytes(visit).values())
         if kept_bytes is not None:
             is_whole = kept_bytes >= self._places[visit].saved_bytes
@@ -185,7 +195,7 @@ class Divider:
         return Allotment(prepared, reserve, output_bytes, sheds, held_bytes, needed_bytes)
 
     def _peak_bytes(self, allotments: dict[Visit, Allotment]) -> int:
-        """The smallest budget in which the step runs with these."""
+        """The smallest budget in which the step runs with these allotments."""
         held = self._held_at({visit: each.held_bytes for visit, each in allotments.items()})
         in_gaps = max(level + held[op] for op, level in self._outer.gaps.items())
         in_graphs = (
@@ -220,14 +230,17 @@ class Divider:
 
 
 def _boundary_bytes(visit: Visit) -> int:
-    """What a graph's plan counts at its turn beside what it keeps: outputs, and their gradients."""
+    """The bytes, beside saved tensors, that a graph holds when its backward pass starts.
+
+    They are its outputs, their gradients and the checksums of its inputs.
+    """
     sizes = _output_bytes(visit)
     incoming = [sizes[at] for at in visit.usage.seeds.roots]
     return sum(sizes.values()) + sum(incoming) + min(incoming) + CHECKSUM_BYTES * len(visit.inputs)
 
 
 def _output_bytes(visit: Visit) -> dict[int, int]:
-    """Of each output with memory of its own, by position."""
+    """The size of each output that is no view of an input, by position."""
     assert visit.graph is not None
     outputs = {at: x.value for at, x in enumerate(visit.graph.step.outputs) if type(x) is Ref}
     return {at: evaluator(visit.sizes)(x.nbytes) for at, x in outputs.items() if not x.external}

@@ -14,21 +14,24 @@ from autoremat.solve.simulate import simulate, unplanned
 
 @dataclass(frozen=True)
 class Place:
-    """Where one call of a graph lies in its step."""
+    """Where one call of a graph lies among the recorded step's ops, and what it needs there."""
 
     first_op: int
     last_op: int
-    """Of its forward pass, and of its backward pass."""
+    """`first_op` starts the graph's forward pass, and this one ends its backward pass."""
     outside_bytes: int
-    """The most that the step holds beside it in either pass, less what other graphs keep."""
+    """The most that the gaps hold while either pass of this graph runs."""
     saved_bytes: int
-    """What it keeps for its backward pass, if nothing is recomputed."""
+    """What the graph saves for its backward pass, if nothing is recomputed."""
     working_bytes: int
-    """What it then needs beyond that."""
+    """By how much its own peak then exceeds `saved_bytes`."""
 
 
 class Outer:
-    """The gaps run as in eager, and each graph's inputs are held until the step ends."""
+    """The memory that no graph's plan can lower, at each op of a surveyed step.
+
+    The gaps run as in eager, and each graph's inputs are held until the step ends.
+    """
 
     def __init__(self, fit: Fit, visits: Sequence[Visit], problem: Problem) -> None:
         self._problem = problem
@@ -45,7 +48,7 @@ class Outer:
             for index, op in enumerate(problem.ops)
             if owners[index] is None
         }
-        """What is held at each op of a gap, less what graphs keep."""
+        """The bytes in use at each op of a gap, not counting what the graphs keep."""
         ops: dict[Visit | None, list[int]] = {}
         for index, owner in enumerate(owners):
             ops.setdefault(owner, []).append(index)
@@ -83,7 +86,10 @@ class Outer:
 
 
 def _owners(fit: Fit, visits: Sequence[Visit]) -> list[Visit | None]:
-    """The graph of each op. A hold has no entry, and counts with the entry before it."""
+    """The call of a graph to which each op belongs, or None for an op of a gap.
+
+    An op that only keeps a tensor alive has no entry on the tape, and goes with the one before it.
+    """
     step, ops = fit.step, fit.step.eager.ops
     by_entry = {entry: visit for visit in visits for entry in visit.entries}
     by_node = {node: visit for visit in visits for node in visit.nodes}

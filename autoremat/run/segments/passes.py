@@ -1,7 +1,8 @@
 """One forward pass in segments. Each graph runs its planned regions, and the gaps run as in eager.
 
-A pass is held against the surveyed one as it goes. If it reaches other code, or more passes between
-its graphs than there is room for, they drop what they keep and the tape records the rest.
+The pass is compared with the survey as it runs. If it reaches code that the survey did not, or its
+gaps hold more than there is room for, the graphs drop their saved tensors and the tape records the
+rest of the pass.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from autoremat.run.unplanned import allow_unplanned_graph
 
 
 class SegmentedPass(GraphCalls):
-    """The guest of a `RecordedPass`, which stands for the whole step to all other code."""
+    """Runs the graphs inside a `RecordedPass`, through which all other code sees the step."""
 
     def __init__(
         self, run: RecordedPass, graphs: Graphs, division: Division, session: Session
@@ -43,7 +44,7 @@ class SegmentedPass(GraphCalls):
         )
         self._division, self._owner = division, weakref.ref(run)
         self._next = 0
-        """The first of the surveyed visits that this pass has not come to."""
+        """The index of the first surveyed call of a graph that this pass has not reached."""
         self._passes: list[tuple[Visit, weakref.ref[TracedPass]]] = []
 
     @property
@@ -51,7 +52,7 @@ class SegmentedPass(GraphCalls):
         return self._division.plan
 
     def allows(self, _index: int, numel: int) -> bool:
-        """Whether a gap can save a tensor with so many elements, and the tape stay off."""
+        """Whether there is room for a gap to save so many elements. If not, the tape starts."""
         self._count_saved(numel)
         division, ahead = self._division, self._division.visits[self._next : self._next + 1]
         fits = self._is_within(ahead[0].counted_bytes if ahead else division.counted_bytes)
@@ -116,7 +117,11 @@ class SegmentedPass(GraphCalls):
         self._run.start()
 
     def _visit(self, segment: Segment) -> Visit | None:
-        """The next surveyed call of this code. An extra call takes the room of the last."""
+        """The surveyed call whose plan this call of a graph takes.
+
+        A call that the survey did not see takes over the memory of the last call of the same code,
+        which drops its saved tensors.
+        """
         visits = self._division.visits
         for index in range(self._next, len(visits)):
             if visits[index].segment.place is segment.place:
@@ -131,7 +136,7 @@ class SegmentedPass(GraphCalls):
         return last
 
     def _traced(self, visit: Visit, segment: Segment, inputs: Sequence[Any]) -> list[Any] | None:
-        """None if the graph has no plan inside the visit's allotment."""
+        """Runs the graph's planned forward pass. Returns None if no plan fits its allotment."""
         graph, allotment = self._graphs.of(segment, inputs), self._division.allotments[visit]
         if graph is None or graph.refusal or (seeds := _like(visit, graph)) is None:
             return None
@@ -156,7 +161,10 @@ class SegmentedPass(GraphCalls):
 
 
 def _like(visit: Visit, graph: TracedGraph) -> Seeds | None:
-    """The outputs that got gradients in the survey. Another trace may number them otherwise."""
+    """The outputs of `graph` that match those which got gradients in the survey.
+
+    A trace of the same code for other sizes may return its outputs at other positions.
+    """
     assert visit.graph is not None
     if len(visit.graph.outputs.order) != len(graph.outputs.order):
         return None

@@ -37,20 +37,20 @@ _BUDGET_STEP = 1.1
 
 @dataclass
 class _Known:
-    """What is known of one kind of call."""
+    """What earlier calls have shown, for one kind of arguments and one training mode."""
 
     steps: int = 0
     surveys: int = 0
     refusal: str | None = None
     """Why such calls stay on the tape."""
     sizes: tuple[int, ...] = ()
-    """Of the surveyed call's inputs."""
+    """The sizes of the surveyed call's inputs. Calls that are no larger can run in segments."""
     divider: Divider | None = None
     division: Division | None = None
     floor_bytes: int = 0
-    """Under "min", what the tape needs."""
+    """The budget of the recorded step, which under "min" is its lowest peak."""
     is_host_bound: bool = False
-    """Whether it recomputes, on an accelerator."""
+    """Whether the recorded step recomputes on an accelerator, where the tape's host time shows."""
 
 
 class Segmenter:
@@ -122,7 +122,10 @@ class Segmenter:
         return survey
 
     def _is_worthwhile(self, known: _Known) -> bool:
-        """The tape's cost is host time, which shows only where kernels run beside the host."""
+        """Whether segments would repay their tracing.
+
+        Without `compile=True` they only save host time, which matters on an accelerator alone.
+        """
         if self._options.compile or (self._needs_graphs_to_offload and known.is_host_bound):
             return known.steps > 0
         return known.steps >= _STEPS_TO_WAIT and known.is_host_bound
@@ -182,7 +185,10 @@ def _raises_the_floor(division: Division, known: _Known) -> bool:
 
 
 def _serves(divided_bytes: int, budget_bytes: int | None) -> bool:
-    """A total budget leaves the step a little more or less at each call."""
+    """Whether a division made for `divided_bytes` still does for this budget.
+
+    A total budget leaves the step a little more or less at each call.
+    """
     return budget_bytes is None or divided_bytes <= budget_bytes <= _BUDGET_STEP * divided_bytes
 
 

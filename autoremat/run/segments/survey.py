@@ -37,14 +37,15 @@ _SAVED_ITEM_BYTES = 4
 
 
 class Graphs:
-    """The traced form of each segment. They are planned in a session of their own."""
+    """Traces each segment once, with its backward pass. `session` is not the model's, since the
+    graphs are planned within parts of its budget."""
 
     def __init__(self, session: Session, options: Options) -> None:
         self.session, self._options = session, options
         self._traced: dict[Segment, TracedGraph | None] = {}
 
     def of(self, segment: Segment, inputs: Sequence[Any]) -> TracedGraph | None:
-        """None for a segment that has to run as it is written."""
+        """The segment's traced graph, or None if the segment has to run as it is written."""
         if segment not in self._traced:
             try:
                 if not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
@@ -61,10 +62,10 @@ class Graphs:
 
 
 class GraphCalls:
-    """Follows the graphs of one forward pass, and counts what passes between them.
+    """Receives the graphs of one forward pass from Dynamo, and measures what lies between them.
 
-    The count takes in every activation that a graph reads or returns, and all that a gap saves.
-    It does not depend on how the graphs run, so one pass can be held against another.
+    `counted_bytes` adds up every activation that a graph reads or returns, and all that a gap
+    saves. It is the same however the graphs run, so a later pass can be compared with the survey.
     """
 
     def __init__(self, run: RecordedPass, graphs: Graphs) -> None:
@@ -72,7 +73,7 @@ class GraphCalls:
         self.counted_bytes = 0
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._activations: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        """Those among them that the pass has made, as far as autograd tells."""
+        """The counted storages whose tensors have a `grad_fn`, and so were made by this pass."""
         self.has_traced = False
 
     def may_trace(self) -> bool:
@@ -109,11 +110,11 @@ class Visit:
 
     segment: Segment
     counted_bytes: int
-    """The pass's count when the graph starts, with its inputs."""
+    """`GraphCalls.counted_bytes` when the graph starts, its inputs included."""
     graph: TracedGraph | None = None
-    """None if it stays part of a gap."""
+    """None if the graph runs as it is written, and so counts as part of a gap."""
     inputs: Sequence[Any] = ()
-    """With empty tensors in place of the activations."""
+    """The graph's inputs, with empty tensors in place of the activations."""
     sizes: Sizes = field(default_factory=dict)
     usage: Usage = field(default_factory=lambda: Usage(Seeds(frozenset())))
     entries: range = range(0)
@@ -122,9 +123,10 @@ class Visit:
 
 
 class GraphSurvey(GraphCalls):
-    """`on_look` is called if a hook sees the gradient of an output that its own graph uses too.
+    """Notes where each graph lies on the tape, while it runs operator by operator.
 
-    Such a graph would need another plan, for which the division leaves no room.
+    `on_look` is called if a hook sees the gradient of an output that its own graph uses too. Such a
+    graph would need a second plan, for which the division leaves no room.
     """
 
     def __init__(self, run: RecordedPass, graphs: Graphs, on_look: Callable[[], None]) -> None:
@@ -133,7 +135,7 @@ class GraphSurvey(GraphCalls):
         self.visits: list[Visit] = []
         self._handles = 0
         self._saved: dict[Visit, int] = {}
-        """The elements that each graph saved."""
+        """How many elements autograd saved inside each graph."""
         self._edges: dict[Visit, dict[tuple[int, int], int]] = {}
         """The position of each differentiable output, by its edge in the autograd graph."""
         self._witnesses: dict[Visit, list[storages.Witness]] = {}
@@ -204,7 +206,7 @@ def _if_seen(hooks: OutputHooks, on_look: Callable[[], None], *_gradients: Any) 
 
 
 def _emptied(tensor: Tensor) -> Tensor:
-    """Tells a later trace all that Dynamo's graph does not: whether the tensor is a leaf."""
+    """An empty stand-in for an input. A later trace reads from it whether the input is a leaf."""
     with torch.enable_grad():
         empty = torch.empty(0, dtype=tensor.dtype, requires_grad=tensor.requires_grad)
         return empty if tensor.is_leaf else empty.clone()
