@@ -7,6 +7,8 @@ nothing is copied.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch import Tensor, UntypedStorage
 
 from autoremat.compat._torch import is_copy_on_write, lazy_clone
@@ -25,5 +27,5 @@ def disarm(storage: UntypedStorage) -> None:
     storage.data_ptr()
 
 
-def tripped(tensor: Tensor) -> bool:
-    return not is_copy_on_write(tensor)
+is_armed: Callable[[Tensor], bool] = is_copy_on_write
+"""False once anything has asked for a writable pointer."""

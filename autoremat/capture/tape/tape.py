@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Collection, Iterable, Iterator
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -28,6 +30,7 @@ from autoremat.ir.calls import Call, Layout, Ref, Value, leaves
 from autoremat.ir.draws import draw
 from autoremat.ir.operators import Traits, draws_for_good, traits_of
 
+_INDEX = attrgetter("index")
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 _RECORD_STREAM = torch.ops.aten.record_stream.default
 _TO_COPY = torch.ops.aten._to_copy.default
@@ -95,9 +98,8 @@ class Tape(Recorder, InsideMode):
             self._bury()
         return self._live_bytes
 
-    def slot(self, tensor: Tensor) -> TapeSlot:
+    def slot(self, tensor: Tensor, storage: UntypedStorage) -> TapeSlot:
         """The current version of a dense tensor's storage. One not seen before is external."""
-        storage = tensor.untyped_storage()
         slot: TapeSlot | None = self._version(storage)
         if slot is None:
             slot = self._add(TapeSlot(Layout.of(tensor), storage.nbytes(), True))
@@ -107,16 +109,17 @@ class Tape(Recorder, InsideMode):
             self.fixed[slot] = storage
         if slot.external:
             self.externals.setdefault((id(storage), int(tensor.storage_offset())), tensor)
-        elif not (slot.exposed or self.fake) and pointer_access.tripped(tensor):
+        elif not (slot.exposed or self.fake or pointer_access.is_armed(tensor)):
             slot = self._expose(slot, storage)
         return slot
 
     def save(self, tensor: Tensor, weight: bool) -> Ref:
         """Note that autograd saves a dense tensor."""
-        slot = self.slot(tensor)
+        storage = tensor.untyped_storage()
+        slot = self.slot(tensor, storage)
         slot.saved, slot.parameter = True, slot.parameter or (weight and slot.external)
         if slot.exposed or slot.unique:
-            self.fixed[slot] = tensor.untyped_storage()
+            self.fixed[slot] = storage
         return Ref(slot, Layout.of(tensor))
 
     def slots_of(self, candidates: Iterable[UntypedStorage]) -> list[TapeSlot]:
@@ -165,7 +168,7 @@ class Tape(Recorder, InsideMode):
         """Surrounds code that takes the pointers of these tensors, or of any, but counts writes."""
         if tensors is None:
             tensors = (slot.tensor() for slot, _ in self.live() if slot.tensor and not self.fake)
-        armed = [x for x in tensors if x is not None and not pointer_access.tripped(x)]
+        armed = [x for x in tensors if x is not None and pointer_access.is_armed(x)]
         versions = [(weakref.ref(x), version(x)) for x in armed if not x.is_inference()]
         del armed, tensors
         yield
@@ -197,7 +200,7 @@ class Tape(Recorder, InsideMode):
             return
         for slot, storage in self.live():
             if not (slot.external or slot.exposed):
-                self.slot(storages.as_bytes(storage))
+                self.slot(storages.as_bytes(storage), storage)
                 pointer_access.disarm(storage)
 
     def release(self) -> None:
@@ -206,7 +209,7 @@ class Tape(Recorder, InsideMode):
         self.parked = {}
 
     def _view(self, func: OpOverload, traits: Traits, args: Any, kwargs: Any) -> Any:
-        if func is _RECORD_STREAM and not (self.fake or pointer_access.tripped(args[0])):
+        if func is _RECORD_STREAM and not self.fake and pointer_access.is_armed(args[0]):
             pointer_access.disarm(args[0].untyped_storage())  # or the allocator would not know it
             func(*args, **kwargs)
             pointer_access.arm(args[0])
@@ -239,8 +242,9 @@ class Tape(Recorder, InsideMode):
             call, reads = _from_layout(call), []
         once = traits.effects or traits.sized_by_data or (traits.may_draw and draws_for_good(call))
         again = None if once or operands.opaque else call
-        if targets and again is not None:
-            again = self._replayable_write(call, targets)
+        for slot in targets:
+            if again is call and (slot.unique or slot in self.fixed):
+                again = self._replayable_write(call, targets)
         if again is not None:
             if again is not call:
                 reads = again.reads  # type: ignore[assignment]
@@ -260,7 +264,7 @@ class Tape(Recorder, InsideMode):
         else:
             result = func(*args, **kwargs)
         if targets:
-            call.writes = tuple([self._overwrite(entry, *target) for target in targets.items()])
+            call.writes = tuple(map(self._overwrite, repeat(entry), targets, targets.values()))
         if type(result) is not Tensor:
             call.outputs = tuple([self._made(entry, leaf) for leaf in leaves(result)])
         else:
@@ -272,7 +276,7 @@ class Tape(Recorder, InsideMode):
                 slot.exposed = True
         else:
             for tensor in operands.watched.values():
-                if pointer_access.tripped(tensor):
+                if not pointer_access.is_armed(tensor):
                     pointer_access.arm(tensor)
         self._append(entry)
         return result
@@ -285,8 +289,7 @@ class Tape(Recorder, InsideMode):
                 self._checksums[slot] = checksum(storage)
 
     def _replayable_write(self, call: Call, targets: dict[TapeSlot, UntypedStorage]) -> Call | None:
-        if not [slot for slot in targets if slot.unique or slot in self.fixed]:
-            return call
+        """What to run again for a call that writes to a value which no replay can make."""
         if not all(slot.external for slot in targets):
             return None
         call.writes = tuple((slot, slot) for slot in targets)
@@ -331,7 +334,9 @@ class Tape(Recorder, InsideMode):
         return old, new
 
     def _made(self, entry: Entry, result: Any) -> TapeSlot | None:
-        if not isinstance(result, Tensor) or self._offloading_from not in (None, result.device):
+        if not isinstance(result, Tensor):
+            return None
+        if self._offloading_from is not None and self._offloading_from != result.device:
             return None
         if not storages.is_dense(result, self.fake):
             entry.again = None
@@ -378,7 +383,7 @@ class Tape(Recorder, InsideMode):
     def _begin(
         self, call: Call, reads: list[TapeSlot], again: Call | None, measurable: bool = False
     ) -> Entry:
-        token = call.func, tuple([slot.index for slot in reads])
+        token = call.func, tuple(map(_INDEX, reads))
         entry = Entry(call, token, reads, [], again, next_sequence_number() - 1, measurable)
         self.keeper.before(self, entry)
         return entry
@@ -423,8 +428,8 @@ class _TensorArguments:
         return dict(zip(kwargs, self.convert(kwargs.values()), strict=True))
 
     def targets(self, written: list[Tensor]) -> dict[TapeSlot, UntypedStorage]:
-        dense = (x for x in written if storages.is_dense(x, self._tape.fake))
-        return {self._tape.slot(tensor): tensor.untyped_storage() for tensor in dense}
+        dense = ((x, x.untyped_storage()) for x in written if storages.is_dense(x, self._tape.fake))
+        return {self._tape.slot(tensor, storage): storage for tensor, storage in dense}
 
     def device(self, kwargs: dict[str, Any]) -> torch.device:
         """Where the call runs."""
@@ -432,19 +437,20 @@ class _TensorArguments:
         return torch.empty(0, device=found).device
 
     def _operand(self, operand: Any) -> Any:
-        if isinstance(operand, (tuple, list)):
-            return self.convert(operand)
         tape = self._tape
         if not isinstance(operand, Tensor) or not storages.is_dense(operand, tape.fake):
+            if isinstance(operand, (tuple, list)):
+                return self.convert(operand)
             self.complete, self.opaque = False, True
             return None
-        slot = tape.slot(operand)
+        storage = operand.untyped_storage()
+        slot = tape.slot(operand, storage)
         self.tensors.append(operand)
         if slot.exposed or operand.is_conj() or operand.is_neg():
             self.opaque = True
         if not (slot.external or slot.exposed or tape.fake):
             self.watched[slot] = operand
-        self.storages[slot] = operand.untyped_storage()
+        self.storages[slot] = storage
         return Ref(slot, Layout.of(operand))
 
 

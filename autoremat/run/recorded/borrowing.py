@@ -10,6 +10,7 @@ The tape is padded to the longer pass's numbering, so that the plan's orders app
 
 from __future__ import annotations
 
+import operator
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -21,9 +22,8 @@ from autoremat.capture.tape.tape import Tape
 from autoremat.run.recorded.alignment import Alignment, Omission
 from autoremat.run.recorded.ending import Ending
 from autoremat.run.recorded.fit import Fit
+from autoremat.run.recorded.outline import sizes_of
 from autoremat.run.recorded.passes import RecordedPass
-
-_NOTE = "This step is an earlier one with calls left out. It runs under that one's plan."
 
 
 class Borrowing:
@@ -65,7 +65,7 @@ class Borrowing:
 
     def fit(self, ending: Ending) -> Fit:
         """The plan for the pass, given its `ending` in the new numbering."""
-        step, plan, known = self._step, self._fit.plan, self._step.sources
+        step, known = self._step, self._step.sources
         present = {i: first for i, first in known.pins.items() if not self._slots[i].external}
         crossing = {slot.index: self._gap_after(slot.index) for slot in self._stand_ins}
         sources = replace(
@@ -78,7 +78,7 @@ class Borrowing:
         return replace(
             self._fit,
             step=step.ending_otherwise(ending, sources),
-            plan=replace(plan, notes=(*plan.notes, _NOTE)),
+            plan=self._fit.lent_plan,
             absent=frozenset(range(len(step.owners))).difference(self._handles),
             stand_in_bytes=self._bytes(crossing),
         )
@@ -87,7 +87,7 @@ class Borrowing:
         sizes, calls = self._fit.sizes, self._tape.calls
         if len(self._slots) != len(sizes) or self._step.sizes != sizes:
             return False
-        if any(slot.nbytes > size for slot, size in zip(self._slots, sizes, strict=True)):
+        if any(map(operator.gt, sizes_of(self._slots), sizes)):
             return False
         padded = _padded(calls, [gap.entries for gap in self._gaps], None)
         return all(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from autoremat.capture.tape.inputs import Inputs
@@ -16,6 +16,8 @@ from autoremat.planning.portion import Portion
 from autoremat.run.recorded.orders import Orders
 from autoremat.run.recorded.outline import Outline
 from autoremat.solve.problem import Problem
+
+_LENT = "This step is an earlier one with calls left out. It runs under that one's plan."
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,11 @@ class Fit:
         dropped_bytes = sum(self.sizes[index] for index in self.step.ending.dropped)
         spare_bytes = max(0, room_bytes - self.plan.peak_bytes)
         return not self.unmeasured and 2 * self.unexpected_bytes + dropped_bytes <= spare_bytes
+
+    @cached_property
+    def lent_plan(self) -> Plan:
+        """The plan as a shorter pass shows it."""
+        return replace(self.plan, notes=(*self.plan.notes, _LENT))
 
     @cached_property
     def keep(self) -> frozenset[int]:

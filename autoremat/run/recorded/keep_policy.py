@@ -74,7 +74,7 @@ class KeepPolicy:
                 tape.kept.popitem()  # the latest values are the cheapest to make again
 
     def keeps(self, slot: TapeSlot) -> bool:
-        fit, index = self._fit, self._index(slot)
+        fit, index = self._fit, self._index(slot) if self._alignment else slot.index
         if fit is None or index >= len(fit.sizes) or self._outgrown:
             return False
         if slot.nbytes > self._largest_bytes:

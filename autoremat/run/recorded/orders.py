@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
@@ -38,6 +39,15 @@ class Stage:
     """Whether the node is known not to write to what it saved."""
     fetches: tuple[int, ...] = ()
     """The slots that start their way back from the host after the orders."""
+
+    @cached_property
+    def entries(self) -> list[int]:
+        return [order.entry for order in self.orders]
+
+    @cached_property
+    def all_drops(self) -> list[int]:
+        """The slots that its orders drop, and its own."""
+        return [slot for each in (*self.orders, self) for slot in each.drops]
 
 
 @dataclass(frozen=True)

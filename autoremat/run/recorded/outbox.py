@@ -40,6 +40,6 @@ class Outbox:
             return
         parcel.wait()
         # Code that has taken the pointer may have changed the data, which the tape has yet to see.
-        if slot in tape.kept and not pointer_access.tripped(storages.as_bytes(tape.kept[slot])):
+        if slot in tape.kept and pointer_access.is_armed(storages.as_bytes(tape.kept[slot])):
             tape.parked[slot] = parcel
             del tape.kept[slot]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from torch import UntypedStorage
 
 from autoremat.capture.tape import storages
 from autoremat.capture.tape.entries import ABSENT_ENTRY, TapeSlot
-from autoremat.run.recorded.orders import Order, Orders, ancestry
+from autoremat.run.recorded.orders import Order, Orders, Stage, ancestry
 from autoremat.run.recorded.replay import Replayer
 
 _NO_BACKWARD = -1
@@ -89,9 +89,8 @@ class Playback:
         jumps, self._astray = self._astray or not in_order, True
         if jumps:
             self._jump(position, alive())
-        for stage in () if jumps else skipped:  # these may still make and drop values of others
-            self._carry_out(stage.orders)
-            self.replayer.drop(stage.drops)
+        elif skipped:
+            self._pass_over(skipped)
         stage = self._program.stages[position]
         self._position, self._unopened = position, set(stage.handles)
         if stage.orders:
@@ -99,6 +98,17 @@ class Playback:
         if stage.fetches:
             self.replayer.fetch(stage.fetches)
         self._astray = False
+
+    def _pass_over(self, stages: Sequence[Stage]) -> None:
+        """Stages whose nodes this pass lacks may still make and drop values of the others."""
+        entries, held = self.replayer.entries, self.replayer.held
+        present = {index for index, entry in enumerate(entries) if entry is not ABSENT_ENTRY}
+        for stage in stages:
+            if not present.isdisjoint(stage.entries):
+                self._carry_out(stage.orders)
+                self.replayer.drop(stage.drops)
+            elif not held.keys().isdisjoint(stage.all_drops):
+                self.replayer.drop(stage.all_drops)
 
     def _carry_out(self, orders: tuple[Order, ...]) -> None:
         if self._useful is not None:

@@ -125,8 +125,8 @@ class Replayer:
         return [slot for slot in targets if slot.index not in lost]
 
     def carry_out(self, orders: Sequence[Order]) -> None:
-        if all(self.entries[order.entry] is ABSENT_ENTRY for order in orders):
-            return self.drop([index for order in orders for index in order.drops])
+        if not orders:
+            return
         self._stats.regions_recomputed += 1
         tensors: _Tensors = {}
         # Nothing here requires a gradient. The mode is on for kernels that keep less without it.
@@ -141,7 +141,6 @@ class Replayer:
                 for index in order.drops:
                     self.held.pop(index, None)
                     tensors.pop(index, None)
-        return None
 
     def _run(self, entry: Entry, order: Order, tensors: _Tensors) -> None:
         self._stats.ops_recomputed += 1
@@ -150,11 +149,16 @@ class Replayer:
         if order.fetches:
             self.fetch(order.fetches)
         writes: Sequence[tuple[Any, Any]] = call.writes
-        targets = {old: self._target(old, order, tensors) for old, _ in writes} if writes else {}
+        targets = {}
+        for old, _ in writes:
+            targets[old] = self._target(old, order, tensors)
         args, kwargs = self._arguments(call.args, tensors, targets), {}
         for name, operand in call.kwargs.items():
             (kwargs[name],) = self._arguments([operand], tensors, targets)
-        result = redraw(entry.draw, call.func, *args, **kwargs)
+        if entry.draw is None:
+            result = call.func(*args, **kwargs)
+        else:
+            result = redraw(entry.draw, call.func, *args, **kwargs)
 
         for old, new in writes:
             if new.index in order.sends:
@@ -208,9 +212,9 @@ class Replayer:
         return arguments
 
     def _operand(self, slot: TapeSlot) -> UntypedStorage:
-        if not slot.external:
-            return self.get(slot)
         storage = self.find(slot)
+        if not slot.external:
+            return self.get(slot) if storage is None else storage
         if storage is None or storage.nbytes() < slot.nbytes:
             what = f"A weight or input of shape {list(slot.layout.shape)}"
             raise RuntimeError(_CHANGED.format(what=what))
