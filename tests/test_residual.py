@@ -75,6 +75,16 @@ def test_dropout_keeps_its_random_stream():
     assert floor_in_streams(Transformer(attend)) < 10
 
 
+def test_the_stream_is_found_beside_a_large_vocabulary():
+    class LanguageModel(Transformer):
+        def forward(self, x):
+            return nn.Sequential.forward(self, x).logsumexp(-1).mean()
+
+    model = LanguageModel().append(nn.Linear(WIDTH, 160 * WIDTH))
+    plan = autoremat.analyze(model, "min", (torch.randn(BATCH, LENGTH, 4),))
+    assert not any("attention" in op.name for op in plan.problem.ops)
+
+
 def test_other_batch_sizes():
     plain = Transformer()
     planned = autoremat.optimize(copy.deepcopy(plain), "min")

@@ -6,6 +6,7 @@ These estimates err on the low side.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 
@@ -55,7 +56,8 @@ def _reordered_bytes(kernel: Kernel) -> int:
 def _unfolded_bytes(kernel: Kernel) -> int:
     """Where no library takes a convolution, PyTorch copies a sample for each tap of the kernel."""
     named = by_name(kernel.func, kernel.args, dict(kernel.kwargs))
-    x, weight, y = named["input"], named["weight"], named.get("grad_output", kernel.outputs[0])
+    x, weight = named["input"], named["weight"]
+    y: Any = named.get("grad_output") or kernel.outputs[0]
     names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
     geometry = {name: named[name] for name in names}
     with _torch.no_function_modes(), _torch.no_dispatch_modes():

@@ -186,6 +186,7 @@ class _Chunker:
         """Ways to split a chain, with the most rows first: by token, by head, and by sample."""
         wide, grain = self._wide_values(chain), self.grain
         chunks = -(-max(self.evaluate(value.layout.numel) for value in wide) // grain.chunk)
+        chunks = min(chunks, grain.most_chunks or chunks)
         for rows in self._row_counts(wide) if chunks > 1 else ():
             yield Split(rows, _dividing(chunks, rows), max(grain.wide, grain.chunk))
 

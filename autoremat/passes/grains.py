@@ -30,6 +30,8 @@ class Grain:
     chunk: int
     whole: frozenset[Value] = frozenset()
     """Values that are not split, however wide."""
+    most_chunks: int | None = None
+    """A chain that would need more gets larger chunks."""
 
 
 def chunk_size(numel: int) -> int:

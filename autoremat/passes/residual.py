@@ -8,6 +8,7 @@ attention block and each MLP gets loops of its own. Fused attention is split by 
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -24,8 +25,8 @@ from autoremat.passes.grains import PRODUCTS, Grain, activations, chunk_size
 aten = torch.ops.aten
 
 _NARROW = 16  # a value is not split if the stream is this many times as large
-_STREAM_CHUNKS = 4  # a chunk has at least this share of the stream's elements
-_MOST_CHUNKS = 128  # of the widest value
+_STREAM_CHUNKS = 4  # this many chunks are as large as the stream
+_MOST_CHUNKS = 128  # in one loop, such as that of a head with a large vocabulary
 
 
 def chunk_blocks(step: Step, evaluate: Evaluate) -> Step | None:
@@ -33,9 +34,9 @@ def chunk_blocks(step: Step, evaluate: Evaluate) -> Step | None:
     forward = [call for call in step.calls if call.forward]
     masks = _masks(forward, step.parameters)
     sizes = {value: evaluate(value.layout.numel) for value in activations(step) - masks}
-    products = (sizes.get(call.makes[0], 0) for call in forward if call.func in PRODUCTS)
-    widest = max(products, default=0)
-    wide = {value for value, size in sizes.items() if size * _MOST_CHUNKS > widest}
+    products = [sizes.get(call.makes[0], 0) for call in forward if call.func in PRODUCTS] or [0]
+    typical, widest = statistics.median_high(products), max(products)
+    wide = {value for value, size in sizes.items() if size * _NARROW > typical}
 
     cuts = [*_bottlenecks(forward, wide), *_bottlenecks(step.calls[len(forward) :], wide)]
     readers = Counter(value for call in forward for value in call.reads)
@@ -44,7 +45,8 @@ def chunk_blocks(step: Step, evaluate: Evaluate) -> Step | None:
         return None
     grain = Grain(
         wide=min(streams) // _NARROW,
-        chunk=chunk_size(max(min(streams) // _STREAM_CHUNKS, widest // _MOST_CHUNKS)),
+        chunk=chunk_size(min(streams) // _STREAM_CHUNKS),
+        most_chunks=_MOST_CHUNKS,
         whole=frozenset(masks.union(value for value in cuts if sizes[value] in streams)),
     )
     return chunk(_stacked_in_place(_without_seeds(step)), grain, evaluate)

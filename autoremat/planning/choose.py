@@ -379,7 +379,7 @@ class Chooser:
 
     def _with_transfers(self, choice: Chosen, slack_bytes: int) -> Chosen | None:
         moved = self._offloader.added_to(choice.problem, choice.solution, slack_bytes)
-        return moved and replace(choice, **vars(moved))
+        return replace(choice, **vars(moved)) if moved else None
 
 
 def _chunked_modules(step: Step) -> set[str]:
