@@ -26,7 +26,7 @@ from autoremat.cost.lower import Lowering
 from autoremat.errors import Untraceable
 from autoremat.ir import inplace, operators
 from autoremat.ir.calls import Layout, Ref, leaves, map_operands
-from autoremat.ir.dimensions import SIZE_ARGUMENT, rule, scattering
+from autoremat.ir.dimensions import SIZE_ARGUMENT, follows_strides, rule, scattering
 from autoremat.ir.step import Step
 from autoremat.passes.linearity import linear_arguments
 
@@ -169,7 +169,8 @@ def in_two_parts(case, labels, label):
 def _part(case, labels, label, start, length):
     def narrowed(x, names):
         split = label in names and x.shape[names.index(label)] != 1
-        return x.narrow(names.index(label), start, length) if split else x
+        piece = x.narrow(names.index(label), start, length) if split else x
+        return piece.contiguous() if x.is_contiguous() and not follows_strides(case.call) else piece
 
     part = case.on(map(narrowed, case.tensors, labels[0]))
     if (at := SIZE_ARGUMENT.get(case.func)) is not None:

@@ -230,3 +230,17 @@ def test_a_dice_loss_is_cut_too():
     x = torch.randn(1, 1, 21, 8, dtype=torch.float64)
     plan = agree(Dice(1, 4, 3, padding=1).double(), Slabbing(SPATIAL, 200, 200, True), (x,))
     assert "sigmoid.default" not in {op.name for op in plan.problem.ops}
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+def test_a_layer_norm_over_the_channels_of_two_images():
+    """Its backward kernel ignores the strides of the means, and a slab of those has gaps."""
+    norm = ChannelNorm(4, elementwise_affine=False)
+    model = Squared(nn.Conv2d(1, 4, 1), norm, nn.Conv2d(4, 4, 3, padding=1)).double()
+    x = torch.randn(2, 1, 27, 7, dtype=torch.float64)
+    for thorough in False, True:
+        agree(model, Slabbing(SPATIAL, 50, 200, thorough), (x,))

@@ -61,6 +61,14 @@ def is_elementwise(call: Call) -> bool:
     return _labeller(call.func) is _elementwise
 
 
+def follows_strides(call: Call) -> bool:
+    """Whether the kernel is known to read operands of any layout.
+
+    Others may take for contiguous what eager makes so, as a layer norm's backward does its means.
+    """
+    return _labeller(call.func) in (_elementwise, _reduction, _product, _concatenation)
+
+
 def is_attention(call: Call) -> bool:
     return _labeller(call.func) is _attention
 

@@ -13,6 +13,7 @@ import torch
 
 from autoremat.ir.build import Builder, new_value
 from autoremat.ir.calls import Call, Layout, Ref, Size, Value, free_symbols, leaves, map_operands
+from autoremat.ir.dimensions import follows_strides
 from autoremat.ir.stencils import MAX_POOL_OF, Stencil, with_sizes
 from autoremat.ir.step import ROWS, START, Loop, Step, loop_body
 from autoremat.passes.assumptions import Assumptions
@@ -157,6 +158,10 @@ class _Trip:
         build = self._build(beside)
         return build.write(aten.copy_.default, build.empty(layout), ref)
 
+    def _as_contiguous_as(self, whole: Ref, slab: Ref, beside: Call) -> Ref:
+        has_gaps = _lies_in_order(whole.layout) and not _lies_in_order(slab.layout)
+        return self._build(beside).copy(slab) if has_gaps else slab
+
     def _layout(self, value: Value, count: Size, extent: Extent | None = None) -> Layout:
         """That of a dense slab of `value`."""
         layout, extent = value.layout, extent or self._extent(value)
@@ -195,6 +200,8 @@ class _Trip:
 
     def _run(self, call: Call, slabs: dict[Ref, Ref], count: Size) -> dict[Value, Ref]:
         """A call whose rows depend on the same rows of its operands alone."""
+        if not (call.writes or follows_strides(call)):
+            slabs = {ref: self._as_contiguous_as(ref, slab, call) for ref, slab in slabs.items()}
         part, cut = self._substituted(call, slabs), self._cuts.of[call]
         if call.writes:
             (value,), (target, *rest) = call.makes, part.args
@@ -235,6 +242,11 @@ class _Trip:
         args = (*with_sizes(part, part.refs[0].layout.shape, outputs[0].layout.shape),)
         self._calls.append(replace(part, args=args, outputs=(*outputs,)))
         return _rows(Ref.whole(outputs[0]), extent, first - skipped * step, count)
+
+
+def _lies_in_order(layout: Layout) -> bool:
+    """As `Tensor.is_contiguous`, for which the stride of a dimension of size one is free."""
+    return layout.agrees_with(Layout.contiguous(layout.shape, layout).strides)
 
 
 def _first_row(rows: Size, count: Size) -> Size:
