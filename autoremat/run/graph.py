@@ -170,7 +170,7 @@ class TracedGraph:
     def _claimed(
         self, inputs: Sequence[Any], sizes: Sizes, fastest: bool = False
     ) -> tuple[Usage, Prepared, int | None]:
-        """A plan that fits beside the model's other waiting passes, with its usage and its budget."""
+        """A plan that fits beside the model's other waiting passes, and its usage and budget."""
         session = self.session
         if session.claim:
             session.claim.expect(lambda: self.baseline_peak_bytes(inputs))

@@ -56,7 +56,7 @@ class Delivery(NamedTuple):
 
 @dataclass(frozen=True)
 class Runnable:
-    """A program, with what is needed to join it to autograd and to protect its inputs from edits."""
+    """A program, with what it takes to join it to autograd and to guard its inputs from edits."""
 
     program: Program
     code: str
