@@ -75,7 +75,10 @@ class Alignment:
         return absent and not slot.external and slot.nbytes <= self.fit.sizes[known]
 
     def _stand_ins(self, entry: Entry, start: int, at: int) -> list[TapeSlot] | None:
-        """Those that `entry` needs to be the known call `at`, after a gap from `start` to there."""
+        """The operands of `entry` that replace skipped values, if it can be the known call `at`.
+
+        The known calls from `start` up to `at` would be left out. None if the calls differ.
+        """
         step = self.fit.step
         if at >= len(step.tokens) or step.tokens[at][0] is not entry.call.func:
             return None

@@ -96,7 +96,7 @@ class Borrowing:
         )
 
     def _saves_alike(self) -> bool:
-        """Also finds the stand-ins among the saved tensors."""
+        """Whether autograd saved what it did in the longer pass. Notes any stand-ins for that."""
         handles, known = self._run.handles(), self._step.ending.saved
         if len(handles) != len(self._handles):
             return False
@@ -137,7 +137,7 @@ class Borrowing:
         return max(0, self._bytes(ours - known) - self._bytes(lacking))
 
     def _crossing_bytes(self, gap: Omission) -> int:
-        """The stand-ins for a gap, less what the plan holds from it for at least as long."""
+        """The bytes that cross a gap, less those of the gap that the plan holds as long."""
         indices = (self._alignment.slot_index(slot.index) for slot in self._stand_ins)
         crossing = {index for index in indices if self._gap_after(index) is gap}
         if not crossing:
@@ -157,7 +157,7 @@ class Borrowing:
         return next((i for i in self._handles if owners[i] >= gap.entries.stop), len(owners))
 
     def _pinned(self, firsts: dict[int, int]) -> dict[int, int]:
-        """Each slot with the first live handle from its own on. With none, nothing needs it."""
+        """Move each slot on to the next handle that this pass has. With none, leave it out."""
         pairs = zip(self._handles, self._ending.saved, strict=True)
         live = [number for number, slot in pairs if slot is not None] if firsts else []
         found = {slot: bisect_left(live, first) for slot, first in firsts.items()}

@@ -45,10 +45,10 @@ class Fit:
     plan: Plan
     program: Orders
     numels: list[int]
-    """Those of the tensors that autograd saved, with zero for a weight."""
+    """How many elements each tensor that autograd saved has, with zero for a weight."""
     reserve: Reserve
     kinds: dict[int, Kind]
-    """Those of the opaque ops, at these sizes."""
+    """For the op of each custom backward, the key of its measurements at these sizes."""
     transfers: tuple[Transfer, ...] = ()
     unmeasured: dict[int, Unmeasured] = field(default_factory=dict)
     """By node, counted from the pass's first."""
@@ -112,7 +112,7 @@ class Fit:
 
     @cached_property
     def needs_bytes(self) -> list[int]:
-        """The same with the workspace."""
+        """What each entry allocates, with its workspace and what other libraries hold."""
         ops = (self.plan.problem.ops[index] for index in self.step.entry_of)
         pairs = zip(ops, self.made_bytes, strict=True)
         return [self.step.standing_bytes + op.workspace_bytes + made for op, made in pairs]

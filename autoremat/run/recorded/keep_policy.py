@@ -30,7 +30,7 @@ class KeepPolicy:
     ) -> None:
         self._model, self._inputs, self._room_bytes = model, inputs, room_bytes
         self._fits = list(fits)
-        """Those not ruled out yet, likeliest first."""
+        """The cached plans that this pass may still match, likeliest first."""
         self._fit: Fit | None = None
         self._alignment: Alignment | None = None
         self._tokens: list[Token] = []

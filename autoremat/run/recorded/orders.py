@@ -47,7 +47,7 @@ class Stage:
     @cached_property
     def all_drops(self) -> list[int]:
         """The slots that its orders drop, and its own."""
-        return [slot for each in (*self.orders, self) for slot in each.drops]
+        return [*(slot for order in self.orders for slot in order.drops), *self.drops]
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,10 @@ class Orders:
 
     def away_before(self, position: int) -> set[int]:
         """The slots that are still on the host when the stage at `position` begins."""
-        earlier = (x for stage in self.stages[:position] for x in (*stage.orders, stage))
-        return set(self.away).difference(*(x.fetches for x in earlier if self.away))
+        away = set(self.away)
+        for stage in self.stages[:position] if away else ():
+            away.difference_update(stage.fetches, *(order.fetches for order in stage.orders))
+        return away
 
     def held_before(self, position: int) -> set[int]:
         """The slots that are held when the stage at `position` begins."""

@@ -18,7 +18,7 @@ _MOST_LOANS = 2  # in a row, to passes with the same gaps
 
 
 class PlanCache:
-    """The cache. Its lists have the latest first, and are replaced whole, for threads' sake."""
+    """Its lists have the latest first. They are replaced whole, so other threads can read them."""
 
     def __init__(self) -> None:
         self._fits: list[Fit] = []
@@ -28,7 +28,7 @@ class PlanCache:
         """For recent inputs, their fit and how many passes had it, or -1 if they have varied."""
 
     def steps(self, kind: Hashable, tokens: list[Token], ending: Ending) -> list[Outline]:
-        """Those that differ from this pass in their sizes alone."""
+        """The outlines of the known steps that differ from this pass in their sizes alone."""
         alike = (s for s in self._latest if s.kind == kind and s.ending == ending)
         return [step for step in alike if step.tokens == tokens and not step.outdated]
 

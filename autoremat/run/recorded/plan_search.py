@@ -61,7 +61,7 @@ class PlanSearch:
         self._measuring_bytes = 0
         self._sizes = sizes_of(self._tape.slots)
         self._kinds: dict[int, Kind] = {}
-        """Those of the opaque ops, where the sizes are not the surveyed ones."""
+        """The `Kind` of each custom backward, where the sizes are not the surveyed ones."""
 
     def find(self, known: PlanCache, notes: Sequence[str], untaped_bytes: int) -> Fit:
         """`untaped_bytes` were held before the tape started. Raises `BudgetError`."""
@@ -278,7 +278,7 @@ class PlanSearch:
             )
 
     def _catch_up_bytes(self, step: Outline, problem: Problem, found: Scheduled) -> int:
-        """With "min", also the peak that this pass has had, for the budget to cover."""
+        """The peak of catching up. With "min", at least the peak that this pass has had."""
         schedule, transfers = found.solution.schedule, found.transfers
         peak_bytes = catch_up_bytes(step, problem, schedule, transfers, self._tape, self._turn)
         if self._planner.budget_bytes is not None:

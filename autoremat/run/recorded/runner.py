@@ -202,7 +202,7 @@ class Recorded:
         notes: Sequence[str],
         untaped_bytes: int,
     ) -> Fit:
-        """Before refusing the budget, try without what is only allowed for out of caution."""
+        """Find the pass's plan. If none fits, try again without room for guesses and outputs."""
         session, expectation = self._session, self._expectation
         ending = remains.ending(recording.tape, run)
 

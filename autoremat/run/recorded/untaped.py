@@ -20,7 +20,7 @@ class Untaped:
     def __init__(self, fit: Fit, growth: float, room_bytes: int) -> None:
         self._fit, self._growth = fit, growth
         self._allowance = room_bytes / (_AMPLE * max(1, fit.plan.peak_bytes))
-        self._rehearsed, self._saved = max(1, sum(fit.numels)), 0
+        self._earlier, self._saved = max(1, sum(fit.numels)), 0
 
     @classmethod
     def find(cls, known: PlanCache, inputs: Inputs, room_bytes: int | None) -> Untaped | None:
@@ -38,11 +38,11 @@ class Untaped:
         """Whether the pass, which now saves this, can go on without a tape."""
         self._saved += numel
         if self._allowance >= 1:
-            return self._saved <= self._allowance * self._rehearsed
+            return self._saved <= self._allowance * self._earlier
         return index < len(self._fit.numels) and numel <= self._fit.numels[index]
 
     def plan(self, numels: list[int]) -> Plan:
-        """The rehearsed plan, scaled to a whole pass that saved these."""
+        """The earlier plan, scaled to a pass whose saved tensors had so many elements."""
         fit = self._fit
         if numels == fit.numels or len(numels) != len(fit.numels):
             return fit.plan

@@ -143,7 +143,7 @@ def _made_bytes(call: Call) -> int:
 
 
 def _is_within(kernel: Kernel, larger: Kernel) -> bool:
-    """Whether both calls take the same path through one operator, and no size has grown."""
+    """Whether the calls differ only in sizes, each of which has shrunk by at most a half."""
     ours, theirs = (list(leaves((each.args, each.kwargs))) for each in (kernel, larger))
     return len(ours) == len(theirs) and all(map(_is_no_larger, ours, theirs))
 
@@ -162,7 +162,10 @@ def _is_no_larger(operand: Any, other: Any) -> bool:
 
 
 def _scales(costs: Costs, kernel: Kernel) -> bool:
-    """Also true of the reductions and copies that needed none, which are too many to sample."""
+    """Whether a kernel's workspace can be scaled to other sizes without measuring it.
+
+    That is assumed of the reductions and copies that needed none, as there are many of them.
+    """
     cost, func = costs[kernel], kernel.func
     modest = costs.knows(kernel) and cost.workspace_bytes <= LITTLE_BYTES and not cost.surplus_bytes
     return costs.scales(kernel) or (modest and not traits_of(func).picks_by_size)
