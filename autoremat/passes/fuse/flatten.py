@@ -64,7 +64,7 @@ def _gains(call: Call) -> bool:
     view = next((x.layout for x in views if _as_matrix(x.layout) == x.value.layout), None)
     if view is None or view.device.type != "cuda":
         return False
-    layouts = (x.layout for x in (*call.refs, *call.makes))
+    layouts = [ref.layout for ref in call.refs] + [value.layout for value in call.makes]
     return all(
         len(x.shape) < 2 or (x.shape[:-1] == view.shape[:-1] and x.is_contiguous) for x in layouts
     )
