@@ -1,1 +1,1 @@
-"""Capture: from a model's Python to a list of ATen calls, forward and backward."""
+"""Captures a model's Python as a list of ATen calls, forward and backward."""

@@ -23,7 +23,7 @@ from autoremat.ir.calls import Layout
 from autoremat.ir.externals import SMALL_BYTES
 
 CHECKSUM_BYTES = 128
-"""What guarding one input of a graph takes: its checksums, then and now."""
+"""The memory for one input's checksums: one from each pass."""
 
 _RUNS = 8
 _PERIOD = 11  # a prime, which the length of few rows is a multiple of

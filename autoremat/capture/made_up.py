@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 
 class MadeUpData(_torch.TorchDispatchMode):
-    """Goes above the fake mode. `known` pairs fake tensors with the real ones they stand for."""
+    """A mode to enter inside a fake mode. `known` pairs fake tensors with their real data."""
 
     def __init__(self, known: Iterable[tuple[Tensor, Tensor]]) -> None:
         super().__init__()

@@ -29,7 +29,7 @@ class Recorder(ThreadMode):
         self._live: dict[int, Value] = {}
         self._watchers: dict[int, _Watcher] = {}
         self._dead: list[_Watcher] = []
-        """Filled by a callback with no Python in it, which could swallow an interrupt."""
+        """Storages that have died. The callback is `list.append`, as Python could lose Ctrl-C."""
         self._freed_at: dict[Value, int] = {}
 
     @property
@@ -82,6 +82,7 @@ class Recorder(ThreadMode):
         return self._live.get(id(storage))
 
     def _bury(self) -> None:
+        """Note the deaths of the storages that were freed since the last call."""
         while self._dead:
             key = self._dead.pop().key
             del self._watchers[key]
@@ -99,6 +100,7 @@ class Recorder(ThreadMode):
         return None
 
     def _advance(self, targets: list[Tensor]) -> list[tuple[Value, Value]]:
+        """Give each written storage a new version. Returns the old and the new of each."""
         writes = []
         for key in dict.fromkeys(id(target.untyped_storage()) for target in targets):
             before = self._live[key]

@@ -1,1 +1,1 @@
-"""Codegen: turns a schedule into the `GraphModule`s that run it."""
+"""Turns a schedule into the `GraphModule`s that run it."""

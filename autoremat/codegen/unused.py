@@ -22,7 +22,7 @@ def origins(step: Step) -> Origins:
 
 
 def joining(step: Step, found: Origins) -> set[Value]:
-    """The values that meet others of a different origin, the incoming gradients aside."""
+    """The values that a call combines with the gradients of other outputs."""
     incoming = {call.makes[0] for call in step.calls if call.func is INCOMING}
     values: set[Value] = set()
     for call in step.calls if len(incoming) > 1 else ():

@@ -1,1 +1,1 @@
-"""Passes: each turns one `Step` into another that gives the same results in less memory."""
+"""Passes, each of which turns a `Step` into one that gives the same results in less memory."""

@@ -19,7 +19,7 @@ _GAIN = 2  # a gradient waits if it is this many times the size of what is kept 
 
 
 def postpone(step: Step, evaluate: Evaluate) -> Step | None:
-    """None if no gradient is worth it, or if hooks free the gradients as they come."""
+    """The reordered step, or None if no gradient is worth moving, or hooks free the gradients."""
     if step.released or sum(call.func is INCOMING for call in step.calls) != 1:
         return None
     unread = {ref.value for ref in step.gradients.values()}

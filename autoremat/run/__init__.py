@@ -1,1 +1,1 @@
-"""Run: a training step under its plan, joined to autograd."""
+"""Attaches to a model, and runs each of its calls under a plan, joined to autograd."""

@@ -20,6 +20,8 @@ _SMALLEST_BYTES = 1 << 19
 
 
 class ByProducts:
+    """The outputs beside a step's losses, and whether the caller has been seen to hold them."""
+
     def __init__(self, step: Step, outputs: Outputs) -> None:
         self._outputs = outputs
         tensors = {at: x.value for at, x in enumerate(step.outputs) if type(x) is Ref}
@@ -29,12 +31,13 @@ class ByProducts:
         """None until a backward pass has shown it. Once they have been held, it stays True."""
 
     def positions(self, seeds: Seeds) -> tuple[int, ...]:
-        """There are none unless all gradients come from losses."""
+        """Their output positions. There are none unless all gradients come from losses."""
         if not seeds.roots or not seeds.roots <= self._outputs.scalars:
             return ()
         return tuple(at for at, value in self._values.items() if value.layout.shape)
 
     def matter(self, sizes: Mapping[sympy.Symbol, int], beside_bytes: int) -> bool:
+        """Whether they are large enough, compared with `beside_bytes`, to change a plan."""
         if (key := tuple(sizes.values())) not in self._nbytes:
             evaluate, values = evaluator(sizes), set(self._values.values())
             self._nbytes = {key: sum(evaluate(value.nbytes) for value in values)}

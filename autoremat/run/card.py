@@ -1,4 +1,4 @@
-"""Keeps a total budget, by giving each call what the device's other contents leave of it."""
+"""Keeps a total budget, by reading what the device holds at each call and leaving it the rest."""
 
 from __future__ import annotations
 
@@ -131,7 +131,7 @@ class Card:
         return replace(footprint, other_bytes=other_bytes, total_bytes=limit_bytes), capacity_bytes
 
     def _steadied(self, aim_bytes: int) -> int:
-        """Memory in use differs a little at each step, and each new budget would be a new plan."""
+        """An earlier aim if one is near, since each new budget would need a new plan."""
         near = [earlier for earlier in self._aims if _NEAR * aim_bytes <= earlier <= aim_bytes]
         if not near:
             self._aims += (near := [max(1, int(_SHAVED * aim_bytes))])

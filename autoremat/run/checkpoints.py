@@ -1,4 +1,4 @@
-"""What a forward pass of any kind keeps for its backward pass."""
+"""The interface that traced and recorded forward passes share, for counting and freeing memory."""
 
 from __future__ import annotations
 

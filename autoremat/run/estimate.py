@@ -1,4 +1,4 @@
-"""Planning for a job that is described and not run, on a device that may be only named."""
+"""For `analyze`: plans a training job without running it, perhaps for a device that is absent."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def described(
 
 
 def _made_bytes(holder: nn.Module, job: Job, device: torch.device) -> int:
-    """Of the gradients and the optimizer state that exist already."""
+    """The size of the gradients and the optimizer state that exist already."""
     gradient_bytes = sum(stored_bytes(x) for x in holder.parameters() if x.grad is not None)
     is_named = isinstance(job.optimizer, str)
     return gradient_bytes + (0 if is_named else state_bytes(job.optimizer, device))  # type: ignore[arg-type]

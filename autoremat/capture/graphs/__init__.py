@@ -1,1 +1,1 @@
-"""Graphs: captures a step with TorchDynamo, and traces its backward pass on fake tensors."""
+"""Captures a step with TorchDynamo, and traces its backward pass on fake tensors."""

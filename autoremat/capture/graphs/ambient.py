@@ -19,7 +19,7 @@ _ATTENTION = {
 
 @dataclass(frozen=True)
 class Ambient:
-    """Lets a graph be traced or run again after the `with` blocks around its call have ended."""
+    """A snapshot of those settings, to trace or run a graph under after its call has ended."""
 
     autocast: tuple[tuple[str, torch.dtype, bool, bool], ...]
     attention: tuple[SDPBackend, ...]

@@ -12,10 +12,12 @@ from autoremat.ir.step import Step
 
 @dataclass(frozen=True)
 class Lifetimes:
+    """When eager frees each storage of a step, counted in calls."""
+
     freed_at: Mapping[Value, int]
     """For each storage that dies, its last version and how many calls came before its death."""
     dropped: Mapping[Value, range]
-    """The calls during which the model's own checkpoints do without a value."""
+    """For each value that the model's own checkpoints drop, the calls that run without it."""
     completed_at: Mapping[int, int] = field(default_factory=dict)
     """For each input, how many calls come before autograd hands over its gradient."""
 

@@ -1,4 +1,4 @@
-"""Turns a bug of autoremat's, met while tracing or planning, into a logged error and a fallback."""
+"""Logs a bug in autoremat's tracing or planning, and has the step recorded instead."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ from autoremat.support.undo import undoing
 
 
 class Modes(NamedTuple):
-    """This thread's switches, which a step's own `with` blocks set and reset."""
+    """A snapshot of the thread's settings that `with` blocks change, such as the grad mode."""
 
     gradients: bool
     autocast_depth: int

@@ -55,7 +55,7 @@ class ViewingEmitter(Emitter):
 
 
 def _typical(size: Size) -> int:
-    """Orders strides, which are products of one another, without knowing the sizes."""
+    """A number for a symbolic stride, good enough to put a tensor's strides in order."""
     if isinstance(size, int):
         return size
     return int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(1 << 20))))
