@@ -120,9 +120,7 @@ def _measured(
 
 def _memory(kernel: Kernel, run: functools.partial[Any], device: torch.device) -> Measurement:
     with allocations(device) as changes:
-        witness = torch.empty(1, device=device)  # shows whether the allocator reports at all
         result = run()
-    del witness
     pairs = list(zip_longest(leaves(result), kernel.outputs))
     given = _storages((run.args, tuple(run.keywords.values())))
     unforeseen = _storages([x for x, layout in pairs if layout is None]) - given
@@ -132,10 +130,17 @@ def _memory(kernel: Kernel, run: functools.partial[Any], device: torch.device) -
     sized_by_data = torch.Tag.dynamic_output_shape in getattr(kernel.func, "tags", ())
     return Measurement(
         None,
-        workspace_bytes if any(changes) else None,
+        workspace_bytes if any(changes) or _reports_allocations(device) else None,
         tuple(x.stride() if _is_dense(x) else None for x, _ in pairs),
         () if sized_by_data else tuple(_surplus_bytes(x, layout) for x, layout in pairs),
     )
+
+
+def _reports_allocations(device: torch.device) -> bool:
+    """Tells a kernel that allocates nothing from an allocator that shows nothing."""
+    with allocations(device) as changes:
+        torch.empty(1, device=device)
+    return any(changes)
 
 
 def _is_dense(result: Any) -> bool:
