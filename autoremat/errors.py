@@ -1,6 +1,8 @@
-"""The errors that autoremat defines."""
+"""The errors that autoremat defines, and how its messages name a module."""
 
 from __future__ import annotations
+
+from pathlib import PurePath
 
 
 class BudgetError(RuntimeError):
@@ -16,3 +18,9 @@ class BudgetError(RuntimeError):
 
 class Untraceable(Exception):
     """The step cannot be captured as one graph. The message says why."""
+
+
+def module_phrase(path: str, source: str = "") -> str:
+    """A module as a message names it, with the line `source` but not that file's folders."""
+    module = f"`{path}`" if path else "the top module"
+    return f"{module} at {PurePath(source).name}" if source else module

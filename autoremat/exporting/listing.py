@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from autoremat.exporting.manifest import place
+from autoremat.errors import module_phrase
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Statement:
     @property
     def place(self) -> str | None:
         meta = self.node.meta
-        return place(meta["module"], meta["source"]) if "module" in meta else None
+        return module_phrase(meta["module"], meta["source"]) if "module" in meta else None
 
 
 @dataclass(frozen=True)

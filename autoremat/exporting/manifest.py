@@ -20,7 +20,7 @@ from torch import Tensor, fx, nn
 from autoremat.codegen.regions import Region, rewrite
 from autoremat.codegen.unused import origins
 from autoremat.compat._torch import OpOverload
-from autoremat.errors import Untraceable
+from autoremat.errors import Untraceable, module_phrase
 from autoremat.exporting.cover import Cover, Planned, updated_then_read
 from autoremat.exporting.examples import order_of
 from autoremat.exporting.naming import name_variables
@@ -249,14 +249,8 @@ def _first_reader(planned: Planned, name: str) -> str:
     values = {value for value, operand in pairs if isinstance(operand, str) and operand == name}
     for call in step.calls:
         if isinstance(call.func, OpOverload) and not values.isdisjoint(call.reads):
-            return f"{call.func.name()} in {place(call.module)}"
+            return f"{call.func.name()} in {module_phrase(call.module)}"
     return ""
-
-
-def place(module: str, source: str = "") -> str:
-    """Where a call comes from, without the folders of the machine that exported it."""
-    owner = f"`{module}`" if module else "the top module"
-    return f"{owner} at {Path(source).name}" if source else owner
 
 
 def _order(value: Value, sizes: Any) -> list[int]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import sympy
 
+from autoremat.errors import module_phrase
 from autoremat.ir.calls import Call, Ref, Value, free_symbols, leaves
 from autoremat.ir.step import Fused, Loop, Step
 
@@ -85,4 +86,4 @@ def _require_bound(used: set[sympy.Symbol], bound: set[sympy.Symbol], call: Call
 
 def _named(call: Call) -> str:
     name = getattr(call.func, "__name__", None) or call.func.name
-    return f"{name} in `{call.module or 'the top module'}`"
+    return f"{name} in {module_phrase(call.module)}"

@@ -262,6 +262,10 @@ class Planner:
         footprint = self.headroom.footprint if self.headroom else None
         return refusal.of_work(what, needed_bytes, self.budget_bytes or 0, footprint, advice)
 
+    def needed_after(self, error: BudgetError) -> int:
+        """What the refused work needs. Under a total, `minimum_bytes` counts the weights too."""
+        return self.refused_bytes if self.headroom else error.minimum_bytes
+
     def _own_causes(self) -> Iterator[Cause]:
         """The causes of a refusal that lie in the user's options."""
         if self.manual.keep or self.manual.recompute:

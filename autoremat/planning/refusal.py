@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from autoremat.budget import format_bytes
-from autoremat.errors import BudgetError
+from autoremat.errors import BudgetError, module_phrase
 from autoremat.plan.footprint import Footprint
 from autoremat.solve.problem import Op, Problem, Schedule
 from autoremat.solve.simulate import simulate
@@ -226,9 +225,7 @@ def _peak_op(problem: Problem, schedule: Schedule) -> Op:
 
 
 def _place(op: Op) -> str:
-    module = f"`{op.module}`" if op.module else "the top module"
-    line = f" at {PurePath(op.source).name}" if op.source else ""
-    return f"{module}{line}{'' if op.forward else ', in the backward pass'}"
+    return module_phrase(op.module, op.source) + ("" if op.forward else ", in the backward pass")
 
 
 def _told_apart(smaller: int, larger: int) -> tuple[str, str]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from autoremat.capture.graphs.outputs import Seeds
 from autoremat.codegen.regions import PARTS, Region
 from autoremat.compat import _torch
+from autoremat.errors import module_phrase
 from autoremat.run.reforward import Reforward, tied_outputs
 
 if TYPE_CHECKING:
@@ -187,6 +188,6 @@ def _name_the_place(error: Exception, region: Region) -> None:
         name = re.split(r"\W", module.code.splitlines()[number - 1].strip())[0]
         for node in module.graph.nodes:
             if node.name == name and "module" in node.meta:
-                place = f"`{node.meta['module']}`" if node.meta["module"] else "the top module"
+                place = module_phrase(node.meta["module"])
                 error.add_note(f"Raised in {place}, at {node.meta['source']}.")
         return

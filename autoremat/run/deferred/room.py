@@ -182,9 +182,7 @@ class Room:
             body.reserve_more(more_bytes)
         except BudgetError as error:
             what = f"Keeping {format_bytes(nbytes)} of logits or their gradients"
-            planner = self.session.planner  # the error of a total budget gives a total
-            needed_bytes = planner.refused_bytes if planner.headroom else error.minimum_bytes
-            raise self.refusal(what, needed_bytes) from None
+            raise self.refusal(what, self.session.planner.needed_after(error)) from None
         self._plan = self.session.latest
 
     def _require(self, needed_bytes: int, what: str) -> None:

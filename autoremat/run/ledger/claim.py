@@ -251,7 +251,7 @@ class Claim:
 
     def _remedy(self, error: BudgetError, is_whole_step: bool) -> None:
         """Make room for a pass that had no plan, in the order that the class describes."""
-        ledger, needed_bytes = self._ledger, self._needed_bytes(error)
+        ledger, needed_bytes = self._ledger, self._planner.needed_after(error)
         ledger.floors[self._kind] = needed_bytes
         self._want(needed_bytes)
         if needed_bytes > self._free_bytes() and ledger.others(self):
@@ -262,10 +262,6 @@ class Claim:
         if self._is_share:
             may_wait = self._task is None and (not is_whole_step or bool(ledger.others(self)))
             self._retake(needed_bytes, may_grow=may_wait or ledger.share.is_proven)
-
-    def _needed_bytes(self, error: BudgetError) -> int:
-        """What the refused pass needs. Under a total, `minimum_bytes` has the weights too."""
-        return self._planner.refused_bytes if self._planner.headroom else error.minimum_bytes
 
     def _retake(self, needed_bytes: int, may_grow: bool) -> None:
         """Take the share afresh of this step. If it `may_grow`, it also covers what is needed."""

@@ -22,7 +22,7 @@ from autoremat.capture.tape.roots import Node, dependencies
 from autoremat.compat import _torch, gradient_hooks
 from autoremat.compat._autograd import is_partial_backward, retains_graph
 from autoremat.cost.reserve import Reserve, reserving
-from autoremat.errors import BudgetError
+from autoremat.errors import BudgetError, module_phrase
 from autoremat.planning.planner import Planner
 from autoremat.run.ledger import Claim
 from autoremat.run.recorded.ending import Remains, Start, Turn
@@ -238,7 +238,7 @@ def is_the_callers(hook: Any) -> bool:
 
 
 def _refusal(each: Unmeasured, missing_bytes: int, planner: Planner) -> BudgetError:
-    where = f"`{each.module}`" if each.module else "the top module"
+    where = module_phrase(each.module)
     return planner.refuse_work(
         f"The custom backward `{each.name}` in {where}",
         (planner.budget_bytes or 0) + missing_bytes,

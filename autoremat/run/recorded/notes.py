@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from autoremat.budget import format_bytes
 from autoremat.capture.tape.entries import UNSEEN
+from autoremat.errors import module_phrase
 from autoremat.run.recorded.lower import TapeLowering
 
 _MOST_NAMES = 3
@@ -30,6 +31,6 @@ def _unseen(lowering: TapeLowering) -> Iterator[str]:
 
 
 def _listed(names: Iterable[str]) -> str:
-    quoted = [f"`{name}`" if name else "the top module" for name in dict.fromkeys(names)]
+    quoted = list(map(module_phrase, dict.fromkeys(names)))
     others = len(quoted) - _MOST_NAMES
     return ", ".join(quoted[:_MOST_NAMES]) + (f" and {others} more" if others > 0 else "")

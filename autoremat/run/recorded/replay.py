@@ -14,6 +14,7 @@ from autoremat.capture.tape import storages
 from autoremat.capture.tape.entries import ABSENT_ENTRY, Entry, TapeSlot
 from autoremat.capture.tape.storages import Witness
 from autoremat.compat._torch import below_autograd, no_function_modes
+from autoremat.errors import module_phrase
 from autoremat.ir.calls import Call, Layout, Ref, leaves
 from autoremat.ir.draws import redraw
 from autoremat.offload.host import Parcel
@@ -229,5 +230,5 @@ _CHANGED = (
 
 
 def _whereabouts(call: Call) -> str:
-    module = f"`{call.module}`" if call.module else "the top module"
+    module = module_phrase(call.module)
     return f"autoremat was recomputing {call.func.__name__} in {module}, from {call.source}"
