@@ -42,6 +42,8 @@ DRAWS = "draws"
 
 @dataclass(frozen=True)
 class Region:
+    """One generated module: the forward pass, or one stretch of the backward pass."""
+
     module: fx.GraphModule
     reads: tuple[int, ...]
     """The inputs that follow `kept`, by index."""

@@ -1,4 +1,4 @@
-"""Finds the choice for each call of one traced graph, and solves anew only when it has to."""
+"""Picks a variant and a schedule for each call of a traced graph, and solves only if it must."""
 
 from __future__ import annotations
 

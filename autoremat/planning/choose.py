@@ -32,6 +32,8 @@ _WORTH_SHRINKING = 0.98  # a costlier variant must lower the smallest peak at le
 
 @dataclass(frozen=True)
 class Chosen:
+    """A variant of a step, with a schedule for it."""
+
     lowering: Lowering
     problem: Problem
     solution: Solution

@@ -51,7 +51,10 @@ _BACKBONE_SHARE = 0.25  # of the model's modules: each tower of a dual encoder h
 
 
 class Attachment:
-    """Copies and pickles as its owner and options alone; a copy plans again at its first step."""
+    """All that one call of `optimize` has added to its `owner`.
+
+    A copy or a pickle keeps only the owner and the options, and plans again at its first step.
+    """
 
     _card: Card | None = None
 

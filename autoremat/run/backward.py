@@ -45,6 +45,8 @@ class Receipt:
 
 
 class Backward:
+    """The state of one backward pass: the gradients given so far, and what computes the rest."""
+
     def __init__(self, state: TracedPass) -> None:
         self._state, self._outputs = state, state.graph.outputs
         self.retained = _autograd.retains_graph()
@@ -63,6 +65,7 @@ class Backward:
         return self._executor.kept if self._executor else {}
 
     def arrive(self, position: int, gradient: Tensor | None) -> None:
+        """Take the caller's gradient for an output."""
         self.arrived.add(position)
         if gradient is not None:
             self._given[position] = gradient

@@ -28,6 +28,8 @@ _MOST_FAILURES = 3  # in a row, of one kind of call
 
 
 class Patience:
+    """Counts one model's traces and failed traces, and says when to stop trying."""
+
     def __init__(self, session: Session, fallback: Callable[[Any, Any], Plan] | None) -> None:
         self._session, self._fallback = session, fallback
         self._traces = 0

@@ -1,4 +1,4 @@
-"""What the ways of running one optimized model share: its budget, its plans and its statistics."""
+"""The budget, plans and statistics that a method's traced and recorded calls share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What becomes of a backward pass with `create_graph=True` that no plan can bound."""
+"""Refuses, or warns of, a backward pass with `create_graph=True` that cannot be planned."""
 
 from __future__ import annotations
 

@@ -21,6 +21,8 @@ _SECONDS_PER_STEP = 2e-5
 
 @dataclass(slots=True)
 class Refinement:
+    """Keeps the best plan and the best bound that CP-SAT's models have found for one budget."""
+
     plan: Candidate
     work_seconds: float
     """Counted from CP-SAT's deterministic time and the models' sizes, and never from the clock."""

@@ -1,4 +1,4 @@
-"""The private names by which TorchDynamo is run. Apart from `_torch`, as it is slow to load."""
+"""Runs TorchDynamo through its private entry points, which are slow to import."""
 
 from __future__ import annotations
 

@@ -48,6 +48,8 @@ class Segment:
 
 
 class Listener(Protocol):
+    """What `call_in_segments` asks whether to trace, and hands each graph's calls to."""
+
     def may_trace(self) -> bool:
         """Whether code that has no graph yet should get one now."""
 
@@ -123,7 +125,7 @@ class _Converter(convert_frame.CatchErrorsWrapper):
 
 
 def _with_all_that_it_calls(always: bool) -> ConvertFrameReturn:
-    """Tells Dynamo to leave a frame alone, this once or `always`."""
+    """Tells Dynamo to skip a frame and its callees, this once or `always`."""
     strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     return ConvertFrameReturn(strategy, apply_to_code=always)
 

@@ -49,7 +49,7 @@ class Outputs:
 
     @classmethod
     def of(cls, outputs: Sequence[Any], inputs: Sequence[Any]) -> Outputs:
-        """Reads the autograd graph between the two."""
+        """Find these facts by walking the autograd graph from the outputs to the inputs."""
         tensors = {i: x for i, x in enumerate(outputs) if _requires_grad(x)}
         positions = {edge(x): i for i, x in reversed(tensors.items())}
         distinct = {i: tensors[i] for i in sorted(positions.values())}
@@ -150,6 +150,8 @@ def _requires_grad(value: Any) -> bool:
 
 
 class _Walk:
+    """Walks the autograd graph upstream from an output, as far as the next outputs and inputs."""
+
     def __init__(self, positions: Mapping[Edge, int], inputs: Sequence[Any]) -> None:
         self.positions = positions
         wanted = {i: x for i, x in enumerate(inputs) if _requires_grad(x)}

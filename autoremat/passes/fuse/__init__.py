@@ -1,4 +1,4 @@
-"""Fuse: for `compile=True`, joins memory-bound calls into kernels that Inductor compiles.
+"""For `compile=True`: joins memory-bound calls into kernels that Inductor compiles.
 
 Fusion comes before the solver, which sees each fused kernel as one op with its measured time and
 workspace. So a compiled plan is held to its budget just as an eager one is, Inductor cannot undo

@@ -89,7 +89,7 @@ class _Derivation:
         return nearly_free or read_bytes < nbytes
 
     def _stays_intact(self, value: Value) -> bool:
-        """Eager vouches for the externals that it saves, and small ones are copied."""
+        """Whether a value is safe to read later. An input must be saved by eager, or copied."""
         protected = value in self.step.saved or self._bytes([value]) <= SMALL_BYTES
         return not value.external or (protected and value not in self.updated)
 

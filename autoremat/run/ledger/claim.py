@@ -1,4 +1,4 @@
-"""One forward pass's claim on a budget that it may have to share with others."""
+"""`Claim`: gets one forward pass its part of a budget that it may share with other passes."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""The bytes that a budget such as "50%" stands for, as steps turn out larger than their first call.
+"""Turns a budget such as "50%" into bytes, for steps that have several forward passes or grow.
 
 A planner takes the share of the first call that it sees. Through the first step, the share then
 follows the unplanned peak of all the passes so far. Afterwards it keeps its bytes until some pass
-has no plan in them, and then follows that step in the same way.
+has no plan in them, and is then taken of that step in the same way.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ log = logging.getLogger("autoremat")
 
 
 class Share:
+    """The bytes of a share: those kept from earlier steps, or more if this step needs them."""
+
     def __init__(self) -> None:
         self.fraction = 0.0
         self.is_following = True

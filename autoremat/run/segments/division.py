@@ -47,6 +47,8 @@ class Allotment(NamedTuple):
 
 @dataclass(frozen=True)
 class Division:
+    """A budget as divided among the graphs of one step."""
+
     plan: Plan
     budget_bytes: int
     """The budget that was divided. Under "min", `plan` may name a larger one, since it also has to

@@ -1,4 +1,4 @@
-"""What a step holds outside its graphs, from the tape's account of the whole step."""
+"""Works out what a step holds outside its graphs, from the tape's problem for the whole step."""
 
 from __future__ import annotations
 
