@@ -48,7 +48,7 @@ def has_storage(tensor: torch.Tensor) -> bool:
 
 def share_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
     """False for tensors that have none, such as those inside `vmap`."""
-    return has_storage(one) and has_storage(other) and torch._C._is_alias_of(one, other)
+    return has_storage(one) and has_storage(other) and torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
 
 def convolution_unfolds(x: torch.Tensor, weight: torch.Tensor, **geometry: Any) -> bool:

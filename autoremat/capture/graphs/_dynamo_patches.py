@@ -108,7 +108,7 @@ def _call_library(call: Any, callee: Any, translator: Any, args: Any, kwargs: An
     if name == _ASKS_IF_TRACED and not admits_tracing.get():
         return variables.ConstantVariable.create(False)
     if name == _CHECKS and not admits_tracing.get():
-        return call(variables.UserFunctionVariable(_check), translator, args, kwargs)
+        return call(variables.UserFunctionVariable(_check), translator, args, kwargs)  # type: ignore[arg-type]
     if name == _INSTALLS_HOOKS and not _has_hooks(model := args[0].value):
         callee.fn(model)  # it takes a lock, and is done once for all later calls
         translator.speculation_log.clear()
