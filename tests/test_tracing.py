@@ -310,3 +310,20 @@ def test_blocks_of_a_class_that_is_allowed_in_graphs_are_traced():
     plan, peak_bytes, eager_bytes = check(Net(nn.Sequential(*blocks)), "min", torch.randn(512, 8))
     assert plan.capture == "traced"
     assert peak_bytes < 0.7 * eager_bytes
+
+
+class Rolling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv3d(1, 4, 3, padding=1), nn.Conv3d(4, 4, 3, padding=1)
+
+    def forward(self, x):
+        x = self.second(self.first(x)).movedim(1, -1)
+        x = nn.functional.layer_norm(x, (4,)).movedim(-1, 1)
+        return x.roll(1, 2).square().mean()
+
+
+def test_a_layout_that_the_fake_kernel_gets_wrong_is_corrected(capture):
+    """A convolution's backward copies a gradient that does not have its input's layout."""
+    plan, _, _ = check(Rolling().double(), "min", torch.randn(1, 1, 20, 8, 8).double())
+    assert plan.capture == ("recorded" if capture == "recorded" else "traced")

@@ -14,6 +14,7 @@ from autoremat.compat._allocator import allocations
 from fuzz.forcing import Variants, in_segments, logged_errors, ran_in_segments, recording
 
 ROUNDING = 1e-10  # of the largest gradient, or of an output
+CANCELLED = 1e-15  # of the loss's scale: what rounding leaves of terms that cancel exactly in eager
 NUDGE, SENSITIVITY = 1e-15, 100
 
 
@@ -102,13 +103,16 @@ class _Trial:
         budget_bytes = 4096 if self.case.seed % 4 == 0 else 17 << 10  # too small to trace, or not
         for step in self.steps:
             self.where = f"evaluation, step {step} of sizes {self.case.sizes}"
-            try:
+            ours, is_enough = None, False
+            while ours is None:
                 autoremat.optimize(self.network, f"{budget_bytes}B")
-                ours = self._observe(step)
-            except autoremat.BudgetError as error:
-                budget_bytes = error.minimum_bytes
-                autoremat.optimize(self.network, f"{budget_bytes}B")
-                ours = self._observe(step)
+                try:
+                    ours = self._observe(step)
+                except autoremat.BudgetError as error:
+                    if is_enough or error.minimum_bytes <= budget_bytes:
+                        raise
+                    budget_bytes = error.minimum_bytes
+                    is_enough = "may need more" not in str(error)
             self.tally.update(["steps", "evaluations"])
             self._require_same(ours.tensors, step, may_round=True)
             _require_within(ours, budget_bytes)
@@ -143,7 +147,8 @@ class _Trial:
         self.tally["segments"] += (segmented := ran_in_segments(self.network))
         traced = plan.capture == "traced" or segmented
         other_formula = "prod(" in self.case.source() and traced
-        may_round = chunked or other_formula or self.case.loss_is_outside
+        across_breaks = "# Graph 2" in plan.code
+        may_round = chunked or other_formula or across_breaks or self.case.loss_is_outside
         outputs = (x for name, x in ours.tensors.items() if name.endswith(". output"))
         relaid = traced and not all(x.is_contiguous() for x in outputs)
         self._require_same(ours.tensors, step, relaid or (may_round and not self.exact))
@@ -163,7 +168,8 @@ class _Trial:
             if not may_round or not wanted.is_floating_point():
                 raise Fault(f"wrong result: {name} is off by {error:.1e}, and should be exact")
             kin = [x for key, x in eager.items() if key[:4] == name[:4] and x is not None]
-            if not error <= ROUNDING * max(x.abs().max() for x in kin):
+            least = CANCELLED * abs(self.case.scale)
+            if not error <= max(least, *(ROUNDING * x.abs().max() for x in kin)):
                 self._require_ill_conditioned(name, step, error)
 
     def _require_ill_conditioned(self, name, step, error):

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from autoremat.capture.fake_layouts import fake_result
 from autoremat.capture.graphs import _dynamo
-from autoremat.capture.graphs.fake_layouts import fake_result
 from autoremat.capture.graphs.labels import module_path, source_line
 from autoremat.capture.graphs.purity import require_pure
 from autoremat.capture.graphs.reasons import READS_VALUES, operator_name

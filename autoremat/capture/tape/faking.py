@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoremat.capture.fake_layouts import fake_result
 from autoremat.capture.tape.storages import as_bytes, fake_like, has_subclass
 from autoremat.compat import _torch
 from autoremat.ir.calls import Layout
@@ -43,7 +44,7 @@ class _RealKernels(_torch.TorchDispatchMode):
         if has_subclass(types):
             return NotImplemented
         try:
-            return func(*args, **(kwargs or {}))
+            return fake_result(func, args, kwargs or {})
         except RuntimeError:
             if not _is_plain_function(func):
                 raise

@@ -1,6 +1,6 @@
 """Corrects PyTorch's fake kernels where they lay out a result otherwise than the real ones.
 
-A step with a case that is not listed is caught when its kernels are measured, and is recorded.
+A trace with a case that is not listed is caught when its kernels are measured, and is recorded.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ def fake_result(func: Any, args: Any, kwargs: Any) -> Any:
         return torch.empty_like(args[0].new_empty(args[2]), memory_format=layout)
     with _torch.python_meta_kernels() if varying else contextlib.nullcontext():
         result = func(*args, **kwargs)
+    if func is aten.roll.default and args[0].is_cpu and any(args[2:]):  # a `cat` of two slices
+        return torch.empty_like(result, memory_format=_torch.suggest_memory_format(args[0]))
     if func in _ALWAYS_CONTIGUOUS and result[0] is not None:
         return result[0].new_empty(result[0].shape), *result[1:]
     if func in _GROUP_NORMS and result[0] is not None:
