@@ -96,3 +96,7 @@ def test_a_retained_hidden_state_under_a_head_that_is_sliced_twice():
 
 def test_min_covers_the_workspace_of_a_pass_that_kept_what_an_outdated_plan_keeps():
     assert check(draw(4354)) is None
+
+
+def test_a_segment_that_runs_twice_has_room_for_the_large_storage_of_its_loss():
+    assert check(draw(3115)) is None

@@ -15,7 +15,6 @@ from typing import NamedTuple
 from autoremat.capture.checksums import CHECKSUM_BYTES
 from autoremat.cost.reserve import Reserve, reserving
 from autoremat.errors import BudgetError, Untraceable
-from autoremat.ir.calls import Ref
 from autoremat.ir.step import evaluator
 from autoremat.plan.plan import Plan
 from autoremat.run.programs import Prepared
@@ -165,7 +164,7 @@ class Divider:
 
         It keeps only its inputs if `kept_bytes` is None, or is too little for any plan.
         """
-        beside_bytes += sum(_output_bytes(visit).values())
+        beside_bytes += sum(visit.output_bytes.values())
         if kept_bytes is not None:
             is_whole = kept_bytes >= self._places[visit].saved_bytes
             free_bytes = (self._session.planner.room_bytes() or 0) - beside_bytes
@@ -192,7 +191,7 @@ class Divider:
         held_bytes = problem.reserved_bytes - beside_bytes + inputs_bytes
         held_bytes += 0 if sheds else kept_bytes
         needed_bytes = min(run.peak_bytes, plan.peak_bytes) - beside_bytes + margin_bytes
-        output_bytes = sum(_output_bytes(visit).values())
+        output_bytes = sum(visit.output_bytes.values())
         needed_bytes += output_bytes
         return Allotment(prepared, reserve, output_bytes, sheds, held_bytes, needed_bytes)
 
@@ -236,13 +235,8 @@ def _boundary_bytes(visit: Visit) -> int:
 
     They are its outputs, their gradients and the checksums of its inputs.
     """
-    sizes = _output_bytes(visit)
-    incoming = [sizes[at] for at in visit.usage.seeds.roots]
-    return sum(sizes.values()) + sum(incoming) + min(incoming) + CHECKSUM_BYTES * len(visit.inputs)
-
-
-def _output_bytes(visit: Visit) -> dict[int, int]:
-    """The size of each output that is no view of an input, by position."""
     assert visit.graph is not None
-    outputs = {at: x.value for at, x in enumerate(visit.graph.step.outputs) if type(x) is Ref}
-    return {at: evaluator(visit.sizes)(x.nbytes) for at, x in outputs.items() if not x.external}
+    outputs, evaluate = visit.graph.step.outputs, evaluator(visit.sizes)
+    incoming = [evaluate(outputs[at].value.nbytes) for at in visit.usage.seeds.roots]
+    checksum_bytes = CHECKSUM_BYTES * len(visit.inputs)
+    return sum(visit.output_bytes.values()) + sum(incoming) + min(incoming) + checksum_bytes

@@ -21,6 +21,7 @@ from autoremat.capture.tape import storages
 from autoremat.compat import _torch
 from autoremat.cost.lower import Sizes
 from autoremat.errors import Untraceable
+from autoremat.ir.calls import Ref
 from autoremat.planning.options import Options
 from autoremat.run.autograd import OutputHooks
 from autoremat.run.deferred import has_deferred
@@ -117,6 +118,8 @@ class Visit:
     """The graph's inputs, with empty tensors in place of the activations."""
     sizes: Sizes = field(default_factory=dict)
     usage: Usage = field(default_factory=lambda: Usage(Seeds(frozenset())))
+    output_bytes: dict[int, int] = field(default_factory=dict)
+    """The storage of each output that is no view of an input. A mean loss may own a large one."""
     entries: range = range(0)
     nodes: range = range(0)
     """Its autograd nodes, counted from the pass's first."""
@@ -163,6 +166,8 @@ class GraphSurvey(GraphCalls):
             visit.sizes, visit.usage = graph.sizes(inputs), graph.usage(inputs)
             self._edges[visit] = {self._edge(outputs[at]): at for at in graph.outputs.order}
             with run.suspended():
+                made = (at for at, x in enumerate(graph.step.outputs) if _is_new(x))
+                visit.output_bytes = {at: outputs[at].untyped_storage().nbytes() for at in made}
                 visit.inputs = [_emptied(x) if type(x) is Tensor else x for x in inputs]
                 self._witnesses[visit] = list(map(storages.Witness, _dense(inputs)))
             for output in (outputs[at] for at in graph.outputs.order if graph.outputs.uses[at]):
@@ -198,6 +203,10 @@ class GraphSurvey(GraphCalls):
 
     def _edge(self, output: Tensor) -> tuple[int, int]:
         return _torch.sequence_number(output.grad_fn) - self._run.first_node, output.output_nr
+
+
+def _is_new(output: object) -> bool:
+    return type(output) is Ref and not output.value.external
 
 
 def _if_seen(hooks: OutputHooks, on_look: Callable[[], None], *_gradients: Any) -> None:
