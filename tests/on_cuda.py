@@ -56,6 +56,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
+def empty_cache(pytestconfig):
+    """A peak depends on the cached blocks, and so would depend on the order of the tests."""
+    if pytestconfig.getoption("cuda"):
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def no_device_side_assert(pytestconfig):
     """On a card it would end the process."""
     watched = mockgpu.ACTIVE and pytestconfig.getoption("cuda")

@@ -277,6 +277,7 @@ def hooked_view(out):
     "loss",
     [lambda out: out["loss"] + out["transposed"][3].sum(), edited_through_a_view, hooked_view],
 )
+@pytest.mark.cpu
 def test_views_that_are_returned_beside_their_bases(loss):
     def step(model):
         torch.manual_seed(0)
