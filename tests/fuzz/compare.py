@@ -146,6 +146,8 @@ class _Trial:
         self.tally.update(["steps", plan.capture, *["chunked"] * chunked])
         self.tally["segments"] += (segmented := ran_in_segments(self.network))
         traced = plan.capture == "traced" or segmented
+        if label in ("recorded", "segments") and plan.capture != "recorded":
+            raise Fault("it was traced whole, although the tape was forced")
         other_formula = "prod(" in self.case.source() and traced
         across_breaks = "# Graph 2" in plan.code
         may_round = chunked or other_formula or across_breaks or self.case.loss_is_outside
