@@ -11,6 +11,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from autoremat.ir.calls import Call, Evaluate, Layout, Ref, leaves, map_operands
+from autoremat.ir.dimensions import is_attention
 from autoremat.ir.inplace import is_softmax_of_rows
 from autoremat.ir.operators import traits_of
 
@@ -136,7 +137,14 @@ class Kernel:
         if not hasattr(formula, "__wrapped__"):  # the others want real tensors, not shapes
             return max((layout.numel for layout in self.layouts), default=0)
         args, kwargs, outputs = map_operands(_shape, (self.args, dict(self.kwargs), self.outputs))
+        if is_attention(Call(self.func, (), {}, ())):  # torch 2.11 counts no grouped heads
+            args = [_with_heads(x, args[0][1]) for x in args]
         return int(formula(*args, **kwargs, out_val=outputs[0] if len(outputs) == 1 else outputs))
+
+
+def _with_heads(shape: Any, heads: int) -> Any:
+    is_attended = isinstance(shape, torch.Size) and len(shape) == 4
+    return torch.Size((shape[0], heads, *shape[2:])) if is_attended else shape
 
 
 def _shape(operand: Any) -> Any:

@@ -1,6 +1,8 @@
 """Draws a network, as Python source, with the sizes and the budgets to try it at."""
 
 import random
+import sys
+import types
 from dataclasses import dataclass
 
 import torch
@@ -75,8 +77,8 @@ class Case:
         return _Writer(self).source()
 
     def network(self):
-        scope = {"__name__": __name__}
-        exec(self.source(), scope)
+        module = sys.modules["fuzzed"] = types.ModuleType("fuzzed")  # where Dynamo looks up globals
+        exec(self.source(), scope := vars(module))
         torch.manual_seed(self.seed)
         return scope["Network"]()
 

@@ -47,6 +47,8 @@ DO_NOT_TRACE_WHOLE = {
     "weights_set_by_pre_hooks",
     "wrapped_in_a_checkpoint",
 }
+if torch.__version__ < "2.14":  # Dynamo stops at `requires_grad_()`
+    DO_NOT_TRACE_WHOLE.add("gradient_inside_forward")
 
 
 def marked(name):

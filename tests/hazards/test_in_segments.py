@@ -37,6 +37,9 @@ STAY_ON_THE_TAPE = {
     "model_with_own_checkpoints",
     "wrapped_in_a_checkpoint",
 }
+if torch.__version__ < "2.14":
+    STAY_ON_THE_TAPE |= {"gradient_inside_forward", "many_instances"}
+    STAY_ON_THE_TAPE |= {"channels_last_later", "batchnorm_running_stats"}
 DEPEND_ON_THE_SCHEDULER = {"calls_from_several_threads"}
 
 

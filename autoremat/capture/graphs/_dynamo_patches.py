@@ -33,7 +33,10 @@ from autoremat.support.undo import undoing
 
 PYTHON_RANDOMNESS = "it draws from Python's random module"
 
-_ASKS_IF_TRACED = "transformers.utils.import_utils.is_tracing"
+_ASK_IF_TRACED = {
+    "transformers.utils.import_utils.is_tracing",
+    "transformers.utils.import_utils.is_torchdynamo_exporting",  # yes in any trace, before 2.14
+}
 _CHECKS = "transformers.utils.import_utils.torch_compilable_check"
 _INSTALLS_HOOKS = "transformers.utils.output_capturing.maybe_install_capturing_hooks"
 
@@ -105,7 +108,7 @@ def _breaking(handler: Any) -> Any:
 
 def _call_library(call: Any, callee: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     name = f"{callee.fn.__module__}.{callee.fn.__name__}"
-    if name == _ASKS_IF_TRACED and not admits_tracing.get():
+    if name in _ASK_IF_TRACED and not admits_tracing.get():
         return variables.ConstantVariable.create(False)
     if name == _CHECKS and not admits_tracing.get():
         return call(variables.UserFunctionVariable(_check), translator, args, kwargs)  # type: ignore[arg-type]
