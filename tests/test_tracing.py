@@ -3,6 +3,7 @@
 import copy
 import logging
 import random
+import sys
 import threading
 import warnings
 
@@ -328,3 +329,13 @@ def test_a_layout_that_the_fake_kernel_gets_wrong_is_corrected(capture):
     """A convolution's backward copies a gradient that does not have its input's layout."""
     plan, _, _ = check(Rolling().double(), "min", torch.randn(1, 1, 20, 8, 8).double())
     assert plan.capture == ("recorded" if capture == "recorded" else "traced")
+
+
+def test_deeply_nested_modules_are_traced():
+    """PEFT around a model with several towers goes about as deep."""
+    body, limit = nn.Tanh(), sys.getrecursionlimit()
+    for _ in range(16):
+        body = nn.Sequential(nn.Linear(8, 8), body)
+    plan, _, _ = check(Net(body), "min", torch.randn(64, 8))
+    assert plan.capture == "traced"
+    assert sys.getrecursionlimit() == limit

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch._dynamo import config, exc
+from torch._dynamo import config, exc, get_recursion_limit, set_recursion_limit
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.decorators import run as without_tracing
 from torch._dynamo.eval_frame import reset_code
@@ -29,6 +30,7 @@ from autoremat.capture.graphs._dynamo_patches import (
 from autoremat.capture.graphs.thread_state import quiet
 from autoremat.compat._torch import FakeTensorMode
 from autoremat.errors import Untraceable
+from autoremat.support.undo import undoing
 
 __all__ = ["PYTHON_RANDOMNESS", "HigherOrderOperator", "expect", "reset_code", "without_tracing"]
 
@@ -47,6 +49,9 @@ _SWITCH = re.compile(
     r"_(enter|exit|set)_|_sdpa_kernel|_backend_from_string|_saved_tensors_hooks_|set_stream"
     r"|_(maybe_)?exchange_device|_\w+_(in|de)crement_nesting"
 )
+
+_DEEPEST_STACK = 4000  # Dynamo takes about a hundred frames for each level of submodules
+_DEEPEST_C_STACK = 10_000  # a separate limit, which early releases of Python 3.12 set at 1,500
 
 _SETTINGS = {
     "allow_rnn": True,
@@ -79,7 +84,11 @@ def tracing(
         tracing_like_eager(whole),
         numbers_as_inputs(varies),
         folding_numpy() if whole else contextlib.nullcontext(),
+        undoing(sys.setrecursionlimit, sys.getrecursionlimit()),
+        undoing(set_recursion_limit, c_limit := get_recursion_limit()),
     ):
+        set_recursion_limit(max(c_limit, _DEEPEST_C_STACK))
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), _DEEPEST_STACK))
         yield
 
 
