@@ -74,6 +74,9 @@ def keep_large_blocks_whole() -> Callable[[], None]:
 
     This limits fragmentation: a small tensor in a large segment keeps all of it from being
     released. Nothing changes if the user has set `max_split_size_mb` or `expandable_segments`.
+
+    The limit must lie above every segment that is split already. The allocator takes a free block
+    of that size for a whole segment, and would release it with the live tensors beside it.
     """
     if torch.cuda.get_allocator_backend() != "native":
         return lambda: None
@@ -81,12 +84,14 @@ def keep_large_blocks_whole() -> Callable[[], None]:
     if settings["expandable_segments"] or settings["max_split_size"] > 0:
         return lambda: None
     before = settings["PYTORCH_CUDA_ALLOC_CONF"]
-    ours = ",".join(filter(None, (before, "max_split_size_mb:128")))
+    torch.cuda.empty_cache()
+    split = (x["total_size"] for x in torch.cuda.memory_snapshot() if len(x["blocks"]) > 1)
+    size_mib = max(128, (max(split, default=0) >> 20) + 1)
+    ours = ",".join(filter(None, (before, f"max_split_size_mb:{size_mib}")))
 
     def undo() -> None:
         if cuda_settings()["PYTORCH_CUDA_ALLOC_CONF"] == ours:
             configure(before)
 
-    torch.cuda.empty_cache()
     configure(ours)
     return undo

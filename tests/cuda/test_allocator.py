@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import autoremat
-from autoremat.compat._allocator import cuda_settings
+from autoremat.compat._allocator import cuda_settings, keep_large_blocks_whole
 from autoremat.cost.rounding import rounding_on
 from autoremat.peak import measure_peak_bytes
 
@@ -82,10 +82,27 @@ def test_auto_trains_with_adam_accumulation_and_changing_sizes_on_a_full_device(
             optimizer.step()
             optimizer.zero_grad()
         plan = autoremat.get_plan(model)
-        assert cuda_settings()["max_split_size"] == 128 * MIB
+        assert cuda_settings()["max_split_size"] >= 128 * MIB
         autoremat.restore(model)
         assert cuda_settings()["PYTORCH_CUDA_ALLOC_CONF"] == DEFAULTS
     assert 1000 * MIB < plan.budget_bytes < plan.baseline_peak_bytes
+
+
+@pytest.mark.mock
+def test_limiting_splits_leaves_a_tensor_in_a_large_split_segment_alone(monkeypatch):
+    def empty(mib):
+        return torch.empty(mib * MIB, dtype=torch.uint8)
+
+    with allocating_with(DEFAULTS):
+        empty(6000)
+        freed, weight = empty(3000), empty(2999)
+        del freed
+        keep_large_blocks_whole()
+        reserved_bytes = torch.cuda.memory_reserved()
+        monkeypatch.setenv("MOCK_MIB", str(reserved_bytes // MIB + 100))
+        reusing = empty(2500)
+        assert torch.cuda.memory_reserved() == reserved_bytes
+        assert weight.data_ptr() == reusing.data_ptr() + 3000 * MIB
 
 
 ATTENTION = """
