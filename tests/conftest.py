@@ -23,6 +23,14 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
+def estimated_times():
+    """Kernels get their roofline's time, so that no plan depends on the machine's load."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("autoremat.cost.measure._seconds", lambda *_: None)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
 def small_heap():
     """Each measured peak starts with a collection, which would search every imported library."""
     gc.collect()

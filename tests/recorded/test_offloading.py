@@ -18,7 +18,7 @@ ROWS, WIDTH, DEPTH = 1024, 32, 12
 
 
 @pytest.fixture(autouse=True)
-def link(monkeypatch, tmp_path):
+def link(monkeypatch):
     """So fast that what it moves does not depend on any kernel's time."""
 
     def set_host_bytes(nbytes):
@@ -28,8 +28,6 @@ def link(monkeypatch, tmp_path):
 
     unseen = lambda nbytes: torch.from_numpy(np.empty(nbytes, np.uint8))  # noqa: E731
     monkeypatch.setattr("autoremat.offload.host._pinned", unseen)
-    monkeypatch.setattr("autoremat.cost.measure._seconds", lambda *_: None)
-    monkeypatch.setenv("AUTOREMAT_CACHE_DIR", str(tmp_path))
     set_host_bytes(1 << 30)
     return set_host_bytes
 
