@@ -20,6 +20,7 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental import recording, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from autoremat.capture.graphs._dynamo_guards import guarding_hooks
 from autoremat.capture.graphs._dynamo_numbers import numbers_as_inputs
 from autoremat.capture.graphs._dynamo_numpy import folding_numpy
 from autoremat.capture.graphs._dynamo_patches import (
@@ -59,7 +60,6 @@ _SETTINGS = {
     "optimize_ddp": False,
     "run_gc_after_compile": False,
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # the plan takes the checkpoint's place
-    "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,  # a weight may be cast or frozen in place
     "specialize_float": False,
     "suppress_errors": False,
@@ -82,6 +82,7 @@ def tracing(
         config.patch({**_SETTINGS, "automatic_dynamic_shapes": symbolic_sizes}),
         quiet("torch._dynamo", _REPEAT_ERRORS),  # its warnings are advice on torch.compile
         tracing_like_eager(whole),
+        guarding_hooks(),
         numbers_as_inputs(varies),
         folding_numpy() if whole else contextlib.nullcontext(),
         undoing(sys.setrecursionlimit, sys.getrecursionlimit()),
