@@ -12,8 +12,9 @@ import torch
 
 from autoremat.ir.calls import Call, Value
 from autoremat.ir.externals import SMALL_BYTES
+from autoremat.ir.inplace import overwritable
 from autoremat.ir.step import Step
-from autoremat.passes.fuse.operators import gains_alone
+from autoremat.passes.fuse.operators import gains_alone, is_fusible
 
 aten = torch.ops.aten
 
@@ -33,14 +34,16 @@ def bias_gradients(step: Step) -> set[Value]:
 def with_sums_together(step: Step) -> Step:
     """Put each cast behind its sum, and the sums over the results of one call behind the first.
 
-    The latter are those of query, key and value, whose gradients attention makes at once.
+    The latter are those of query, key and value, whose gradients attention makes at once. A sum
+    over a fused kernel's result goes behind that kernel, and so becomes a part of it.
     """
     makers = {value: call for call in step.calls for value in call.makes}
     sums, firsts = bias_gradients(step), dict[Call, Call]()
     followers: dict[Call, list[Call]] = defaultdict(list)
     for call in step.calls:
         if is_bias_gradient(call) and (maker := makers.get(call.reads[0])) and not maker.forward:
-            if (first := firsts.setdefault(maker, call)) is not call:
+            joins = is_fusible(maker) and not overwritable(maker)
+            if (first := firsts.setdefault(maker, maker if joins else call)) is not call:
                 followers[first].append(call)
         elif call.func is aten._to_copy.default and call.reads[0] in sums:
             followers[makers[call.reads[0]]].append(call)
