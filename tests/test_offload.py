@@ -61,7 +61,7 @@ class Net(nn.Sequential):
 def device(request, monkeypatch):
     if request.param == "cpu":
         monkeypatch.setattr(
-            "autoremat.planning.offloading.link_to_host", lambda _: Link(2e9, 1 << 30)
+            "autoremat.planning.scheduler.link_to_host", lambda _: Link(2e9, 1 << 30)
         )
         unseen = lambda nbytes: torch.from_numpy(np.empty(nbytes, np.uint8))  # noqa: E731
         monkeypatch.setattr("autoremat.offload.host._pinned", unseen)

@@ -36,7 +36,8 @@ def use_bindings(graph: fx.Graph) -> None:
         if node.target is aten._to_copy.default and _is_plain_cast(node.kwargs):
             node.op, node.target = "call_method", "to"
             node.kwargs = {k: v for k, v in node.kwargs.items() if k != "layout"} | {"copy": True}
-        elif node.target == "view" and node.args[1]:  # `view(2, 3)` is quicker than `view((2, 3))`
+        elif node.target == "view" and type(node.args[1]) is tuple and node.args[1]:
+            # `view(2, 3)` is quicker than `view((2, 3))`
             node.args = (node.args[0], *node.args[1])
         elif node.op == "call_function":
             node.target = _BINDINGS.get(node.target, node.target)

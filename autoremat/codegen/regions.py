@@ -18,6 +18,7 @@ import sympy
 from torch import Tensor, fx
 
 from autoremat.codegen.bindings import use_bindings
+from autoremat.codegen.source import source_of
 from autoremat.codegen.unused import joining, origins
 from autoremat.compat._torch import OpOverload
 from autoremat.cost.lower import Lowering
@@ -82,12 +83,8 @@ class Program:
 
     @property
     def code(self) -> str:
-        parts = []
-        for region in (self.forward, *self.backward):
-            for module in region.modules:
-                name = type(module).__name__
-                parts.append(module.code.strip().replace("forward(self, ", f"{name}(", 1))
-        return "\n\n\n".join(parts) + "\n"
+        modules = (module for region in (self.forward, *self.backward) for module in region.modules)
+        return "\n\n".join(source_of(module, type(module).__name__) for module in modules)
 
 
 def rewrite(

@@ -1,4 +1,4 @@
-"""From a traced `Step` to the solver's `Problem`."""
+"""From a `Step`, traced or recorded, to the solver's `Problem`."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from autoremat.cost.kernel import Kernel
 from autoremat.cost.releases import releases
 from autoremat.cost.rescale import rescale
 from autoremat.cost.reserve import NO_RESERVE, Reserve
+from autoremat.cost.stretches import kernels_inside, stretch_cost
 from autoremat.ir.calls import Call, Value
 from autoremat.ir.externals import Protection, protect
 from autoremat.ir.inplace import overwritable
-from autoremat.ir.step import INCOMING, ROWS, START, Fused, Loop, Step, evaluator
+from autoremat.ir.step import INCOMING, ROWS, START, Fused, Loop, Step, Stretch, evaluator
 from autoremat.solve.problem import Op, Problem
 from autoremat.solve.simulate import unplanned_peak_bytes
 
@@ -47,16 +48,17 @@ class Lowering:
         self._ids = {value: index for index, value in enumerate(self.values)}
         self._evaluate = evaluate = evaluator(sizes)
         forward = (call for call in step.calls if call.forward)
-        self.protection = (
-            protect(forward, step.saved, step.parameters, evaluate)
-            if recomputes
-            else Protection(frozenset(), frozenset(forward))
-        )
+        if step.observed or not recomputes:
+            pinned = step.observed.pinned if step.observed else frozenset(forward)
+            self.protection = Protection(frozenset(), pinned)
+        else:
+            self.protection = protect(forward, step.saved, step.parameters, evaluate)
         self.kernels = {
             call: Kernel.of(call, evaluate)
             for call in step.calls
             if isinstance(call.func, OpOverload | Fused)
         }
+        self.kernels |= kernels_inside(x.func for x in step.calls if isinstance(x.func, Stretch))
         self.bodies = {
             call: Lowering(call.func.body, _first_chunk(call.func, sizes), costs)
             for call in step.calls
@@ -80,9 +82,13 @@ class Lowering:
             taken.append(self.costs.measure(ready, limit_bytes / 2))
             ready = [kernel for kernel in dict.fromkeys(ready) if kernel.is_simple]
         taken.append(self.costs.measure(ready, limit_bytes, required=required))
+        self.refresh()
+        return max(taken)
+
+    def refresh(self) -> None:
+        """Bring `problem` up to date with what `costs` has measured."""
         if self._revision != self.costs.revision:
             self._revision, self.problem = self.costs.revision, self._problem()
-        return max(taken)
 
     def measure_at(self, sizes: Sizes, limit_bytes: float) -> bool:
         """Find the workspace at other sizes, where scaling could miss it. False if all is known."""
@@ -155,9 +161,10 @@ class Lowering:
         return own + sum(self._trips(call.func) * body.estimated_seconds for call, body in loops)
 
     def _problem(self) -> Problem:
-        ids = self._ids
-        self._costs = {call: self._cost(call) for call in self.step.calls}
-        self._oversized = {call: cost for call, cost in self._costs.items() if cost.surplus_bytes}
+        ids, observed = self._ids, self.step.observed
+        costs = {call: self._cost(call) for call in self.step.calls}
+        self._oversized = {} if observed else {c: x for c, x in costs.items() if x.surplus_bytes}
+        beside_bytes = observed.beside_bytes if observed else {}
         # A result written over one of these would hold on to memory that is not its own.
         spared = {call.makes[0] for call in self.step.calls if call.func is INCOMING}
         oversized, released = self._surplus({}), releases(self.step)
@@ -168,18 +175,19 @@ class Lowering:
         spared |= freed
 
         def op(call: Call, cost: Cost) -> Op:
-            targets = (v for v in overwritable(call) if call.writes or v not in oversized)
+            targets = overwritable(call) if call.writes or not observed else ()
+            targets = [v for v in targets if call.writes or v not in oversized]
             due = let_go if call is returning else released.get(call, ())
             awaited = (v for v in due if v not in (*call.reads, *call.makes))
             pinned = call is returning or call in self.protection.pinned
             return Op(
-                name=call.func.__name__ if call in self.kernels else call.func.name,
+                name=call.name,
                 module=call.module,
                 forward=call.forward,
                 inputs=tuple(ids[value] for value in (*call.reads, *awaited) if not value.external),
                 outputs=tuple(ids[value] for value in call.makes if not value.external),
                 seconds=cost.seconds,
-                workspace_bytes=cost.workspace_bytes,
+                workspace_bytes=cost.workspace_bytes + beside_bytes.get(call, 0),
                 flops=cost.flops,
                 recomputable=call.forward and not pinned,
                 overwrites=tuple(ids[value] for value in targets if value not in spared),
@@ -188,15 +196,18 @@ class Lowering:
 
         self._unreserved = Problem(
             tensor_bytes=tuple(self._tensor_bytes(self.sizes)),
-            ops=tuple(op(call, cost) for call, cost in self._costs.items()),
+            ops=tuple(op(call, cost) for call, cost in costs.items()),
             results=tuple(ids[value] for value in self.step.results if value not in freed),
-            reserved_bytes=self._copied_bytes(self.sizes),
+            reserved_bytes=observed.standing_bytes if observed else self._copied_bytes(self.sizes),
+            reruns_from=len(forward) if observed else 0,
         )
         return self._reserve.added_to(self._unreserved)
 
     def _cost(self, call: Call) -> Cost:
         if call in self.kernels:
             return self.costs[self.kernels[call]]
+        if isinstance(call.func, Stretch):
+            return stretch_cost(call.func, call.makes, self.kernels, self.costs)
         if call not in self.bodies:
             return _FREE
         body, trips = self.bodies[call], self._trips(call.func)

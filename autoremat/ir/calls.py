@@ -150,6 +150,10 @@ class Call:
     source: str = ""
     """The user's line, as `file:number`."""
 
+    @property
+    def name(self) -> str:
+        return getattr(self.func, "__name__", None) or self.func.name
+
     @cached_property
     def refs(self) -> list[Ref]:
         return [x for x in leaves((self.args, tuple(self.kwargs.values()))) if type(x) is Ref]

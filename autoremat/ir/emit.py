@@ -16,7 +16,7 @@ from autoremat.compat._torch import schema
 from autoremat.errors import Untraceable
 from autoremat.ir.calls import Call, Layout, Ref, Value, map_operands
 from autoremat.ir.inplace import overwriting
-from autoremat.ir.primitives import for_chunks
+from autoremat.ir.primitives import flattened, for_chunks
 from autoremat.ir.step import Fused, Loop
 
 aten = torch.ops.aten
@@ -50,7 +50,8 @@ class Emitter:
         self._fetch = fetch
         self._views: dict[tuple[fx.Node, Layout], fx.Node] = {}
         self._sizes: dict[sympy.Basic, fx.Node] = {}
-        self._labels: dict[str, str] = {}
+        self._labels: dict[str, Any] = {}
+        """The `meta` of the nodes that come next."""
 
     @classmethod
     def taking(cls, inputs: Sequence[Any], names: Sequence[str]) -> Self:
@@ -82,7 +83,7 @@ class Emitter:
 
         `head` gives the function to call in place of the operator, and its leading arguments.
         """
-        self._labels = {"module": call.module, "source": call.source}
+        self._label(call)
         func, kwargs = call.func, call.kwargs
         if overwritten is not None and not call.writes:
             func, kwargs = overwriting(call, overwritten)
@@ -97,14 +98,17 @@ class Emitter:
         for old, new in call.writes:
             self.tensors[new] = self.tensor(old)
         self.tensors.update(spared)
-        several = len(call.outputs) > 1 or isinstance(func, Fused) or _returns_list(func)
+        has_list = isinstance(func, Fused) or any(map(_is_list, schema(func).returns))
+        if has_list and not isinstance(func, Fused) and len(schema(func).returns) > 1:
+            result = self.node(flattened, result)
+        several = has_list or len(call.outputs) > 1
         for position, value in enumerate(call.outputs):
             if value is not None:
                 leaf = self.node(operator.getitem, result, position) if several else result
                 self.tensors[value] = leaf
 
     def run_loop(self, call: Call, body: fx.GraphModule, overwritten: Value | None) -> None:
-        self._labels = {"module": call.module, "source": call.source}
+        self._label(call)
         loop: Loop = call.func
         for old, new in call.writes:
             begun = self.tensor(old)
@@ -136,6 +140,9 @@ class Emitter:
         if type(operand) is Ref:
             return self._view(self.tensor(operand.value), operand.value, operand.layout)
         return self._size(operand) if isinstance(operand, sympy.Basic) else operand
+
+    def _label(self, call: Call) -> None:
+        self._labels = {"module": call.module, "source": call.source}
 
     def _view(self, tensor: fx.Node, value: Value, layout: Layout) -> fx.Node:
         if layout == value.layout:
@@ -178,9 +185,8 @@ class Emitter:
         return functools.reduce(functools.partial(self.node, func), rest, first)
 
 
-def _returns_list(func: Any) -> bool:
-    returns = schema(func).returns
-    return len(returns) == 1 and isinstance(returns[0].type, torch.ListType)
+def _is_list(returned: Any) -> bool:
+    return isinstance(returned.type, torch.ListType)
 
 
 def _transposed(layout: Layout) -> Layout:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import sympy
@@ -30,6 +30,37 @@ stops here, for autograd to add them up and call the output's hooks."""
 
 EXPECT = Marker("expected branch")
 """States that its first argument has the truth value of its second, as it had when traced."""
+
+
+@dataclass(eq=False)
+class Stretch:
+    """The `func` of a call that stands for code which runs as a whole, such as an autograd node.
+
+    The call's arguments are what the code needs, and its outputs are what the code leaves behind.
+    """
+
+    name: str
+    _: KW_ONLY
+    calls: list[tuple[Call, int]] = field(default_factory=list)
+    """The operators inside, each with the new bytes that exist while it runs."""
+    guessed_bytes: int = 0
+    """Temporaries that no call accounts for."""
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What is known of a step whose calls the user's Python and autograd make, on a tape.
+
+    Its values have the sizes of real storages. A plan can recompute during the backward pass, and
+    cannot change how a call runs the first time.
+    """
+
+    pinned: frozenset[Call]
+    """The forward calls that must not run again."""
+    beside_bytes: Mapping[Call, int]
+    """Memory that is held while a call runs, and is none of the step's values."""
+    standing_bytes: int
+    """The same for the whole step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +90,8 @@ class Step:
     notes: tuple[str, ...] = ()
     assumptions: tuple[sympy.Basic, ...] = ()
     """Relations between sizes on which a pass relied. The step is right only where they hold."""
+    observed: Observed | None = None
+    """None if generated code runs the step."""
 
     @property
     def results(self) -> list[Value]:

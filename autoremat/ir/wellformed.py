@@ -85,5 +85,4 @@ def _require_bound(used: set[sympy.Symbol], bound: set[sympy.Symbol], call: Call
 
 
 def _named(call: Call) -> str:
-    name = getattr(call.func, "__name__", None) or call.func.name
-    return f"{name} in {module_phrase(call.module)}"
+    return f"{call.name} in {module_phrase(call.module)}"

@@ -13,12 +13,11 @@ from autoremat.cost.lower import Lowering, Sizes
 from autoremat.cost.reserve import current_reserve
 from autoremat.errors import Untraceable
 from autoremat.ir.step import Loop, Step, evaluator
-from autoremat.offload.transfers import Transfer
 from autoremat.passes.chunk import in_fewer_chunks
 from autoremat.planning.baseline import Baseline
-from autoremat.planning.offloading import Offloader
 from autoremat.planning.options import Options
 from autoremat.planning.planner import Planner
+from autoremat.planning.scheduler import Runtime, Scheduled, Scheduler
 from autoremat.planning.variants import variants
 from autoremat.solve import Problem, Solution, lower_bound_bytes
 from autoremat.solve.simulate import simulate, unplanned, unplanned_peak_bytes
@@ -30,25 +29,16 @@ _NOISE = 1.1  # a ratio of measured times that may come from the machine's load 
 _WORTH_SHRINKING = 0.98  # a costlier variant must lower the smallest peak at least to this
 
 
-@dataclass(frozen=True)
-class Chosen:
+@dataclass(frozen=True, kw_only=True)
+class Chosen(Scheduled):
     """A variant of a step, with a schedule for it."""
 
     lowering: Lowering
     problem: Problem
-    solution: Solution
-    slack_bytes: int
-    """What the step may need beyond the solution's peak."""
-    overhead: float
+    overhead: float = 1.0
     """The variant's time without recomputation, as a multiple of the plainest variant's."""
-    transfers: tuple[Transfer, ...] = ()
-    """Copies to and from the host. The solution's peak counts on them."""
     holdable_bytes: float = math.inf
     """How much of the outputs the caller may hold through backward, within the plan's peak."""
-
-    @property
-    def fits(self) -> bool:
-        return self.solution.status != "over budget"
 
     @property
     def slowdown(self) -> float:
@@ -68,8 +58,8 @@ class Chooser:
         self._steps = variants(joint, evaluator(sizes), options)
         self._lowerings: list[Lowering] = []
         self._halved: dict[Lowering, Lowering | None] = {}
-        self._offloader = Offloader(planner, costs, options.offload)
-        self._baseline_bytes, self._solve_seconds = 0, 0.0
+        self._scheduler = Scheduler(planner, costs, options.offload, Runtime())
+        self._baseline_bytes = 0
         self._taken_bytes = 0
         """The most that measuring a kernel has taken, during this choice."""
         self._compiles = options.compile
@@ -81,7 +71,7 @@ class Chooser:
     def choose(self) -> Chosen:
         """The fastest choice that fits the planner's budget as it is now, or else the smallest."""
         self._settle()
-        self._solve_seconds, self._taken_bytes = 0.0, 0
+        self._scheduler.solve_seconds, self._taken_bytes = 0.0, 0
         choice = self._best()
         if not choice.fits:
             choice = self._without_margins(choice)
@@ -91,7 +81,8 @@ class Chooser:
             taken_bytes = max(taken_bytes, self._taken_bytes) + self._reserve.lasting_bytes
             excess_bytes = max(0, taken_bytes - solution.peak_bytes)
             choice = replace(choice, slack_bytes=choice.slack_bytes + excess_bytes)
-        return replace(choice, solution=replace(solution, solve_seconds=self._solve_seconds))
+        solution = replace(solution, solve_seconds=self._scheduler.solve_seconds)
+        return replace(choice, solution=solution)
 
     def unplanned(self, sizes: Sizes, baseline_bytes: int) -> Chosen | None:
         """The choice without recomputation, if that is sure to meet the budget."""
@@ -103,20 +94,19 @@ class Chooser:
             return None  # compiling one more variant would take longer than it could save
         problem, slack_bytes = plain.at(sizes, current_reserve()), self._eager.slack_bytes(sizes)
         for solution in planner.fitting(problem, [unplanned(problem)], slack_bytes):
-            return self._choice(plain, problem, replace(solution, status="optimal"), slack_bytes)
+            solution = replace(solution, status="optimal")
+            return self._choice(
+                plain, problem, self._scheduler.plain(problem, solution, slack_bytes)
+            )
         eager_bytes = baseline_bytes + self._eager.doubt_bytes(sizes)
         bare = self._bare_choice(sizes) if planner.admits(0, eager_bytes) else None
         return bare if bare and planner.admits(bare.solution.peak_bytes, eager_bytes) else None
 
-    def refit(self, choice: Chosen, sizes: Sizes, baseline_bytes: int) -> Chosen | None:
-        """The same variant at other sizes, with a known schedule that fits there, if any does."""
-        slack_bytes = self._slack_bytes(sizes, baseline_bytes)
-        if choice.transfers and (moved := self._with_transfers(choice, slack_bytes)):
-            return moved
-        solution = self.planner.refit(choice.problem, slack_bytes)
-        if solution is None:
-            return None
-        return self._choice(choice.lowering, choice.problem, solution, slack_bytes)
+    def refit(self, lowering: Lowering, sizes: Sizes, baseline_bytes: int) -> Chosen | None:
+        """A variant at other sizes, with a known schedule that fits there, if any does."""
+        problem = lowering.at(sizes, current_reserve())
+        found = self._scheduler.refit(problem, self._slack_bytes(sizes, baseline_bytes))
+        return self._choice(lowering, problem, found) if found else None
 
     @functools.cached_property
     def leanest(self) -> tuple[Lowering, int]:
@@ -136,15 +126,12 @@ class Chooser:
         planner.settle(self._baseline_bytes, rounding, doubt_bytes)
 
     def _slack_bytes(self, sizes: Sizes, baseline_bytes: int) -> int:
-        """The memory to leave free beside the plan.
-
-        A plan replaces the model's own checkpoints, and must not need more than they did. So for
-        such a model, all of the budget above its unplanned peak is left free too.
-        """
-        slack_bytes, room_bytes = self._eager.slack_bytes(sizes), self.planner.room_bytes()
-        if room_bytes is None or not self._eager.has_checkpoints:
+        """The memory to leave free beside the plan."""
+        slack_bytes = self._eager.slack_bytes(sizes)
+        if not self._eager.has_checkpoints:
             return slack_bytes
-        return max(slack_bytes, room_bytes - baseline_bytes - self._eager.rounding_bytes(sizes))
+        own_bytes = baseline_bytes + self._eager.rounding_bytes(sizes)
+        return max(slack_bytes, self._scheduler.slack_above(own_bytes))
 
     @functools.cached_property
     def _bare(self) -> Lowering:
@@ -162,17 +149,16 @@ class Chooser:
         problem = self._bare.at(sizes, current_reserve())
         schedule, peak_bytes = unplanned(problem), unplanned_peak_bytes(problem)
         solution = Solution(schedule, peak_bytes, 0.0, "optimal", 0.0, 0.0)
-        return Chosen(self._bare, problem, solution, 0, 1.0)
+        return Chosen(solution, 0, lowering=self._bare, problem=problem)
 
     def _without_margins(self, smallest: Chosen) -> Chosen:
         """Try the smallest choice again without precautions, before the budget is refused."""
-        planner, problem, solution = self.planner, smallest.problem, smallest.solution
-        slack_bytes = self._eager.slack_bytes(self.sizes)
-        feasible = replace(solution, status="feasible")
-        if any(planner.fitting(problem, [solution.schedule], slack_bytes)):
-            return self._choice(smallest.lowering, problem, feasible, slack_bytes)
-        as_eager = self._as_eager(replace(smallest, solution=feasible, slack_bytes=0))
-        return as_eager or self._choice(smallest.lowering, problem, solution, slack_bytes)
+        problem, slack_bytes = smallest.problem, self._eager.slack_bytes(self.sizes)
+        solution = self._scheduler.reconsidered(problem, smallest.solution, slack_bytes)
+        found = self._scheduler.plain(problem, solution, slack_bytes)
+        choice = self._choice(smallest.lowering, problem, found)
+        unguarded = replace(smallest, solution=replace(solution, status="feasible"), slack_bytes=0)
+        return choice if choice.fits else self._as_eager(unguarded) or choice
 
     def _as_eager(self, smallest: Chosen) -> Chosen | None:
         """A choice with no safety margin, if eager itself could meet the budget.
@@ -251,8 +237,7 @@ class Chooser:
         for lowering in self._promising(room_bytes):
             if best and self._least_overhead(lowering) >= best.slowdown:
                 break
-            bound_bytes = lower_bound_bytes(lowering.problem) - self._capacity_bytes(lowering)
-            if bound_bytes > room_bytes or not self._measure(lowering):
+            if self._least_bytes(lowering) > room_bytes or not self._measure(lowering):
                 continue
             choice = self._coarsened(self._solve(lowering))
             if choice.fits and (best is None or choice.slowdown < best.slowdown):
@@ -269,8 +254,7 @@ class Chooser:
         slack_bytes = self._slack_bytes(self.sizes, self._baseline_bytes)
         room_bytes = self.planner.room_bytes(slack_bytes)
         while room_bytes and choice.fits and (coarser := self._coarser(choice.lowering)):
-            bound_bytes = lower_bound_bytes(coarser.problem) - self._capacity_bytes(coarser)
-            if bound_bytes > room_bytes or not self._measure(coarser):
+            if self._least_bytes(coarser) > room_bytes or not self._measure(coarser):
                 break
             if saved and not self.planner.recall(coarser.problem, slack_bytes):
                 break
@@ -357,31 +341,18 @@ class Chooser:
         return lowering.layouts_hold(self.sizes)
 
     def _solve(self, lowering: Lowering) -> Chosen:
-        """Find a schedule. With offload, first try looser ones that transfers may make fit."""
         slack_bytes = self._slack_bytes(self.sizes, self._baseline_bytes)
-        for looser_bytes in self._offloader.looser_slacks(lowering.problem, slack_bytes):
-            loose = self._recomputing(lowering, looser_bytes)
-            if choice := self._with_transfers(loose, slack_bytes):
-                return choice
-        return self._recomputing(lowering, slack_bytes)
+        found = self._scheduler.solve(lowering.problem, slack_bytes)
+        return self._choice(lowering, lowering.problem, found)
 
-    def _recomputing(self, lowering: Lowering, slack_bytes: int) -> Chosen:
-        solution = self.planner.solve(lowering.problem, slack_bytes)
-        self._solve_seconds += solution.solve_seconds
-        return self._choice(lowering, lowering.problem, solution, slack_bytes)
+    def _choice(self, lowering: Lowering, problem: Problem, found: Scheduled) -> Chosen:
+        overhead = self._timed_overhead(lowering)
+        return Chosen(**vars(found), lowering=lowering, problem=problem, overhead=overhead)
 
-    def _choice(
-        self, lowering: Lowering, problem: Problem, solution: Solution, slack_bytes: int
-    ) -> Chosen:
-        slack_bytes += self.planner.rounding_bytes(problem, solution.schedule)
-        return Chosen(lowering, problem, solution, slack_bytes, self._timed_overhead(lowering))
-
-    def _capacity_bytes(self, lowering: Lowering) -> int:
-        return self._offloader.capacity_bytes(lowering.problem)
-
-    def _with_transfers(self, choice: Chosen, slack_bytes: int) -> Chosen | None:
-        moved = self._offloader.added_to(choice.problem, choice.solution, slack_bytes)
-        return replace(choice, **vars(moved)) if moved else None
+    def _least_bytes(self, lowering: Lowering) -> int:
+        """No schedule of the variant has a lower peak, even with offload."""
+        problem = lowering.problem
+        return lower_bound_bytes(problem) - self._scheduler.capacity_bytes(problem)
 
 
 def _chunked_modules(step: Step) -> set[str]:

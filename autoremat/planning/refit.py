@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from autoremat.cost.lower import Lowering, Sizes
 from autoremat.cost.reserve import current_reserve
 from autoremat.planning.choose import Chooser, Chosen
-from autoremat.solve import Problem, lower_bound_bytes
+from autoremat.solve import lower_bound_bytes
 from autoremat.solve.timeline import Timeline, highest_bytes
 
 _NEAR = 1.08  # under "min", a peak within this factor of the floor is not solved for again
@@ -66,17 +66,14 @@ class Refitter:
         leanest, bound_bytes = earlier.chooser.leanest
         if growth > _MOST_GROWTH or not leanest.serves(sizes):
             return None
-        problem = choice.problem if leanest is choice.lowering else _at(leanest, sizes)
+        problem = (
+            choice.problem if leanest is choice.lowering else leanest.at(sizes, current_reserve())
+        )
         return choice if growth * bound_bytes <= _NEAR * lower_bound_bytes(problem) else None
 
 
 def _refitted(earlier: _Earlier, sizes: Sizes, baseline_bytes: int) -> Chosen | None:
-    choice = replace(earlier.choice, problem=_at(earlier.choice.lowering, sizes))
-    return earlier.chooser.refit(choice, sizes, baseline_bytes)
-
-
-def _at(lowering: Lowering, sizes: Sizes) -> Problem:
-    return lowering.at(sizes, current_reserve())
+    return earlier.chooser.refit(earlier.choice.lowering, sizes, baseline_bytes)
 
 
 def _distance(sizes: Sizes, other: Sizes) -> float:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import traceback
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from autoremat.capture.graphs.outputs import Seeds
 from autoremat.codegen.regions import PARTS, Region
+from autoremat.codegen.source import failed_at
 from autoremat.compat import _torch
 from autoremat.errors import module_phrase
 from autoremat.run.reforward import Reforward, tied_outputs
@@ -176,18 +175,6 @@ def run_region(region: Region, kept: dict[str, Any], inputs: Sequence[Any]) -> A
             return region.module.forward(kept, *[inputs[i] for i in region.reads])
     except Exception as error:
         kept.clear()
-        _name_the_place(error, region)
+        if "module" in (labels := failed_at(error, region.modules)):
+            error.add_note(f"Raised in {module_phrase(labels['module'])}, at {labels['source']}.")
         raise
-
-
-def _name_the_place(error: Exception, region: Region) -> None:
-    """Add the user's module and line, found from the innermost generated line that failed."""
-    modules = {module.forward.__code__: module for module in region.modules}
-    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-    for module, number in ((modules[f.f_code], n) for f, n in frames if f.f_code in modules):
-        name = re.split(r"\W", module.code.splitlines()[number - 1].strip())[0]
-        for node in module.graph.nodes:
-            if node.name == name and "module" in node.meta:
-                place = module_phrase(node.meta["module"])
-                error.add_note(f"Raised in {place}, at {node.meta['source']}.")
-        return

@@ -22,8 +22,8 @@ from autoremat.plan.plan import Plan
 from autoremat.planning.adapt import Adapter
 from autoremat.planning.baseline import Baseline
 from autoremat.planning.choose import Chosen
-from autoremat.planning.offloading import offload_notes
 from autoremat.planning.options import Options
+from autoremat.planning.scheduler import offload_notes
 from autoremat.run.session import Session
 from autoremat.run.weights import Weights
 from autoremat.solve import Schedule

@@ -95,7 +95,7 @@ def test_offload_is_right_whichever_stream_lags(slow, capture, monkeypatch):
         copy_aside(parcel, *args, **kwargs)
 
     monkeypatch.setattr(host.Parcel, "_copy", lagging)
-    monkeypatch.setattr("autoremat.planning.offloading.link_to_host", lambda _: Link(1e13, 1 << 30))
+    monkeypatch.setattr("autoremat.planning.scheduler.link_to_host", lambda _: Link(1e13, 1 << 30))
     model = Net(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(12)))
     plan = train(model, "60%", torch.randn(8192, 256), offload=True)
     assert any("pinned host memory" in note for note in plan.notes)

@@ -23,7 +23,7 @@ def link(monkeypatch):
 
     def set_host_bytes(nbytes):
         monkeypatch.setattr(
-            "autoremat.planning.offloading.link_to_host", lambda _: Link(1e18, nbytes)
+            "autoremat.planning.scheduler.link_to_host", lambda _: Link(1e18, nbytes)
         )
 
     unseen = lambda nbytes: torch.from_numpy(np.empty(nbytes, np.uint8))  # noqa: E731

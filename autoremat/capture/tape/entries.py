@@ -11,6 +11,7 @@ from torch import Tensor
 
 from autoremat.ir.calls import Call, Layout, Value
 from autoremat.ir.draws import Draw
+from autoremat.ir.step import Marker
 
 CONSTANTS = {
     type(None), bool, int, float, complex, str,
@@ -87,16 +88,10 @@ class Span(NamedTuple):
         return cls(range(start.entry, stop.entry), range(start.handle, stop.handle))
 
 
-class Event:
-    """The `func` of an entry that is no operator, such as a write by an extension."""
-
-    def __init__(self, name: str) -> None:
-        self.__name__ = name
-
-
-UNSEEN = Event("unseen code")
-PINNED = Event("end of a sharded module")
+# The `func` of the entries that are no operator, such as a write by an extension.
+UNSEEN = Marker("unseen code")
+PINNED = Marker("end of a sharded module")
 
 # These fill the gaps in a tape that is padded to the numbering of a longer one.
 ABSENT_SLOT = TapeSlot(Layout((0,), (1,), 0, torch.uint8, torch.device("cpu")), 0, True, -1)
-ABSENT_ENTRY = Entry(Call(Event("left out"), (), {}, ()), (None, ()), [], [], None, -1)
+ABSENT_ENTRY = Entry(Call(Marker("left out"), (), {}, ()), (None, ()), [], [], None, -1)

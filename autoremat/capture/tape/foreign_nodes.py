@@ -26,6 +26,7 @@ from autoremat.capture.tape.tape import Tape
 from autoremat.capture.tape.work import Work
 from autoremat.compat import _torch
 from autoremat.ir.calls import Call, Ref, Value, leaves, map_operands
+from autoremat.ir.step import Marker
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 _REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"
 _RANDOM_STATE_BYTES = torch.get_rng_state().nbytes
 _GUESSED_TEMPORARIES = 2  # each as large as the node's largest gradient
+_UNMEASURABLE = Call(Marker("unmeasurable"), (), {}, ())
 
 
 @dataclass(eq=False)
@@ -159,7 +161,8 @@ class Foreign:
                     held += slot.nbytes
                     if slot.latest not in lasting:
                         dying[freed_at.get(slot.latest, -1)] += slot.nbytes
-            levels.append((entries[position].call, held))
+            entry = entries[position]
+            levels.append((entry.call if entry.measurable else _UNMEASURABLE, held))
         return levels
 
 

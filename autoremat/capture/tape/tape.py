@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from autoremat.capture.checksums import checksum
 from autoremat.capture.recorder import Recorder
 from autoremat.capture.tape import pointer_access, storages
-from autoremat.capture.tape.entries import CONSTANTS, PINNED, UNSEEN, Entry, Event, TapeSlot
+from autoremat.capture.tape.entries import CONSTANTS, PINNED, UNSEEN, Entry, TapeSlot
 from autoremat.compat._higher_order import HigherOrderOperator, InsideMode, is_faking
 from autoremat.compat._torch import (
     OpOverload,
@@ -29,6 +29,7 @@ from autoremat.ir import operators
 from autoremat.ir.calls import Call, Layout, Ref, Value, leaves
 from autoremat.ir.draws import draw
 from autoremat.ir.operators import Traits, draws_for_good, traits_of
+from autoremat.ir.step import Marker
 
 _INDEX = attrgetter("index")
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
@@ -374,7 +375,7 @@ class Tape(Recorder, InsideMode):
             del self.fixed[old]
         return self._mark(UNSEEN, old, storage)
 
-    def _mark(self, event: Event, old: TapeSlot, storage: UntypedStorage) -> TapeSlot:
+    def _mark(self, event: Marker, old: TapeSlot, storage: UntypedStorage) -> TapeSlot:
         entry = self._begin(Call(event, (), {}, ()), [old], None)
         entry.call.writes = (self._overwrite(entry, old, storage),)
         self._append(entry)

@@ -5,22 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from autoremat.capture.tape.opaque import Kind
-from autoremat.ir.calls import Call, Layout, Value
+from autoremat.ir.calls import Layout, Value
+from autoremat.ir.step import Stretch
 
 
 @dataclass(eq=False)
-class Work:
+class Work(Stretch):
     """A stretch of the backward pass during which nothing that it reads can be freed."""
 
-    name: str
     module: str
     reads: list[Value]
     makes: list[Value] = field(default_factory=list)
     handles: list[int] = field(default_factory=list)
-    calls: list[tuple[Call, int]] = field(default_factory=list)
-    """Each with the new bytes that exist while it runs."""
-    guessed_bytes: int = 0
-    """Temporaries that no call accounts for."""
     copied_bytes: int = 0
     """Copies of what it saved, which a node gets if it may write to them."""
     trusted: bool = True

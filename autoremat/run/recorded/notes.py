@@ -7,23 +7,23 @@ from collections.abc import Iterable, Iterator
 from autoremat.budget import format_bytes
 from autoremat.capture.tape.entries import UNSEEN
 from autoremat.errors import module_phrase
-from autoremat.run.recorded.lower import TapeLowering
+from autoremat.run.recorded.transcript import Transcript
 
 _MOST_NAMES = 3
 
 
-def notes_about(lowering: TapeLowering, offloads: bool) -> Iterator[str]:
-    yield from _unseen(lowering)
-    if offloads and lowering.ending.units and lowering.costs.device.type != "cpu":
+def notes_about(transcript: Transcript, offloads: bool) -> Iterator[str]:
+    yield from _unseen(transcript)
+    if offloads and transcript.ending.units:
         yield "Under FSDP, `offload=True` applies only to the graphs of a step in segments."
-    if guessed := lowering.survey.guessed:
+    if guessed := transcript.survey.guessed:
         yield f"The memory of {_listed(guessed)} is estimated until it has run once."
 
 
-def _unseen(lowering: TapeLowering) -> Iterator[str]:
-    tape = lowering.tape
+def _unseen(transcript: Transcript) -> Iterator[str]:
+    tape = transcript.tape
     if modules := [call.module for call in tape.calls if call.func is UNSEEN]:
-        nbytes = sum(tape.slots[index].nbytes for index in lowering.sources.pins)
+        nbytes = sum(tape.slots[index].nbytes for index in transcript.sources.pins)
         yield (
             f"In {_listed(modules)}, code that PyTorch cannot see (an extension, Triton or NumPy) "
             f"reaches into tensors, so {format_bytes(nbytes)} around it is never recomputed."

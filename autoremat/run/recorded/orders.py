@@ -7,24 +7,16 @@ from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
-from typing import NamedTuple
+
+from torch import fx
 
 from autoremat.capture.tape.entries import Entry, TapeSlot
+from autoremat.codegen.replays import Order, Replay
+from autoremat.codegen.source import source_of
+from autoremat.errors import module_phrase
 from autoremat.support.walk import reached
 
-
-class Order(NamedTuple):
-    """Run one entry of the tape again."""
-
-    entry: int
-    keeps: tuple[int, ...]
-    """The results that are used later."""
-    drops: tuple[int, ...]
-    """The operands that are not."""
-    fetches: tuple[int, ...] = ()
-    """The slots that start their way back from the host first."""
-    sends: tuple[int, ...] = ()
-    """The results that are copied to the host."""
+_LONGEST_RUN = 64  # so that stages which begin alike share their code
 
 
 @dataclass(frozen=True)
@@ -39,6 +31,16 @@ class Stage:
     """Whether the node is known not to write to what it saved."""
     fetches: tuple[int, ...] = ()
     """The slots that start their way back from the host after the orders."""
+
+    @cached_property
+    def runs(self) -> list[list[Order]]:
+        """Its orders, in groups that each become one generated function."""
+        runs: list[list[Order]] = []
+        for order in self.orders:
+            if not runs or order.fetches or len(runs[-1]) == _LONGEST_RUN:
+                runs.append([])
+            runs[-1].append(order)
+        return runs
 
     @cached_property
     def entries(self) -> list[int]:
@@ -92,6 +94,21 @@ class Orders:
                 held.update(order.keeps)
             held.difference_update(stage.drops)
         return held - self.away_before(position)
+
+
+def listing(program: Orders, entries: Sequence[Entry]) -> str:
+    """The generated functions, each under comments that name the modules which it recomputes."""
+    places: dict[fx.GraphModule, dict[str, None]] = defaultdict(dict)
+    for run in (run for stage in program.stages for run in stage.runs):
+        made = [entries[order.entry] for order in run]
+        if all(entry.again for entry in made):
+            names = dict.fromkeys(module_phrase(entry.call.module) for entry in made)
+            places[Replay.of(run, entries).module][" ".join(", ".join(names).split())] = None
+    return "\n\n".join(
+        "".join(f"# In {place}\n" for place in its_places)
+        + source_of(module, f"recompute_{number}")
+        for number, (module, its_places) in enumerate(places.items())
+    )
 
 
 def work_back(entry: int, reads: Iterable[int], makes: Iterable[int], needed: set[int]) -> Order:

@@ -17,16 +17,17 @@ from autoremat.capture.tape.inputs import Inputs
 from autoremat.capture.tape.opaque import Allocations
 from autoremat.capture.tape.sharding import groups_around
 from autoremat.capture.tape.work import Work
+from autoremat.cost.lower import Lowering
 from autoremat.cost.rescale import rescale
 from autoremat.cost.reserve import current_reserve
+from autoremat.ir.calls import Value
 from autoremat.ir.operators import traits_of
 from autoremat.offload.transfers import Transfer
 from autoremat.run.recorded.ending import Ending
-from autoremat.run.recorded.listing import listing
-from autoremat.run.recorded.lower import TapeLowering
 from autoremat.run.recorded.orders import Order, Orders, Stage, work_back
 from autoremat.run.recorded.sources import Sources
 from autoremat.run.recorded.survey import INCOMING
+from autoremat.run.recorded.transcript import Transcript
 from autoremat.run.recorded.workspace import LITTLE_BYTES, Workspaces
 from autoremat.run.weights import Weights
 from autoremat.solve.problem import Problem, Schedule
@@ -40,36 +41,46 @@ class Outline:
     """What was learnt from one surveyed pass. It holds no tensor and no part of the tape."""
 
     def __init__(
-        self, lowering: TapeLowering, inputs: Inputs, weights: Weights, notes: Sequence[str]
+        self,
+        transcript: Transcript,
+        eager: Lowering,
+        inputs: Inputs,
+        weights: Weights,
+        notes: Sequence[str],
     ) -> None:
-        tape = lowering.tape
+        """`eager` is the transcript's step as plain autograd runs it, with its kernels measured."""
+        tape, lowering = transcript.tape, Lowering(transcript.step(), {}, eager.costs)
         self.kind, self.tokens = inputs.kind, [entry.token for entry in tape.entries]
-        self.ending, self.sources, self.costs = lowering.ending, lowering.sources, lowering.costs
+        self.ending, self.sources, self.costs = (
+            transcript.ending,
+            transcript.sources,
+            lowering.costs,
+        )
         self.weights, self.notes = weights, tuple(notes)
         self.labels = [(call.module, call.source) for call in tape.calls]
         self.freed_at = {s.index: at for s, at in tape.freed_at.items() if isinstance(s, TapeSlot)}
         self.sizes, self.inputs = sizes_of(tape.slots), inputs
         self.itemsizes = [None if s.parameter else s.layout.dtype.itemsize for s in tape.slots]
         """None for a weight."""
-        self.eager, self.problem = lowering.problem(eager=True), lowering.problem()
-        self.entry_of = lowering.entry_of
+        self.eager, self.problem = eager.problem, lowering.problem
+        self.entry_of = transcript.entry_of
         self.node_of = {
-            op: work.node - lowering.survey.nodes.start
-            for op, work in lowering.work_of.items()
+            op: work.node - transcript.survey.nodes.start
+            for op, work in transcript.work_of.items()
             if work.calls or work.handles or work.kind
         }
         """For each op that an autograd node runs, that node, counted from the pass's first."""
         self.laddered = False
         self.opaque = {
-            op: replace(work, node=work.node - lowering.survey.nodes.start, calls=[])
-            for op, work in lowering.work_of.items()
+            op: replace(work, node=work.node - transcript.survey.nodes.start, calls=[])
+            for op, work in transcript.work_of.items()
             if work.kind
         }
         """The ops of the nodes that a survey cannot call. Nodes count from the pass's first."""
-        self.has_guesses = bool(lowering.survey.guessed)
+        self.has_guesses = bool(transcript.survey.guessed)
         self.outdated = False
         """Set when a guess has been measured."""
-        self.workspaces = Workspaces(lowering, unplanned_peak_bytes(self.eager))
+        self.workspaces = Workspaces(transcript, lowering, unplanned_peak_bytes(self.eager))
         self.unscalable = frozenset(
             entry
             for op, entry in self.workspaces.entries.items()
@@ -77,15 +88,15 @@ class Outline:
             or self.costs[lowering.kernels[tape.calls[entry]]].surplus_bytes
         )
         """The entries that may allocate more at other sizes than their results' shapes tell."""
-        self.fixed_shapes = _fixed_shapes(lowering, self.workspaces)
-        self.owners = lowering.survey.owners
+        self.fixed_shapes = _fixed_shapes(transcript, self.workspaces)
+        self.owners = transcript.survey.owners
         """For each handle, the entry whose autograd node saved it."""
         met = (max([-1, *(slot.index for slot in e.reads + e.makes)]) + 1 for e in tape.entries)
         self.first_slots = list(accumulate(met, max, initial=0))
         """For each entry, and for the end, how many slots there were before it."""
         self._results = self.ending.results
         self._unholdable = self.ending.withheld.union(self.sources.pins)
-        self._reserved_slots = lowering.reserved_slots
+        self._reserved_slots = transcript.reserved_slots
         self.slots = [value.index for value in lowering.values if isinstance(value, TapeSlot)]
         """The slot of each of the problem's first tensors. The others are the backward pass's."""
         stays = self._unholdable | self.ending.loose | self.ending.until_return | self.ending.upcast
@@ -97,15 +108,14 @@ class Outline:
         """The tensors that nothing but the plan holds, so that they can wait on the host."""
         self._openings = {
             index: (frozenset(work.handles), work.trusted)
-            for index, work in lowering.work_of.items()
+            for index, work in transcript.work_of.items()
             if work.handles
         }
-        self._likes = _likes(lowering)
+        self._likes = _likes(transcript, lowering.values)
         self._incoming = [t for op in self.problem.ops if op.name == INCOMING for t in op.outputs]
-        self.standing_bytes = lowering.standing_bytes
+        self.standing_bytes = transcript.standing_bytes
         self._needs, self._offers = self._windows()
         self._programs: dict[Schedule, Orders] = {}
-        self._listings: dict[Schedule, str] = {}
 
     def ending_otherwise(self, ending: Ending, sources: Sources) -> Outline:
         """The same problem and orders, for a shorter pass that has been padded to this one."""
@@ -202,12 +212,6 @@ class Outline:
         fetches = {self.slots[x.tensor]: bisect_left(positions, x.fetched) for x in transfers}
         return self._programs[schedule].fetching(fetches)
 
-    def listing(self, schedule: Schedule) -> str:
-        if schedule not in self._listings:
-            modules = [module for module, _ in self.labels]
-            self._listings[schedule] = listing(self.program(schedule), self.tokens, modules)
-        return self._listings[schedule]
-
     def _windows(self) -> tuple[dict[int, frozenset[int]], dict[int, frozenset[int]]]:
         """The sharded groups that are whole at each forward op, and at each opening of handles."""
         entries = groups_around(self.ending.units, "entries", len(self.tokens))
@@ -245,10 +249,10 @@ def sizes_of(slots: Sequence[TapeSlot]) -> tuple[int, ...]:
     return tuple([slot.nbytes for slot in slots])
 
 
-def _fixed_shapes(lowering: TapeLowering, workspaces: Workspaces) -> dict[int, list[Any]]:
+def _fixed_shapes(transcript: Transcript, workspaces: Workspaces) -> dict[int, list[Any]]:
     """The operands' shapes, for the entries that might need more memory at smaller ones."""
-    entries = lowering.tape.entries
-    opaque = {work.node for work in lowering.survey.works if work.kind}
+    entries = transcript.tape.entries
+    opaque = {work.node for work in transcript.survey.works if work.kind}
     found = [
         i for i in workspaces.entries.values() if traits_of(entries[i].call.func).picks_by_size
     ]
@@ -256,21 +260,21 @@ def _fixed_shapes(lowering: TapeLowering, workspaces: Workspaces) -> dict[int, l
     return {index: [ref.layout.shape for ref in entries[index].call.refs] for index in found}
 
 
-def _likes(lowering: TapeLowering) -> list[frozenset[int]]:
+def _likes(transcript: Transcript, values: Sequence[Value]) -> list[frozenset[int]]:
     """For each tensor of the backward pass, the slots whose growth it follows."""
     by_numel: dict[int, set[int]] = defaultdict(set)
-    for entry in lowering.tape.entries:
+    for entry in transcript.tape.entries:
         for ref in entry.call.refs:
             by_numel[ref.layout.numel].add(ref.value.index)  # type: ignore[attr-defined]
-    for slot in lowering.tape.slots:
+    for slot in transcript.tape.slots:
         by_numel[slot.nbytes // slot.layout.dtype.itemsize].add(slot.index)
-    everything = frozenset(range(len(lowering.tape.slots)))
-    parameters = {slot.index for slot in lowering.tape.slots if slot.trains}
+    everything = frozenset(range(len(transcript.tape.slots)))
+    parameters = {slot.index for slot in transcript.tape.slots if slot.trains}
     groups = {numel: frozenset(slots) for numel, slots in by_numel.items()}
     trained = {numel: frozenset(slots & parameters) for numel, slots in by_numel.items()}
-    results = set(lowering.survey.results)
+    results = set(transcript.survey.results)
     likes = []
-    for value in lowering.values:
+    for value in values:
         if not isinstance(value, TapeSlot):
             numel = value.nbytes // value.layout.dtype.itemsize
             like = trained.get(numel) if value in results else None

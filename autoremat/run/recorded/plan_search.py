@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,27 +16,27 @@ from autoremat.capture.tape.roots import Expectation
 from autoremat.capture.tape.sharding import add_reductions
 from autoremat.capture.tape.tape import Tape
 from autoremat.compat._torch import view_base
+from autoremat.cost.lower import Lowering
 from autoremat.cost.rescale import rescaling_slack_bytes
 from autoremat.cost.reserve import current_reserve
 from autoremat.offload.transfers import Transfer, profile_with
-from autoremat.planning.offloading import Offloader, Scheduled, offload_notes
+from autoremat.planning.scheduler import Runtime, Scheduled, Scheduler, offload_notes
 from autoremat.run.recorded.catch_up import catch_up_bytes, missing_slots
 from autoremat.run.recorded.ending import Ending, Turn
 from autoremat.run.recorded.fit import Fit, Unmeasured
-from autoremat.run.recorded.lower import TapeLowering
 from autoremat.run.recorded.notes import notes_about
+from autoremat.run.recorded.orders import listing
 from autoremat.run.recorded.outline import Outline, sizes_of
 from autoremat.run.recorded.passes import RecordedPass
 from autoremat.run.recorded.plan_cache import PlanCache
 from autoremat.run.recorded.sources import Sources
 from autoremat.run.recorded.survey import Survey
+from autoremat.run.recorded.transcript import Transcript
 from autoremat.run.session import Session
 from autoremat.run.weights import Weights
 from autoremat.solve.limits import require_plannable
 from autoremat.solve.problem import Problem, Schedule, Solution
 from autoremat.solve.simulate import simulate, unplanned, unplanned_peak_bytes
-
-_MOST_SOLVES = 4
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,44 @@ class Recording:
     expectation: Expectation
     tape: Tape
     inputs: Inputs
+
+
+class _TapeRuntime(Runtime):
+    """A pass can recompute only when autograd opens a handle, and first has to catch up."""
+
+    def __init__(
+        self, session: Session, step: Outline, tape: Tape, turn: Turn, measuring_bytes: int
+    ) -> None:
+        self._session, self._step, self._tape, self._turn = session, step, tape, turn
+        self._measuring_bytes, self.movable = measuring_bytes, step.movable
+
+    def feasible(self, schedule: Schedule) -> Schedule:
+        return self._step.feasible(schedule)
+
+    def needed_bytes(self, problem: Problem, found: Scheduled) -> int:
+        """Moving a recomputation may also have raised the schedule's own peak."""
+        own_bytes = found.solution.peak_bytes + self._step.incoming_bytes(problem)
+        return max(self.catching_up_bytes(problem, found), 0 if found.transfers else own_bytes)
+
+    def catching_up_bytes(self, problem: Problem, found: Scheduled) -> int:
+        """With "min", that is at least the peak that this pass has had."""
+        step, tape, schedule = self._step, self._tape, found.solution.schedule
+        peak_bytes = catch_up_bytes(step, problem, schedule, found.transfers, tape, self._turn)
+        if self._session.planner.budget_bytes is not None:
+            return peak_bytes
+        past_bytes = max(tape.peak_bytes, tape.foreseen_bytes, self._measuring_bytes)
+        return max(peak_bytes, past_bytes + step.standing_bytes)
+
+    def learn_more(self) -> bool:
+        step, planner = self._step, self._session.planner
+        if step.laddered:
+            return False
+        with self._session.planning():
+            planner.ladder(step.problem)
+        if step.ending.checkpoints:
+            planner.learn(step.problem, step.own_schedule)
+        step.laddered = True
+        return True
 
 
 class PlanSearch:
@@ -129,16 +166,18 @@ class PlanSearch:
         add_reductions(ending.units, survey.works, survey.results, survey.leaves)
         costs = self._session.costs(_main_device(tape))
         costs.lend(tape.externals.values())
-        lowering = TapeLowering(tape, ending, survey, sources, costs)
-        estimate = current_reserve().unplanned.added_to(lowering.problem(eager=True))
-        estimate_bytes = unplanned_peak_bytes(estimate)
-        limit_bytes = self._planner.foresee(estimate_bytes)
+        transcript = Transcript(tape, ending, survey, sources, costs.allocated_bytes)
+        eager = Lowering(transcript.step(eager=True), {}, costs)
+        estimate_bytes = unplanned_peak_bytes(current_reserve().unplanned.added_to(eager.problem))
+        limit_bytes, kernels = self._planner.foresee(estimate_bytes), eager.kernels.values()
         if limit_bytes is None or limit_bytes >= estimate_bytes:  # or the baseline would be short
-            self._measuring_bytes = tape.live_bytes + lowering.measure(math.inf)
+            self._measuring_bytes = tape.live_bytes + costs.measure(kernels, math.inf)
         else:
-            lowering.measure(self._planner.measuring_bytes(limit_bytes))
-        notes = list(dict.fromkeys((*notes, *notes_about(lowering, self._planner.offloads))))
-        return Outline(lowering, self._inputs, weights, notes)
+            costs.measure(kernels, self._planner.measuring_bytes(limit_bytes))
+        eager.refresh()
+        offloads = self._planner.offloads and costs.device.type != "cpu"
+        notes = list(dict.fromkeys((*notes, *notes_about(transcript, offloads))))
+        return Outline(transcript, eager, self._inputs, weights, notes)
 
     def _solve(
         self,
@@ -153,113 +192,54 @@ class PlanSearch:
             bare = replace(bare, reserved_bytes=bare.reserved_bytes + untaped_bytes)
         problem, baseline_bytes = current_reserve().added_to(bare), step.unplanned_peak_bytes(eager)
         planner.settle(baseline_bytes, step.costs.rounding)
+        scheduler = self._scheduler(step)
         if may_recompute:
-            found = self._search(step, problem, baseline_bytes)
+            wished_bytes = self._wished_bytes(step, scheduler, eager, baseline_bytes)
+            found = scheduler.solve(problem, step.incoming_bytes(problem), wished_bytes)
         else:
-            found = self._plainly(problem, _unsolved(problem, unplanned(problem), "over budget"))
-        is_over = found.solution.status == "over budget"
-        if is_over and not (untaped_bytes or planner.manual.recompute):
+            found = scheduler.plain(problem, _unsolved(problem, unplanned(problem), "over budget"))
+        if not (found.fits or untaped_bytes or planner.manual.recompute):
             plain = not step.ending.checkpoints
             own = eager if plain else bare
-            if written := self._as_written(step, current_reserve().added_to(own)):
+            if written := self._as_written(step, scheduler, current_reserve().added_to(own)):
                 return replace(self._conclude(step, own, written, baseline_bytes), plain=plain)
         return self._conclude(step, bare, found, baseline_bytes)
 
-    def _search(self, step: Outline, problem: Problem, baseline_bytes: int) -> Scheduled:
-        """The fastest schedule that this pass can catch up with, or else one over the budget."""
-        planner, slack_bytes = self._planner, step.incoming_bytes(problem)
-        ceiling_bytes = self._ceiling(step, baseline_bytes, slack_bytes)
-        solve = functools.partial(planner.solve, problem)
-        if offloaded := self._offloaded(step, problem, ceiling_bytes, solve):
-            return offloaded
-        for attempt in range(_MOST_SOLVES):
-            fastest = self._fastest(step, problem, slack_bytes, baseline_bytes)
-            found = self._plainly(problem, _as_run(step, problem, fastest), slack_bytes)
-            found, excess_bytes = self._caught_up(step, problem, found)
-            if excess_bytes <= 0 or fastest.status == "over budget":
-                return found
-            slack_bytes = max(slack_bytes, (planner.room_bytes() or 0) - fastest.peak_bytes)
-            slack_bytes += excess_bytes << attempt
-        return replace(found, solution=replace(found.solution, status="over budget"))
-
-    def _offloaded(
-        self,
-        step: Outline,
-        problem: Problem,
-        slack_bytes: int,
-        find: Callable[[int], Solution | None],
+    def _as_written(
+        self, step: Outline, scheduler: Scheduler, problem: Problem
     ) -> Scheduled | None:
-        """With `offload=True`, a schedule that `find` gives for some slack, with its transfers.
-
-        Under FSDP a pass catches up during its backward pass, too late to send anything away.
-        """
-        wanted = self._planner.offloads and not step.ending.units
-        offloader = Offloader(self._planner, step.costs, wanted)
-        for solution in filter(None, map(find, offloader.looser_slacks(problem, slack_bytes))):
-            solution = _as_run(step, problem, solution)
-            if found := offloader.added_to(problem, solution, slack_bytes, step.movable):
-                found, excess_bytes = self._caught_up(step, problem, found)
-                if excess_bytes <= 0:
-                    return found
-        return None
-
-    def _plainly(self, problem: Problem, solution: Solution, slack_bytes: int = 0) -> Scheduled:
-        """A solution without transfers."""
-        rounding_bytes = self._planner.rounding_bytes(problem, solution.schedule)
-        return Scheduled(solution, slack_bytes + rounding_bytes)
-
-    def _caught_up(
-        self, step: Outline, problem: Problem, found: Scheduled
-    ) -> tuple[Scheduled, int]:
-        """`found` with the slack to catch up with it, and by how much it then misses the budget."""
-        solution, room_bytes = found.solution, self._planner.room_bytes()
-        rounding_bytes = self._planner.rounding_bytes(problem, solution.schedule)
-        peak_bytes = self._catch_up_bytes(step, problem, found) + rounding_bytes
-        if room_bytes is None or solution.status == "over budget":
-            slack_bytes = max(found.slack_bytes, peak_bytes - solution.peak_bytes)
-            return replace(found, slack_bytes=slack_bytes), 0
-        if not found.transfers:  # moving a recomputation may have raised the solver's peak
-            own_bytes = solution.peak_bytes + step.incoming_bytes(problem) + rounding_bytes
-            peak_bytes = max(peak_bytes, own_bytes)
-        return found, peak_bytes - room_bytes
-
-    def _as_written(self, step: Outline, problem: Problem) -> Scheduled | None:
         """The model's own schedule with no margin, if the budget holds without a plan."""
-        solution = _unsolved(problem, step.feasible(step.own_schedule), "feasible")
-        found = self._plainly(problem, solution)
-        peak_bytes = self._catch_up_bytes(step, problem, found)
-        return found if self._planner.admits(peak_bytes, solution.peak_bytes) else None
+        found = scheduler.plain(problem, _unsolved(problem, step.own_schedule, "feasible"))
+        peak_bytes = self._runtime(step).catching_up_bytes(problem, found)
+        return found if self._planner.admits(peak_bytes, found.solution.peak_bytes) else None
 
     def _refit(self, step: Outline) -> Fit | None:
         """A plan for this pass's sizes from the schedules that other sizes were given."""
         bare = step.problem if self._is_surveyed(step) else self._resized(step)
-        problem = current_reserve().added_to(bare)
+        problem, scheduler = current_reserve().added_to(bare), self._scheduler(step)
         slack_bytes = step.incoming_bytes(problem) + rescaling_slack_bytes(problem)
         own_bytes = step.unplanned_peak_bytes(bare)
-        ceiling_bytes = self._ceiling(step, own_bytes, slack_bytes)
-        known = functools.partial(self._known, step, problem)
-        if (found := self._offloaded(step, problem, ceiling_bytes, known)) is None:
-            if (solution := known(ceiling_bytes)) is None:
-                return None
-            found = self._plainly(problem, _as_run(step, problem, solution), slack_bytes)
-            found, excess_bytes = self._caught_up(step, problem, found)
-            if excess_bytes > 0:
-                return None
+        wished_bytes = self._wished_bytes(step, scheduler, bare, own_bytes)
+        found = scheduler.refit(problem, max(slack_bytes, wished_bytes))
         baseline_bytes = own_bytes - bare.reserved_bytes + step.standing_bytes
-        return self._conclude(step, bare, found, baseline_bytes)
+        return self._conclude(step, bare, found, baseline_bytes) if found else None
 
-    def _known(self, step: Outline, problem: Problem, slack_bytes: int) -> Solution | None:
-        """A schedule from other sizes. The ladder is solved when none so far suits the budget."""
-        planner = self._planner
-        found = planner.refit(problem, slack_bytes)
-        if step.laddered or (found and planner.is_snug(found, slack_bytes)):
-            return found
-        with self._session.planning():
-            planner.ladder(step.problem)
-        if step.ending.checkpoints:
-            planner.learn(step.problem, step.own_schedule)
-        step.laddered = True
-        return planner.refit(problem, slack_bytes)
+    def _scheduler(self, step: Outline) -> Scheduler:
+        """Under FSDP a pass catches up during its backward pass, too late to send anything away."""
+        offloads = self._planner.offloads and not step.ending.units
+        return Scheduler(self._planner, step.costs, offloads, self._runtime(step))
+
+    def _runtime(self, step: Outline) -> _TapeRuntime:
+        return _TapeRuntime(self._session, step, self._tape, self._turn, self._measuring_bytes)
+
+    def _wished_bytes(
+        self, step: Outline, scheduler: Scheduler, eager: Problem, baseline_bytes: int
+    ) -> int:
+        """The slack that keeps a plan below what the model's own checkpoints would need."""
+        if not step.ending.checkpoints:
+            return 0
+        rounding_bytes = self._planner.rounding_bytes(eager, step.own_schedule)
+        return scheduler.slack_above(baseline_bytes + rounding_bytes)
 
     def _is_surveyed(self, step: Outline) -> bool:
         return (step.sizes, step.inputs.sizes) == (self._sizes, self._inputs.sizes)
@@ -277,34 +257,6 @@ class PlanSearch:
                 problem, self._tape, lambda: self._turn.own_nodes, survey, known, limit_bytes
             )
 
-    def _catch_up_bytes(self, step: Outline, problem: Problem, found: Scheduled) -> int:
-        """The peak of catching up. With "min", at least the peak that this pass has had."""
-        schedule, transfers = found.solution.schedule, found.transfers
-        peak_bytes = catch_up_bytes(step, problem, schedule, transfers, self._tape, self._turn)
-        if self._planner.budget_bytes is not None:
-            return peak_bytes
-        past_bytes = max(self._tape.peak_bytes, self._tape.foreseen_bytes, self._measuring_bytes)
-        return max(peak_bytes, past_bytes + step.standing_bytes)
-
-    def _ceiling(self, step: Outline, baseline_bytes: int, slack_bytes: int) -> int:
-        """The slack that also keeps the plan below what the model's own checkpoints would need."""
-        planner = self._planner
-        if planner.budget_bytes is None or not step.ending.checkpoints:
-            return slack_bytes
-        return max(slack_bytes, planner.budget_bytes - planner.needed_bytes(baseline_bytes))
-
-    def _fastest(
-        self, step: Outline, problem: Problem, slack_bytes: int, baseline_bytes: int
-    ) -> Solution:
-        ceiling = self._ceiling(step, baseline_bytes, slack_bytes)
-        found, room_bytes = (
-            self._planner.solve(problem, ceiling),
-            self._planner.room_bytes(slack_bytes),
-        )
-        if found.status == "over budget" and room_bytes and found.peak_bytes <= room_bytes:
-            return replace(found, status="feasible")
-        return found
-
     def _conclude(self, step: Outline, bare: Problem, found: Scheduled, baseline_bytes: int) -> Fit:
         solution, transfers = found.solution, found.transfers
         reserve, program = current_reserve(), step.program(solution.schedule, transfers)
@@ -319,7 +271,7 @@ class PlanSearch:
             weights=step.weights,
             slack_bytes=found.slack_bytes,
             notes=(*step.notes, *offload_notes(problem, transfers)),
-            code=step.listing(solution.schedule),
+            code=listing(program, self._tape.entries),
         )
         kinds = self._kinds or {op: work.kind for op, work in step.opaque.items() if work.kind}
         fit = Fit(
@@ -363,13 +315,6 @@ def _held_around(
 def _unsolved(problem: Problem, schedule: Schedule, status: Any) -> Solution:
     run = simulate(problem, schedule)
     return Solution(schedule, run.peak_bytes, run.extra_seconds, status, 0.0, 0.0)
-
-
-def _as_run(step: Outline, problem: Problem, solution: Solution) -> Solution:
-    schedule = step.feasible(solution.schedule)
-    if schedule == solution.schedule:
-        return solution
-    return replace(solution, schedule=schedule, peak_bytes=simulate(problem, schedule).peak_bytes)
 
 
 def _main_device(tape: Tape) -> torch.device:

@@ -9,7 +9,7 @@ from torch import UntypedStorage
 
 from autoremat.capture.tape import storages
 from autoremat.capture.tape.entries import ABSENT_ENTRY, TapeSlot
-from autoremat.run.recorded.orders import Order, Orders, Stage, ancestry
+from autoremat.run.recorded.orders import Orders, Stage, ancestry
 from autoremat.run.recorded.replay import Replayer
 
 _NO_BACKWARD = -1
@@ -94,7 +94,7 @@ class Playback:
         stage = self._program.stages[position]
         self._position, self._unopened = position, set(stage.handles)
         if stage.orders:
-            self._carry_out(stage.orders)
+            self._carry_out(stage)
         if stage.fetches:
             self.replayer.fetch(stage.fetches)
         self._astray = False
@@ -105,18 +105,23 @@ class Playback:
         present = {index for index, entry in enumerate(entries) if entry is not ABSENT_ENTRY}
         for stage in stages:
             if not present.isdisjoint(stage.entries):
-                self._carry_out(stage.orders)
+                self._carry_out(stage)
                 self.replayer.drop(stage.drops)
             elif not held.keys().isdisjoint(stage.all_drops):
                 self.replayer.drop(stage.all_drops)
 
-    def _carry_out(self, orders: tuple[Order, ...]) -> None:
-        if self._useful is not None:
-            useful, entries = self._useful, self.replayer.entries
-            orders = tuple(
-                x for x in orders if x.entry in useful or entries[x.entry] is ABSENT_ENTRY
-            )
-        self.replayer.carry_out(orders)
+    def _carry_out(self, stage: Stage) -> None:
+        """A stage of which only a part is wanted runs call by call, and so needs no new code."""
+        entries, useful = self.replayer.entries, self._useful
+        is_whole = ABSENT_ENTRY not in map(entries.__getitem__, stage.entries)
+        if is_whole and (useful is None or useful.issuperset(stage.entries)):
+            return self.replayer.carry_out(stage.runs)
+        wanted = (
+            order
+            for order in stage.orders
+            if useful is None or order.entry in useful or entries[order.entry] is ABSENT_ENTRY
+        )
+        return self.replayer.carry_out([[order] for order in wanted])
 
     def _release(self) -> None:
         self._unopened.clear()

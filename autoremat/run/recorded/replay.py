@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Iterable, Sequence, Set
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -13,16 +12,14 @@ from autoremat.capture.checksums import Checksums
 from autoremat.capture.tape import storages
 from autoremat.capture.tape.entries import ABSENT_ENTRY, Entry, TapeSlot
 from autoremat.capture.tape.storages import Witness
+from autoremat.codegen.replays import Order, Replay
+from autoremat.codegen.source import failed_at
 from autoremat.compat._torch import below_autograd, no_function_modes
 from autoremat.errors import module_phrase
-from autoremat.ir.calls import Call, Layout, Ref, leaves
-from autoremat.ir.draws import redraw
+from autoremat.ir.calls import Call, Layout
 from autoremat.offload.host import Parcel
-from autoremat.run.recorded.orders import Order, ancestry, route
+from autoremat.run.recorded.orders import ancestry, route
 from autoremat.run.stats import Stats
-
-_Tensors = dict[int, tuple[Layout, Tensor] | None]
-"""The latest tensor on each held slot. Using it again is quicker than making another."""
 
 
 class Replayer:
@@ -85,7 +82,7 @@ class Replayer:
                 self.held[slot.index] = storage
         self.park(away)
         self.fetch([slot.index for slot in targets if slot.index not in away])
-        self.carry_out(route(self.entries, targets, self.has, away))
+        self.carry_out([[order] for order in route(self.entries, targets, self.has, away)])
 
     def drop(self, slots: Iterable[int]) -> None:
         for index in slots:
@@ -125,94 +122,39 @@ class Replayer:
                 lost.update(slot.index for slot in entry.makes if not self.has(slot))
         return [slot for slot in targets if slot.index not in lost]
 
-    def carry_out(self, orders: Sequence[Order]) -> None:
-        if not orders:
+    def carry_out(self, runs: Sequence[Sequence[Order]]) -> None:
+        """Each run is one generated function. Only its first order may fetch, send or be absent."""
+        if not runs:
             return
         self._stats.regions_recomputed += 1
-        tensors: _Tensors = {}
         # Nothing here requires a gradient. The mode is on for kernels that keep less without it.
         with below_autograd(), no_function_modes(), torch.enable_grad():
-            for order in orders:
-                if (entry := self.entries[order.entry]) is not ABSENT_ENTRY:
-                    try:
-                        self._run(entry, order, tensors)
-                    except Exception as error:
-                        error.add_note(_whereabouts(entry.call))
-                        raise
-                for index in order.drops:
-                    self.held.pop(index, None)
-                    tensors.pop(index, None)
+            for orders in runs:
+                first = orders[0]
+                if self.entries[first.entry] is ABSENT_ENTRY:
+                    self.drop(first.drops)
+                    continue
+                self.fetch(first.fetches)
+                self._run(orders)
+                for index in first.sends:
+                    self._send(index, self.held[index])
+                    self.drop({index}.difference(first.keeps))
 
-    def _run(self, entry: Entry, order: Order, tensors: _Tensors) -> None:
-        self._stats.ops_recomputed += 1
-        if (call := entry.again) is None:
+    def _run(self, orders: Sequence[Order]) -> None:
+        self._stats.ops_recomputed += len(orders)
+        if any(self.entries[order.entry].again is None for order in orders):
             raise RuntimeError(_CHANGED.format(what="A result that cannot be computed again"))
-        if order.fetches:
-            self.fetch(order.fetches)
-        writes: Sequence[tuple[Any, Any]] = call.writes
-        targets = {}
-        for old, _ in writes:
-            targets[old] = self._target(old, order, tensors)
-        args, kwargs = self._arguments(call.args, tensors, targets), {}
-        for name, operand in call.kwargs.items():
-            (kwargs[name],) = self._arguments([operand], tensors, targets)
-        if entry.draw is None:
-            result = call.func(*args, **kwargs)
-        else:
-            result = redraw(entry.draw, call.func, *args, **kwargs)
+        module, slots, arguments, unread = Replay.of(orders, self.entries)
+        self.drop(unread)
+        try:
+            module.forward(_Kept(self, slots), *arguments)
+        except Exception as error:
+            order = orders[failed_at(error, [module]).get("position", 0)]
+            error.add_note(_whereabouts(self.entries[order.entry].call))
+            raise
 
-        for old, new in writes:
-            if new.index in order.sends:
-                self._send(new.index, targets[old])
-            if new.index in order.keeps:
-                self._keep(new, targets[old])
-                tensors[new.index] = tensors.pop(old.index, None)
-            tensors.pop(old.index, None)
-        results = (result,) if type(result) is Tensor else leaves(result)
-        slot: Any
-        for slot, leaf in zip(call.outputs, results, strict=True):
-            if slot is not None and slot.index in order.sends:
-                self._send(slot.index, leaf.untyped_storage())
-            if slot is not None and slot.index in order.keeps:
-                self._keep(slot, leaf.untyped_storage())
-                tensors[slot.index] = slot.layout, leaf
-
-    def _target(self, slot: TapeSlot, order: Order, tensors: _Tensors) -> UntypedStorage:
-        """The storage for a call to write to. It is a copy if the old version is still wanted."""
-        if slot.index in order.drops and slot.index not in self.borrowed:
-            storage = self._operand(slot)
-            self.held.pop(slot.index, None)  # before the write, in case an interrupt follows it
-            return storage
-        tensors.pop(slot.index, None)
-        return storages.copy(self._operand(slot))
-
-    def _keep(self, slot: TapeSlot, storage: UntypedStorage) -> None:
-        if storage.nbytes() < slot.nbytes:
-            raise RuntimeError("An operator gave a smaller result when it ran a second time.")
-        self.held[slot.index] = storage
-
-    def _arguments(
-        self, operands: Sequence[Any], tensors: _Tensors, targets: dict[Any, UntypedStorage]
-    ) -> list[Any]:
-        arguments = []
-        for operand in operands:
-            if (kind := type(operand)) is Ref:
-                slot, layout = operand.value, operand.layout
-                known = tensors.get(slot.index)
-                if known is None or known[0] is not layout:
-                    storage = targets[slot] if slot in targets else self._operand(slot)
-                    known = layout, storages.window(storage, layout)
-                    if slot.external or slot.index in self.held:
-                        tensors[slot.index] = known
-                operand = known[1]
-            elif kind is tuple:
-                operand = self._arguments(operand, tensors, targets)
-            elif kind is Layout:
-                operand = storages.stand_in(operand)
-            arguments.append(operand)
-        return arguments
-
-    def _operand(self, slot: TapeSlot) -> UntypedStorage:
+    def operand(self, slot: TapeSlot) -> UntypedStorage:
+        """Like `get`, and for an external too. Raises if that has changed."""
         storage = self.find(slot)
         if not slot.external:
             return self.get(slot) if storage is None else storage
@@ -220,6 +162,46 @@ class Replayer:
             what = f"A weight or input of shape {list(slot.layout.shape)}"
             raise RuntimeError(_CHANGED.format(what=what))
         return storage
+
+
+class _Kept:
+    """A replayer as a generated function sees it: tensors by the function's own numbers."""
+
+    __slots__ = ("_replayer", "_slots")
+
+    def __init__(self, replayer: Replayer, slots: Sequence[TapeSlot]) -> None:
+        self._replayer, self._slots = replayer, slots
+
+    def __getitem__(self, number: int) -> Tensor:
+        slot = self._slots[number]
+        return storages.window(self._replayer.operand(slot), slot.layout)
+
+    def pop(self, number: int) -> Tensor:
+        tensor = self[number]
+        self._replayer.held.pop(self._slots[number].index, None)
+        return tensor
+
+    def __setitem__(self, number: int, tensor: Tensor) -> None:
+        slot, storage = self._slots[number], tensor.untyped_storage()
+        if storage.nbytes() < slot.nbytes:
+            raise RuntimeError("An operator gave a smaller result when it ran a second time.")
+        self._replayer.held[slot.index] = storage
+
+    def own(self, number: int, tensor: Tensor) -> Tensor:
+        """A popped tensor, or a copy if someone else holds it too, for a call to write to."""
+        return self.copy(tensor) if self._slots[number].index in self._replayer.borrowed else tensor
+
+    @staticmethod
+    def copy(tensor: Tensor) -> Tensor:
+        return storages.window(storages.copy(tensor.untyped_storage()), Layout.of(tensor))
+
+    @staticmethod
+    def view(tensor: Tensor, layout: Layout) -> Tensor:
+        if layout.dtype is tensor.dtype:
+            return tensor.as_strided(layout.shape, layout.strides, layout.offset)
+        return storages.window(tensor.untyped_storage(), layout)
+
+    like = staticmethod(storages.stand_in)
 
 
 _CHANGED = (
@@ -231,4 +213,4 @@ _CHANGED = (
 
 def _whereabouts(call: Call) -> str:
     module = module_phrase(call.module)
-    return f"autoremat was recomputing {call.func.__name__} in {module}, from {call.source}"
+    return f"autoremat was recomputing {call.name} in {module}, from {call.source}"

@@ -21,10 +21,12 @@ from autoremat.capture.tape.tape import Tape
 from autoremat.capture.tape.work import Work
 from autoremat.cost.costs import Costs
 from autoremat.cost.kernel import Kernel
+from autoremat.cost.lower import Lowering
+from autoremat.cost.stretches import kernels_inside, stretch_cost
 from autoremat.ir.calls import Call, Layout, leaves
 from autoremat.ir.operators import traits_of
-from autoremat.run.recorded.lower import TapeLowering, kernels_of, workspace_bytes
 from autoremat.run.recorded.survey import Survey
+from autoremat.run.recorded.transcript import Transcript
 from autoremat.solve.problem import Problem
 
 LITTLE_BYTES = 2048  # a workspace of Python numbers wrapped in tensors
@@ -45,12 +47,12 @@ class _Sample:
 class Workspaces:
     """Knows the ops of one step whose workspace cannot be scaled."""
 
-    def __init__(self, lowering: TapeLowering, peak_bytes: int) -> None:
+    def __init__(self, transcript: Transcript, lowering: Lowering, peak_bytes: int) -> None:
         costs = self._costs = lowering.costs
         scales = functools.cache(functools.partial(_scales, costs))
-        calls = {op: lowering.tape.entries[at].call for op, at in lowering.entry_of.items()}
+        calls = {op: transcript.tape.entries[at].call for op, at in transcript.entry_of.items()}
         self.entries = {
-            op: lowering.entry_of[op]
+            op: transcript.entry_of[op]
             for op, call in calls.items()
             if call in lowering.kernels and not scales(lowering.kernels[call])
         }
@@ -60,10 +62,10 @@ class Workspaces:
         self._sampled: dict[Hashable, Work | None] = {}
         """Earlier samples, since new inputs often leave the shapes in most layers as they were."""
         self._samples: dict[int, _Sample] = {}
-        for op, work in lowering.work_of.items():
+        for op, work in transcript.work_of.items():
             kernels = [lowering.kernels[call] for call, _ in work.calls if call in lowering.kernels]
             if work.gradients is not None and not all(map(scales, kernels)):
-                node = work.node - lowering.survey.nodes.start
+                node = work.node - transcript.survey.nodes.start
                 self._samples[op] = _Sample(node, work.gradients, hash(tuple(kernels)))
 
     def allocation_bytes(self, entry: int, call: Call, free_bytes: int) -> int | None:
@@ -84,7 +86,7 @@ class Workspaces:
         works = {**known, **self._works(nodes() if self._samples else {}, survey)}
         calls = {op: tape.entries[index].call for op, index in self.entries.items()}
         forward = {op: Kernel.of(call) for op, call in calls.items()}
-        kernels = kernels_of(call for work in set(works.values()) for call, _ in work.calls)
+        kernels = kernels_inside(set(works.values()))
         seen = {op: self._seen_bytes(self.entries[op], calls[op], forward[op]) for op in calls}
         wanted = [kernel for op, kernel in forward.items() if seen[op] is None]
         wanted += [kernel for kernel in kernels.values() if not kernel.is_simple]
@@ -95,7 +97,9 @@ class Workspaces:
         for op, kernel in forward.items():
             if seen[op] is not None or not self._costs[kernel].guessed:
                 self._remember(self.entries[op], kernel, found[op] + _made_bytes(calls[op]))
-        found |= {op: workspace_bytes(work, kernels, self._costs) for op, work in works.items()}
+        for op, work in works.items():
+            cost = stretch_cost(work, work.makes, kernels, self._costs)
+            found[op] = cost.workspace_bytes + work.copied_bytes
         ops = list(problem.ops)
         for op, nbytes in found.items():
             ops[op] = replace(ops[op], workspace_bytes=nbytes)
