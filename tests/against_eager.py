@@ -61,7 +61,5 @@ def check(model, budget, *inputs, rounding=0.0, context=contextlib.nullcontext, 
     assert ours.peak_bytes <= plan.budget_bytes
     unspent = plan.problem.reserved_bytes  # for copies of inputs, which the forward pass makes last
     tolerance = (0.05 if inputs[0].is_cuda else 0.02) * ours.peak_bytes + (16 << 10) + unspent
-    assert ours.peak_bytes >= plan.peak_bytes - tolerance
-    # CUDA's allocator hands out oversized blocks, as many as its cache happens to hold.
-    assert inputs[0].is_cuda or ours.peak_bytes <= plan.peak_bytes + tolerance
+    assert abs(ours.peak_bytes - plan.peak_bytes) <= tolerance
     return plan, ours.peak_bytes, eager.peak_bytes

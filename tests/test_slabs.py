@@ -29,10 +29,7 @@ def only(slabbing):
     def variants(joint, evaluate, _options):
         yield in_slabs(tidy(joint.step, evaluate), slabbing, evaluate)
 
-    with (
-        mock.patch("autoremat.planning.choose.variants", variants),
-        mock.patch("autoremat.cost.measure._seconds", lambda *_: 1e-5),
-    ):
+    with mock.patch("autoremat.planning.choose.variants", variants):
         yield
 
 

@@ -339,3 +339,33 @@ def test_deeply_nested_modules_are_traced():
     plan, _, _ = check(Net(body), "min", torch.randn(64, 8))
     assert plan.capture == "traced"
     assert sys.getrecursionlimit() == limit
+
+
+def _tripled(_module, tensors, *_):
+    return tuple(3 * x for x in tensors)
+
+
+HOOKS = {
+    "before forward": lambda module: module.register_forward_pre_hook(_tripled),
+    "after forward": lambda module: module.register_forward_hook(lambda _m, _x, y: 3 * y),
+    "with keywords": lambda module: module.register_forward_hook(
+        lambda _m, _x, _named, y: 3 * y, with_kwargs=True
+    ),
+    "before backward": lambda module: module.register_full_backward_pre_hook(_tripled),
+    "after backward": lambda module: module.register_full_backward_hook(_tripled),
+}
+
+
+@pytest.mark.parametrize("on_a_new_module", [False, True])
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_hook_that_comes_after_the_trace_is_called(kind, on_a_new_module):
+    plain = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
+    planned, x = autoremat.optimize(copy.deepcopy(plain), "1GiB"), torch.randn(4, 8)
+    for model in (plain, planned):
+        model(x).sum().backward()
+        if on_a_new_module:
+            model[1][1] = nn.Tanh()
+        HOOKS[kind](model[1][1])
+        model.zero_grad()
+        model(x).sum().backward()
+    assert torch.equal(planned[0].weight.grad, plain[0].weight.grad)

@@ -33,7 +33,7 @@ def test_a_workload_matches_eager_inside_its_budget(name, budget, rounding, devi
     plan, ours, eager = check(model, budget, *inputs, rounding=rounding)
     assert plan.capture == "traced"
     # A whole convolution does not fit in the lowest peak, so its workspace cannot be measured.
-    doubt = 0.1 if (convolutional and budget == "min") or device == "cuda" else 0.02
+    doubt = 0.1 if convolutional and budget == "min" else 0.02 if device == "cpu" else 0.05
     assert plan.baseline_peak_bytes == pytest.approx(eager, rel=doubt)
     assert ours <= {"75%": 0.75, "50%": 0.5, "min": 0.35}[budget] * eager
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from autoremat.compat import _torch
+from autoremat.ir.operators import traits_of
 
 _MOST_ELEMENTS = 1 << 22
 _MOST_ANSWERS = 100_000  # a loop that waits for made-up data to converge would never end
@@ -107,4 +108,6 @@ def _is_discrete(tensor: Tensor) -> bool:
 
 
 def _is_random(func: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+    """An extension is taken not to be, since its real result is the more plausible one."""
+    traits = traits_of(func) if isinstance(func, _torch.OpOverload) else None
+    return traits is not None and traits.may_draw and not traits.extension

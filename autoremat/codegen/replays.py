@@ -15,9 +15,8 @@ It is called as `module(kept, *arguments)`, and knows the tape's slots by number
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -25,13 +24,15 @@ from torch import fx
 
 from autoremat.capture.tape.entries import Entry, TapeSlot
 from autoremat.codegen.bindings import use_bindings
-from autoremat.compat._torch import schema
 from autoremat.ir.calls import Call, Layout, Ref
 from autoremat.ir.draws import random_operator
 from autoremat.ir.emit import Emitter
+from autoremat.ir.operators import by_name
 
 _MOST_FORMS = 2048
 _LITERALS = {type(None), bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format}
+
+_modules: dict[Hashable, fx.GraphModule] = {}
 
 
 class Order(NamedTuple):
@@ -60,143 +61,135 @@ class Replay(NamedTuple):
 
     @classmethod
     def of(cls, orders: Sequence[Order], entries: Sequence[Entry]) -> Replay:
-        reader, held, dropped = _Reader(), set[int](), set[int]()
-        calls = []
+        """This runs for every recomputed call of every pass, so it is written for speed."""
+        form: list[Any] = []
+        numbers: dict[Any, int] = {}
+        arguments: list[Any] = []
+        held, dropped = set[int](), set[int]()
         for index, keeps, drops, _, sends in orders:
-            keeps += sends
-            calls.append(reader.call(entries[index], keeps, drops))
+            entry, keeps = entries[index], keeps + sends
+            call: Any = entry.again
+            form += call.func, len(call.args), *call.kwargs, entry.draw and entry.draw.source.device
+            if entry.draw:
+                arguments.append({0: entry.draw})
+            _split(call.args, call, form, numbers, arguments)
+            if call.kwargs:
+                _split(call.kwargs.values(), call, form, numbers, arguments)
+            for old, new in call.writes:
+                form += "write", numbers[old], old.index in drops
+                form.append(numbers.setdefault(new, len(numbers)) if new.index in keeps else "-")
+            for slot in call.outputs:
+                is_kept = slot is not None and slot.index in keeps
+                form.append(numbers.setdefault(slot, len(numbers)) if is_kept else "-")
             held.update(keeps)
             held.difference_update(drops)
             dropped.update(drops)
-        indices = [slot.index for slot in reader.numbers]
-        fates = tuple([(index in dropped, index in held) for index in indices])
-        module = _generated(tuple(calls), fates)
-        return cls(module, list(reader.numbers), reader.arguments, dropped.difference(indices))
+        indices = [slot.index for slot in numbers]
+        key = *form, "end", *map(dropped.__contains__, indices), *map(held.__contains__, indices)
+        if (module := _modules.get(key)) is None:
+            emitter = _ReplayEmitter(numbers, dropped)
+            module = _remembered(key, emitter.replaying(orders, entries, held))
+        return cls(module, list(numbers), arguments, dropped.difference(indices))
 
 
-class _Reader:
-    """Splits calls into their forms and their arguments. It runs for every recomputed call."""
-
-    def __init__(self) -> None:
-        self.numbers: dict[Any, int] = {}
-        self.arguments: list[Any] = []
-
-    def call(self, entry: Entry, keeps: Sequence[int], drops: Sequence[int]) -> tuple[Any, ...]:
-        call: Any = entry.again
-        numbers, writes = self.numbers, call.writes
-        if drawn := entry.draw:
-            self.arguments.append({0: drawn})
-        args, named = self._forms(call.args, writes), call.kwargs
-        kwargs = (tuple(named), self._forms(named.values(), writes)) if named else ()
-        outputs = self._kept(call.outputs, keeps)
-        if writes:
-            olds = [(numbers[old], old.index in drops) for old, _ in writes]
-            writes = tuple(zip(olds, self._kept([new for _, new in writes], keeps), strict=True))
-        return call.func, drawn and drawn.source.device, args, kwargs, outputs, writes
-
-    def _kept(self, slots: Iterable[Any], keeps: Sequence[int]) -> tuple[int | None, ...]:
-        numbers = self.numbers
-        return tuple(
-            [numbers.setdefault(x, len(numbers)) if x and x.index in keeps else None for x in slots]
-        )
-
-    def _forms(self, operands: Iterable[Any], writes: Sequence[Any]) -> tuple[Any, ...]:
-        """A call that writes gets views, since it may resize the tensors that it is given."""
-        numbers, arguments, forms = self.numbers, self.arguments, list[Any]()
-        for operand in operands:
-            if (kind := type(operand)) is Ref:
-                number = numbers.setdefault(operand.value, len(numbers))
-                if operand.layout == operand.value.layout and not writes:
-                    forms.append(number)
-                else:
-                    forms.append(("view", number))
-                    arguments.append(operand.layout)
-            elif kind in _LITERALS:
-                forms.append(("literal", operand))
-            elif kind is tuple and Ref in map(type, operand):
-                forms.append(("list", self._forms(operand, writes)))
-            else:
-                forms.append("like" if kind is Layout else "given")
-                arguments.append(operand)
-        return tuple(forms)
+def _split(
+    operands: Iterable[Any],
+    call: Call,
+    form: list[Any],
+    numbers: dict[Any, int],
+    arguments: list[Any],
+) -> None:
+    """Adds each operand to the form, or else to the arguments. The emitter does likewise."""
+    for operand in operands:
+        if (kind := type(operand)) is Ref:
+            form.append(numbers.setdefault(operand.value, len(numbers)))
+            if call.writes or operand.layout != operand.value.layout:
+                form.append("view")
+                arguments.append(operand.layout)
+        elif kind in _LITERALS:
+            form += kind, operand
+        elif kind is tuple and Ref in map(type, operand):
+            form += list, len(operand)
+            _split(operand, call, form, numbers, arguments)
+        else:
+            form.append("like" if kind is Layout else "given")
+            arguments.append(operand)
 
 
-@functools.lru_cache(maxsize=_MOST_FORMS)
-def _generated(calls: tuple[Any, ...], fates: tuple[tuple[bool, bool], ...]) -> fx.GraphModule:
-    """`fates` says of each value whether an order drops it, and whether it is held in the end."""
-    emitter = _ReplayEmitter([is_dropped for is_dropped, _ in fates])
-    for position, call in enumerate(calls):
-        emitter.replay(position, *call)
-    emitter.hand_over(number for number, (_, is_held) in enumerate(fates) if is_held)
-    use_bindings(emitter.graph)
-    return emitter.module(None, "recompute")
+def _remembered(key: Hashable, module: fx.GraphModule) -> fx.GraphModule:
+    if len(_modules) >= _MOST_FORMS:
+        _modules.clear()
+    return _modules.setdefault(key, module)
 
 
 class _ReplayEmitter(Emitter):
-    """Its values are a form's numbers."""
+    """Writes the module for one form, from the first calls that have it."""
 
-    tensors: dict[Any, fx.Node]
-
-    def __init__(self, is_dropped: Sequence[bool]) -> None:
-        super().__init__(lambda n: self._take("pop" if is_dropped[n] else operator.getitem, n))
+    def __init__(self, numbers: Mapping[Any, int], dropped: Set[int]) -> None:
+        super().__init__(self._take)
+        self._numbers, self._dropped = numbers, dropped
         self._kept = self._last_argument = self.graph.placeholder("kept")
         self._taken: set[fx.Node] = set()
 
-    def replay(
-        self,
-        position: int,
-        func: Any,
-        draws_on: torch.device | None,
-        args: Any,
-        kwargs: Any,
-        outputs: Any,
-        writes: Any,
-    ) -> None:
-        self._labels = {"position": position}
-        head = (
-            (random_operator(func, draws_on), self._argument("draws"), 0) if draws_on else (func,)
-        )
-        targets = {old: self._target(old, is_dropped) for (old, is_dropped), _ in writes}
-        names = (declared.name for declared in schema(func).arguments)
-        args = [self._operand(x, name, targets) for x, name in zip(args, names, strict=False)]
-        kwargs = {name: self._operand(x, name, targets) for name, x in zip(*kwargs, strict=True)}
-        self.run(Call(func, tuple(args), kwargs, outputs), head=lambda _: head)
-        self.tensors |= {new: targets[old] for (old, _), new in writes if new is not None}
+    def replaying(
+        self, orders: Sequence[Order], entries: Sequence[Entry], held: Set[int]
+    ) -> fx.GraphModule:
+        for position, order in enumerate(orders):
+            self._labels = {"position": position}
+            self._replay(entries[order.entry], order)
+        for slot, number in self._numbers.items():
+            if slot.index in held and slot in self.tensors:
+                self.node(operator.setitem, self._kept, number, self.tensors[slot])
+        use_bindings(self.graph)
+        return self.module(None, "recompute")
 
-    def hand_over(self, numbers: Iterable[Any]) -> None:
-        for number in filter(self.tensors.__contains__, numbers):
-            self.node(operator.setitem, self._kept, number, self.tensors[number])
+    def _replay(self, entry: Entry, order: Order) -> None:
+        call: Any = entry.again
+        head: tuple[Any, ...] = (call.func,)
+        if entry.draw:
+            head = random_operator(call.func, entry.draw.source.device), self._argument("draws"), 0
+        targets = {old: self._target(old, old.index in order.drops) for old, _ in call.writes}
+        named = by_name(call.func, call.args, call.kwargs).items()
+        operands = [self._operand(operand, name, targets) for name, operand in named]
+        args, others = tuple(operands[: len(call.args)]), operands[len(call.args) :]
+        keeps = order.keeps + order.sends
+        outputs = tuple(x if x and x.index in keeps else None for x in call.outputs)
+        kwargs = dict(zip(call.kwargs, others, strict=True))
+        self.run(Call(call.func, args, kwargs, outputs), head=lambda _: head)
+        self.tensors |= {new: targets[old] for old, new in call.writes if new.index in keeps}
 
     def _label(self, call: Call) -> None:
         """A form belongs to no one module. Its nodes have the position of their call."""
 
-    def _take(self, how: Any, number: int) -> fx.Node:
-        self._taken.add(node := self.node(how, self._kept, number))
+    def _take(self, slot: TapeSlot) -> fx.Node:
+        how = "pop" if slot.index in self._dropped else operator.getitem
+        self._taken.add(node := self.node(how, self._kept, self._numbers[slot]))
         return node
 
-    def _target(self, number: Any, is_dropped: bool) -> fx.Node:
+    def _target(self, slot: TapeSlot, is_dropped: bool) -> fx.Node:
         """What a call writes to. It is a copy if the old version is still wanted."""
-        tensor = self.tensor(number)
+        tensor = self.tensor(slot)
         if not is_dropped:
             return self.node("copy", self._kept, tensor)
-        del self.tensors[number]
-        return self.node("own", self._kept, number, tensor) if tensor in self._taken else tensor
+        del self.tensors[slot]
+        if tensor in self._taken:
+            return self.node("own", self._kept, self._numbers[slot], tensor)
+        return tensor
 
-    def _operand(self, form: Any, name: str, targets: dict[int, fx.Node]) -> Any:
-        match form:
-            case int():
-                return self.tensor(form)  # type: ignore[arg-type]
-            case "given":
-                return self._argument(name)
-            case "like":
-                return self.node("like", self._kept, self._argument("layout"))
-            case "view", number:
-                tensor = targets.get(number) or self.tensor(number)
+    def _operand(self, operand: Any, name: str, targets: Mapping[Any, fx.Node]) -> Any:
+        """A call that writes gets views, since it may resize the tensors that it is given."""
+        if (kind := type(operand)) is Ref:
+            tensor = targets.get(operand.value) or self.tensor(operand.value)
+            if targets or operand.layout != operand.value.layout:
                 return self.node("view", self._kept, tensor, self._argument("layout"))
-            case "list", forms:
-                return [self._operand(each, name, targets) for each in forms]
-            case _, literal:
-                return literal
+            return tensor
+        if kind in _LITERALS:
+            return operand
+        if kind is tuple and Ref in map(type, operand):
+            return [self._operand(each, name, targets) for each in operand]
+        if kind is Layout:
+            return self.node("like", self._kept, self._argument("layout"))
+        return self._argument(name)
 
     def _argument(self, name: str) -> fx.Node:
         with self.graph.inserting_after(self._last_argument):

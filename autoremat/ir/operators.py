@@ -38,6 +38,9 @@ _STATISTICS, _TRAINING = slice(3, 5), 5
 # Declared as in-place, but they change a tensor's layout and leave its storage alone.
 _RELAYOUTS = _named("as_strided_ detach_ squeeze_ t_ transpose_ unsqueeze_")
 
+# Views that their schemas do not declare, so that autograd does not track them.
+_UNSAFE_VIEWS = _named("_unsafe_view unsafe_split unsafe_split_with_sizes")
+
 # `set_` only points a tensor at another storage, as cuDNN does for an RNN's flat weights.
 _NO_DATA = _named("record_stream set_")
 _NO_DATA_NAMESPACES = {"prim", "profiler"}
@@ -134,7 +137,7 @@ class Traits:
 @functools.cache
 def traits_of(func: OpOverload) -> Traits:
     tags, packet, extension = func.tags, func.overloadpacket, func.namespace != "aten"
-    view = func.is_view or packet in _RELAYOUTS or func is aten._unsafe_view.default
+    view = func.is_view or packet in _RELAYOUTS or packet in _UNSAFE_VIEWS
     fresh = packet is aten.lift_fresh  # `torch.tensor(...)`: a view of something that is new
     silent = (view and not fresh) or func.namespace in _NO_DATA_NAMESPACES or packet in _NO_DATA
     collective = func.namespace in _COLLECTIVE_NAMESPACES

@@ -48,7 +48,7 @@ class Plan:
     schedule: Schedule = field(repr=False)
     """Indices into `problem.ops`, in execution order. A repeated index is a recomputation."""
     code: str = field(default="", repr=False)
-    """The generated Python of a traced step, or a listing of what a recorded step recomputes."""
+    """The generated Python: all of a traced step, and the recomputation of a recorded one."""
 
     def summary(self) -> str:
         """The verdict, then the figures, each marked predicted or measured, then the notes."""

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoremat.cost.costs import Costs
 from autoremat.cost.kernel import Kernel
+from autoremat.cost.measure import _seconds
 from autoremat.cost.operands import Operands, accepts_made_up
 from autoremat.ir.calls import Layout, leaves, map_operands
 from autoremat.ir.operators import CONVOLUTIONS
@@ -152,3 +153,19 @@ def test_a_softmax_of_rows_that_is_too_large_to_measure_gets_no_workspace():
     assert (costs[rows].workspace_bytes, costs[columns].workspace_bytes) == (0, 2 * x.nbytes)
     costs.measure([rows], 1 << 30)
     assert (costs[rows].guessed, costs[rows].workspace_bytes) == (False, 0)
+
+
+def test_a_kernel_is_timed_once_for_all_models(monkeypatch):
+    timings = []
+
+    def timing(run, device):
+        timings.append(_seconds(run, device))
+        return timings[-1]
+
+    monkeypatch.setattr("autoremat.cost.measure._seconds", timing)
+    square = Layout.of(torch.empty(257, 257))
+    kernel = Kernel(torch.ops.aten.mm.default, (square, square), (), (square,))
+    for costs in (Costs(CPU), Costs(CPU)):
+        costs.measure([kernel], 1 << 30)
+        assert [costs[kernel].seconds] == timings
+    assert timings[0] > 0

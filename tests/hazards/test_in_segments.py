@@ -63,9 +63,8 @@ def copy_of(tensor):
 
 
 @pytest.mark.parametrize("name", [x for x in CASES if x not in DEPEND_ON_THE_SCHEDULER])
-def test_matches_eager(name, monkeypatch):
+def test_matches_eager(name):
     torch.compiler.reset()  # the cases share code, on which Dynamo keeps its graph breaks
-    monkeypatch.setattr("autoremat.cost.measure._seconds", lambda *_: 1e-5)
     prepared = identity if name in STAY_ON_THE_TAPE else rehearsed
     expected = CASES[name](prepared)
     with in_segments(), kinds_that_ran() as kinds:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Collection, Iterable, Iterator
-from itertools import repeat
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -265,7 +264,7 @@ class Tape(Recorder, InsideMode):
         else:
             result = func(*args, **kwargs)
         if targets:
-            call.writes = tuple(map(self._overwrite, repeat(entry), targets, targets.values()))
+            call.writes = tuple([self._overwrite(entry, x, targets[x]) for x in targets])
         if type(result) is not Tensor:
             call.outputs = tuple([self._made(entry, leaf) for leaf in leaves(result)])
         else:

@@ -22,7 +22,7 @@ from autoremat.cost.rescale import rescale
 from autoremat.cost.reserve import current_reserve
 from autoremat.ir.calls import Value
 from autoremat.ir.operators import traits_of
-from autoremat.offload.transfers import Transfer
+from autoremat.offload.transfers import Transfer, profile_with
 from autoremat.run.recorded.ending import Ending
 from autoremat.run.recorded.orders import Order, Orders, Stage, work_back
 from autoremat.run.recorded.sources import Sources
@@ -177,6 +177,21 @@ class Outline:
             guessed_bytes=max(0, usage.unmet_bytes - made_bytes),
             copied_bytes=self.copied_bytes(problem, op),
         )
+
+    def held_around_opaque(
+        self, problem: Problem, schedule: Schedule, transfers: Sequence[Transfer] = ()
+    ) -> dict[int, int]:
+        """The bytes held while each opaque op runs, without its results and its workspace."""
+        ops, sizes = problem.ops, problem.tensor_bytes
+        held = dict(zip(schedule, profile_with(problem, schedule, transfers), strict=True))
+        return {
+            op: held[op] - ops[op].workspace_bytes - sum(sizes[t] for t in ops[op].outputs)
+            for op in self.opaque
+        }
+
+    @cached_property
+    def unplanned_around_opaque(self) -> dict[int, int]:
+        return self.held_around_opaque(self.eager, self.own_schedule)
 
     def incoming_bytes(self, problem: Problem) -> int:
         """The gradients that the caller hands in, and may hold until the backward pass ends."""

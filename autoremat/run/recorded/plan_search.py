@@ -19,7 +19,6 @@ from autoremat.compat._torch import view_base
 from autoremat.cost.lower import Lowering
 from autoremat.cost.rescale import rescaling_slack_bytes
 from autoremat.cost.reserve import current_reserve
-from autoremat.offload.transfers import Transfer, profile_with
 from autoremat.planning.scheduler import Runtime, Scheduled, Scheduler, offload_notes
 from autoremat.run.recorded.catch_up import catch_up_bytes, missing_slots
 from autoremat.run.recorded.ending import Ending, Turn
@@ -285,31 +284,18 @@ class PlanSearch:
         step, problem, schedule = fit.step, fit.plan.problem, fit.plan.schedule
         if not step.opaque:
             return {}
-        held = _held_around(problem, schedule, fit.transfers)
-        unplanned_held = _held_around(step.eager, step.own_schedule)
+        held = step.held_around_opaque(problem, schedule, fit.transfers)
         return {
             work.node: Unmeasured(
                 work.name,
                 work.module,
                 fit.kinds[op],
                 held[op] + step.copied_bytes(problem, op),
-                unplanned_held[op],
+                step.unplanned_around_opaque[op],
             )
             for op, work in step.opaque.items()
             if self._usages.get(fit.kinds[op]) is None
         }
-
-
-def _held_around(
-    problem: Problem, schedule: Schedule, transfers: Sequence[Transfer] = ()
-) -> dict[int, int]:
-    """For each op, the bytes held while it last runs, without its results and its workspace."""
-    ops, sizes = problem.ops, problem.tensor_bytes
-    profile = zip(schedule, profile_with(problem, schedule, transfers), strict=True)
-    return {
-        op: held - ops[op].workspace_bytes - sum(sizes[tensor] for tensor in ops[op].outputs)
-        for op, held in profile
-    }
 
 
 def _unsolved(problem: Problem, schedule: Schedule, status: Any) -> Solution:
