@@ -19,7 +19,7 @@ from autoremat.compat._torch import view_base
 from autoremat.cost.lower import Lowering
 from autoremat.cost.rescale import rescaling_slack_bytes
 from autoremat.cost.reserve import current_reserve
-from autoremat.planning.scheduler import Runtime, Scheduled, Scheduler, offload_notes
+from autoremat.planning.scheduler import Scheduled, Scheduler, offload_notes
 from autoremat.run.recorded.catch_up import catch_up_bytes, missing_slots
 from autoremat.run.recorded.ending import Ending, Turn
 from autoremat.run.recorded.fit import Fit, Unmeasured
@@ -28,6 +28,7 @@ from autoremat.run.recorded.orders import listing
 from autoremat.run.recorded.outline import Outline, sizes_of
 from autoremat.run.recorded.passes import RecordedPass
 from autoremat.run.recorded.plan_cache import PlanCache
+from autoremat.run.recorded.runtime import TapeRuntime
 from autoremat.run.recorded.sources import Sources
 from autoremat.run.recorded.survey import Survey
 from autoremat.run.recorded.transcript import Transcript
@@ -47,44 +48,6 @@ class Recording:
     expectation: Expectation
     tape: Tape
     inputs: Inputs
-
-
-class _TapeRuntime(Runtime):
-    """A pass can recompute only when autograd opens a handle, and first has to catch up."""
-
-    def __init__(
-        self, session: Session, step: Outline, tape: Tape, turn: Turn, measuring_bytes: int
-    ) -> None:
-        self._session, self._step, self._tape, self._turn = session, step, tape, turn
-        self._measuring_bytes, self.movable = measuring_bytes, step.movable
-
-    def feasible(self, schedule: Schedule) -> Schedule:
-        return self._step.feasible(schedule)
-
-    def needed_bytes(self, problem: Problem, found: Scheduled) -> int:
-        """Moving a recomputation may also have raised the schedule's own peak."""
-        own_bytes = found.solution.peak_bytes + self._step.incoming_bytes(problem)
-        return max(self.catching_up_bytes(problem, found), 0 if found.transfers else own_bytes)
-
-    def catching_up_bytes(self, problem: Problem, found: Scheduled) -> int:
-        """With "min", that is at least the peak that this pass has had."""
-        step, tape, schedule = self._step, self._tape, found.solution.schedule
-        peak_bytes = catch_up_bytes(step, problem, schedule, found.transfers, tape, self._turn)
-        if self._session.planner.budget_bytes is not None:
-            return peak_bytes
-        past_bytes = max(tape.peak_bytes, tape.foreseen_bytes, self._measuring_bytes)
-        return max(peak_bytes, past_bytes + step.standing_bytes)
-
-    def learn_more(self) -> bool:
-        step, planner = self._step, self._session.planner
-        if step.laddered:
-            return False
-        with self._session.planning():
-            planner.ladder(step.problem)
-        if step.ending.checkpoints:
-            planner.learn(step.problem, step.own_schedule)
-        step.laddered = True
-        return True
 
 
 class PlanSearch:
@@ -228,8 +191,8 @@ class PlanSearch:
         offloads = self._planner.offloads and not step.ending.units
         return Scheduler(self._planner, step.costs, offloads, self._runtime(step))
 
-    def _runtime(self, step: Outline) -> _TapeRuntime:
-        return _TapeRuntime(self._session, step, self._tape, self._turn, self._measuring_bytes)
+    def _runtime(self, step: Outline) -> TapeRuntime:
+        return TapeRuntime(self._session, step, self._tape, self._turn, self._measuring_bytes)
 
     def _wished_bytes(
         self, step: Outline, scheduler: Scheduler, eager: Problem, baseline_bytes: int
