@@ -14,9 +14,9 @@ from torch import fx
 
 from autoremat.compat._torch import schema
 from autoremat.errors import Untraceable
-from autoremat.ir.calls import Call, Layout, Ref, Value, map_operands
+from autoremat.ir.calls import Call, Layout, Ref, Value, leaves, map_operands
 from autoremat.ir.inplace import overwriting
-from autoremat.ir.primitives import flattened, for_chunks
+from autoremat.ir.primitives import for_chunks
 from autoremat.ir.step import Fused, Loop
 
 aten = torch.ops.aten
@@ -98,10 +98,10 @@ class Emitter:
         for old, new in call.writes:
             self.tensors[new] = self.tensor(old)
         self.tensors.update(spared)
-        has_list = isinstance(func, Fused) or any(map(_is_list, schema(func).returns))
-        if has_list and not isinstance(func, Fused) and len(schema(func).returns) > 1:
-            result = self.node(flattened, result)
-        several = has_list or len(call.outputs) > 1
+        lists = [True] if isinstance(func, Fused) else list(map(_is_list, schema(func).returns))
+        if any(lists) and len(lists) > 1:  # a tuple with a list in it
+            result = self.node(tuple, self.node(leaves, result))
+        several = any(lists) or len(call.outputs) > 1
         for position, value in enumerate(call.outputs):
             if value is not None:
                 leaf = self.node(operator.getitem, result, position) if several else result

@@ -29,11 +29,6 @@ def for_chunks(body: Callable[..., None], rows: int, chunks: int, *operands: Any
         body(start, min(chunk_rows, rows - start), *operands)
 
 
-def flattened(results: tuple[Any, ...]) -> list[Any]:
-    """An operator's results, with the items of each list among them in its place."""
-    return [x for result in results for x in (result if isinstance(result, list) else [result])]
-
-
 def zero_if_unused(gradient: torch.Tensor, kept: dict[str, Any], outputs: tuple[int, ...]) -> None:
     """Zero what flows from `outputs` alone, if none of them was given a gradient."""
     if kept["given"].isdisjoint(outputs):
