@@ -2,7 +2,7 @@
 
 An accelerator checks data with device-side asserts, and one that fails ends the process. So a
 kernel runs there only if values that it must accept are known for each of its operands. A CPU
-raises an exception instead, and may be tried with anything.
+raises an exception instead, and may be tried with anything but LAPACK's pivots.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ _ZEROS_ARE_VALID = {
     *("mask", "condition", "attn_mask", "attn_bias", "elements", "test_elements"),
     *("philox_seed", "philox_offset", "rng_state", "unused", "cum_seq_q", "cum_seq_k"),
 }
+_PIVOTS = {"pivots", "LU_pivots"}
 _PACKED_DATA = (torch.uint8, torch.int8)  # quantized weights and opaque buffers
 _ASSERTIONS = {aten._assert_async, aten._functional_assert_async}
 
@@ -125,15 +126,21 @@ class Operands:
 
 
 def _filled(layout: Layout, kernel: Kernel) -> Tensor:
-    """A made-up operand of valid values: 0 for an index, 1 for a divisor, 0.5 for a float."""
+    """Valid made-up data: 0 for an index, 1 for a divisor or a pivot, and 0.5 for a float."""
     dtype = layout.dtype
-    fill = 0.5 if dtype.is_floating_point else int(kernel.is_pointwise)
+    fill = 0.5 if dtype.is_floating_point else int(kernel.is_pointwise or _takes_pivots(kernel))
     data = torch.full(
         (layout.span_bytes // dtype.itemsize,), fill, dtype=dtype, device=layout.device
     )
     if dtype == torch.bool:
         data[: _selected(kernel, layout)].fill_(True)
     return data
+
+
+def _takes_pivots(kernel: Kernel) -> bool:
+    """Pivots count from one. LAPACK does not check them, and would write outside its matrix."""
+    is_operator = isinstance(kernel.func, OpOverload)
+    return is_operator and any(name in _PIVOTS for name, _ in _named_layouts(kernel))
 
 
 def _selected(kernel: Kernel, mask: Layout) -> int | None:

@@ -70,6 +70,9 @@ _LIBRARY_RNNS = {aten._cudnn_rnn.default, aten.miopen_rnn.default}
 FUSED_RNNS = {aten.mkldnn_rnn_layer.default, *_LIBRARY_RNNS}
 """These pass their backward a buffer whose size the fake kernels do not know."""
 
+WRONGLY_FAKED = _named("_unique")
+"""Their results are sized by data, and torch 2.11's fake tensors give them a size all the same."""
+
 ATTENTION = _named(
     "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward",
     "_scaled_dot_product_flash_attention_for_cpu",

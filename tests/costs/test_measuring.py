@@ -169,3 +169,12 @@ def test_a_kernel_is_timed_once_for_all_models(monkeypatch):
         costs.measure([kernel], 1 << 30)
         assert [costs[kernel].seconds] == timings
     assert timings[0] > 0
+
+
+@pytest.mark.parametrize("name", ["linalg_ldl_solve", "linalg_lu_solve"])
+def test_made_up_pivots_count_from_one(name):
+    """With zeros, `ldl_solve` corrupts the heap on torch 2.11."""
+    square, pivots = Layout.of(torch.empty(5, 5).T), Layout.of(torch.empty(5, dtype=torch.int32))
+    kernel = Kernel(getattr(torch.ops.aten, name).default, (square, pivots, square), (), (square,))
+    args, _ = Operands(kernel, {}, shared=True).make()
+    assert args[1].tolist() == [1] * 5

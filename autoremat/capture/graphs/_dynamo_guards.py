@@ -32,7 +32,8 @@ def guarding_hooks() -> Iterator[None]:
         manager.add_lambda_guard(_has_no_hooks, [f"{guard.name} and its kin are empty"], None)
 
     with (
-        config.patch(skip_nnmodule_hook_guards=False),
+        # With those tags, Dynamo skips a module's guards for as long as no attribute is assigned.
+        config.patch(skip_nnmodule_hook_guards=False, use_recursive_dict_tags_for_guards=False),
         intercepted(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", guard_empty),
     ):
         yield

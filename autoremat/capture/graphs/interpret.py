@@ -20,7 +20,13 @@ from autoremat.capture.recorder import Recorder
 from autoremat.compat import _torch
 from autoremat.errors import Untraceable
 from autoremat.ir.calls import SYMBOLIC, Call, Ref, Value, leaves
-from autoremat.ir.operators import ATTENTION, FUSED_RNNS, traits_of, without_running_statistics
+from autoremat.ir.operators import (
+    ATTENTION,
+    FUSED_RNNS,
+    WRONGLY_FAKED,
+    traits_of,
+    without_running_statistics,
+)
 from autoremat.ir.step import EXPECT
 from autoremat.support.walk import reached
 
@@ -106,7 +112,7 @@ def _require_supported(func: Any, result: Any) -> None:
             continue
         if not isinstance(tensor, Tensor) or tensor.is_complex():
             raise Untraceable(f"{operator_name(func)} does not return real tensors")
-        if _torch.depends_on_data(tensor):
+        if _torch.depends_on_data(tensor) or func.overloadpacket in WRONGLY_FAKED:
             raise Untraceable(
                 f"the size of the result of {operator_name(func)} depends on the data"
             )
