@@ -20,8 +20,11 @@ test-cpu: .venv/installed
 test-cuda: .venv/installed
 	OMP_NUM_THREADS=1 $(ON_GPU) --or-skip -m pytest $(WORKERS) --cuda -m "not card and not slow"
 
+# Each file gets its own processes, since segments that the first leaves would enlarge the card.
 test-sizes: .venv/installed
-	for sm in 80 90; do MOCK_SM=$$sm $(ON_GPU) --force -m pytest $(WORKERS) --cuda -m slow || exit; done
+	for sm in 80 90; do for name in full_size whole_card; do \
+		MOCK_SM=$$sm $(ON_GPU) --force -m pytest $(WORKERS) --cuda -m slow tests/cuda/test_$$name.py || exit; \
+	done; done
 
 fuzz: .venv/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import fx
+
+from autoremat.ir.emit import Emitter
 
 aten = torch.ops.aten
 
@@ -30,14 +31,18 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def use_bindings(graph: fx.Graph) -> None:
-    """Rewrites the calls of `graph`, in place, into their quicker forms."""
-    for node in graph.nodes:
+def use_bindings(emitter: Emitter) -> None:
+    """Rewrites the emitted calls, in place, into their quicker forms.
+
+    An operator takes a number for any tensor. A binding may not, so such a call stays as it is.
+    """
+    for node in emitter.graph.nodes:
+        if not (node.args and emitter.is_tensor(node.args[0])):
+            continue
         if node.target is aten._to_copy.default and _is_plain_cast(node.kwargs):
             node.op, node.target = "call_method", "to"
             node.kwargs = {k: v for k, v in node.kwargs.items() if k != "layout"} | {"copy": True}
-        elif node.target == "view" and type(node.args[1]) is tuple and node.args[1]:
-            # `view(2, 3)` is quicker than `view((2, 3))`
+        elif node.target == "view" and node.args[1]:  # `view(2, 3)` is quicker than `view((2, 3))`
             node.args = (node.args[0], *node.args[1])
         elif node.op == "call_function":
             node.target = _BINDINGS.get(node.target, node.target)

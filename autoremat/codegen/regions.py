@@ -251,7 +251,7 @@ class _Rewriter:
 
     def _module(self, emitter: Emitter, result: Any, name: str) -> fx.GraphModule:
         if not self.exported:
-            use_bindings(emitter.graph)
+            use_bindings(emitter)
         return emitter.module(result, name)
 
     def _input_name(self, handle: Any, index: int) -> str:

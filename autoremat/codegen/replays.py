@@ -23,7 +23,6 @@ import torch
 from torch import fx
 
 from autoremat.capture.tape.entries import Entry, TapeSlot
-from autoremat.codegen.bindings import use_bindings
 from autoremat.ir.calls import Call, Layout, Ref
 from autoremat.ir.draws import random_operator
 from autoremat.ir.emit import Emitter
@@ -140,7 +139,6 @@ class _ReplayEmitter(Emitter):
         for slot, number in self._numbers.items():
             if slot.index in held and slot in self.tensors:
                 self.node(operator.setitem, self._kept, number, self.tensors[slot])
-        use_bindings(self.graph)
         return self.module(None, "recompute")
 
     def _replay(self, entry: Entry, order: Order) -> None:

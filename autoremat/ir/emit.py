@@ -141,6 +141,10 @@ class Emitter:
             return self._view(self.tensor(operand.value), operand.value, operand.layout)
         return self._size(operand) if isinstance(operand, sympy.Basic) else operand
 
+    def is_tensor(self, operand: Any) -> bool:
+        """Whether an emitted operand is not a number, plain or computed from sizes."""
+        return isinstance(operand, fx.Node) and "size" not in operand.meta
+
     def _label(self, call: Call) -> None:
         self._labels = {"module": call.module, "source": call.source}
 
@@ -173,6 +177,7 @@ class Emitter:
             return int(size) if size.is_Integer else float(size)
         if size not in self._sizes:
             self._sizes[size] = self._fetch(size) if size.is_Symbol else self._arithmetic(size)
+            self._sizes[size].meta["size"] = size
         return self._sizes[size]
 
     def _arithmetic(self, size: sympy.Basic) -> fx.Node:

@@ -108,6 +108,10 @@ def with_one_tensor_twice(x):
     return torch.where(x > 0, y, y * y) * torch.cat([y, x, y], 1)[:, WIDTH : 5 * WIDTH]
 
 
+def with_a_number_for_a_tensor(x):
+    return (x * torch.ops.aten._to_copy(2.0, dtype=x.dtype)).sin()
+
+
 def with_writes_to_parts(x):
     a, b = (x * 2).unsafe_chunk(2, 1)
     return torch.cat([a.sigmoid_(), b.tanh_()], 1) * x
@@ -121,6 +125,7 @@ def with_writes_to_parts(x):
         with_a_resized_result,
         with_bits_read_as_integers,
         with_one_tensor_twice,
+        with_a_number_for_a_tensor,
         with_writes_to_parts,
     ],
 )
