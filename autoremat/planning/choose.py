@@ -94,10 +94,8 @@ class Chooser:
             return None  # compiling one more variant would take longer than it could save
         problem, slack_bytes = plain.at(sizes, current_reserve()), self._eager.slack_bytes(sizes)
         for solution in planner.fitting(problem, [unplanned(problem)], slack_bytes):
-            solution = replace(solution, status="optimal")
-            return self._choice(
-                plain, problem, self._scheduler.plain(problem, solution, slack_bytes)
-            )
+            found = self._scheduler.plain(problem, replace(solution, status="optimal"), slack_bytes)
+            return self._choice(plain, problem, found)
         eager_bytes = baseline_bytes + self._eager.doubt_bytes(sizes)
         bare = self._bare_choice(sizes) if planner.admits(0, eager_bytes) else None
         return bare if bare and planner.admits(bare.solution.peak_bytes, eager_bytes) else None

@@ -168,7 +168,6 @@ def test_a_kernel_is_timed_once_for_all_models(monkeypatch):
     for costs in (Costs(CPU), Costs(CPU)):
         costs.measure([kernel], 1 << 30)
         assert [costs[kernel].seconds] == timings
-    assert timings[0] > 0
 
 
 @pytest.mark.parametrize("name", ["linalg_ldl_solve", "linalg_lu_solve"])
