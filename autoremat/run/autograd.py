@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from autoremat.capture.tape.roots import dependencies
-from autoremat.compat import _autograd, _torch
+from autoremat.compat import _autograd, _fsdp, _torch
 
 if TYPE_CHECKING:
     from autoremat.run.passes import TracedPass
@@ -88,7 +88,8 @@ class OutputHooks:
         """Of the hooks, only those that `counts` accepts are considered."""
         output = self._output()
         retained = output is not None and output.retains_grad
-        hooked = any(counts(hook) for table in self._tables if table for hook in table.values())
+        hooks = (hook for table in self._tables if table for hook in table.values())
+        hooked = any(counts(hook) and not _fsdp.only_gathers(hook) for hook in hooks)
         return retained or hooked or _autograd.is_partial_backward()
 
 

@@ -110,6 +110,22 @@ def fsdp_runs_its_blocks_in_segments():
     assert max(peaks) <= autoremat.get_plan(planned).budget_bytes <= 0.51 * max(eager_peaks)
 
 
+class WithLogits(Model):
+    def forward(self, ids):
+        logits = self.head(self.blocks(self.embedding(ids)))
+        return nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten()), logits
+
+
+def fsdp_runs_in_segments_though_it_hooks_the_returned_logits():
+    eager, planned = shard(WithLogits()), autoremat.optimize(shard(WithLogits()), "60%")
+    _, expected = train(eager, lambda ids: eager(ids)[0])
+    with in_segments():
+        peaks, gradients = train(planned, lambda ids: planned(ids)[0])
+    assert ran_in_segments(planned)
+    torch.testing.assert_close(gradients, expected)
+    assert max(peaks) <= autoremat.get_plan(planned).budget_bytes
+
+
 def ddp_around_an_optimized_model():
     compare(replicate(Model()), replicate(half(Model())))
 
