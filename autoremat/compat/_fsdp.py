@@ -75,9 +75,3 @@ def is_fsdp_gathered(weight: torch.Tensor) -> bool:
 def is_fsdp_signal(hook: Any) -> bool:
     """Whether a gradient hook is FSDP2's, which only learns from it that backward has begun."""
     return getattr(hook, "__qualname__", "") == "FSDPState._pre_backward"
-
-
-def only_gathers(hook: Any) -> bool:
-    """Whether a tensor's hook is FSDP2's, which ignores the gradient. Every output has that hook,
-    and the first of them to get a gradient has the weights gathered."""
-    return getattr(hook, "__qualname__", None) == "FSDPState._pre_backward"

@@ -89,7 +89,7 @@ class OutputHooks:
         output = self._output()
         retained = output is not None and output.retains_grad
         hooks = (hook for table in self._tables if table for hook in table.values())
-        hooked = any(counts(hook) and not _fsdp.only_gathers(hook) for hook in hooks)
+        hooked = any(counts(hook) and not _fsdp.is_fsdp_signal(hook) for hook in hooks)
         return retained or hooked or _autograd.is_partial_backward()
 
 
