@@ -1,7 +1,7 @@
 """Makes Dynamo notice a new hook on any module, at a small cost to each call.
 
 By default Dynamo does not look. When told to, it checks six empty dicts for each module, which
-doubles the time that all guards take. Here a module without hooks gets one check.
+nearly doubles what it looks at in each call. Here a module without hooks gets one check.
 """
 
 from __future__ import annotations
