@@ -42,7 +42,9 @@ class Recorder(ThreadMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if operators.traits_of(func).view or func.namespace == "prim":
+        if (traits := operators.traits_of(func)).decomposed:
+            return self._decomposed(func, args, kwargs)
+        if traits.view or func.namespace == "prim":
             return func(*args, **kwargs)
         operands, options = map_operands(self._operand, (args, kwargs))
         result = self._result(func, args, kwargs)
@@ -52,6 +54,11 @@ class Recorder(ThreadMode):
         labels = self.forward, self.module, self.source
         self.calls.append(Call(func, operands, options, outputs, writes, *labels))
         return result
+
+    def _decomposed(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Records the operators behind a composite one, as a tensor subclass may call."""
+        with self:
+            return func.decompose(*args, **kwargs)
 
     def _result(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)

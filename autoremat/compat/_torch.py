@@ -161,6 +161,20 @@ def no_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+def with_torch_function() -> Any:
+    """A context in which they are on, whatever the context around it."""
+    return torch._C._EnableTorchFunction()
+
+
+@contextlib.contextmanager
+def only_subclass_functions() -> Iterator[None]:
+    """A context in which tensor subclasses' `__torch_function__` is on, and no mode's is."""
+    with with_torch_function(), contextlib.ExitStack() as stack:
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
 def is_composite(func: OpOverload) -> bool:
     """Whether an operator is defined in terms of others. Some overloads are TorchScript's alone."""
     return torch._C._dispatch_has_kernel(func.name()) and func._can_decompose()
@@ -169,6 +183,11 @@ def is_composite(func: OpOverload) -> bool:
 def has_effects(func: OpOverload) -> bool:
     """Whether an operator is registered as having side effects."""
     return torch._higher_order_ops.effects.has_effects(func)
+
+
+def as_frozen_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain `nn.Parameter` on the same memory. No `__torch_function__` sees it being made."""
+    return torch.Tensor._make_subclass(torch.nn.Parameter, tensor, False)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ import torch
 
 from autoremat.compat._torch import OpOverload, schema
 from autoremat.ir.calls import Call, Ref
-from autoremat.ir.operators import argument, is_random
+from autoremat.ir.operators import FOUR_BIT_PRODUCT, argument, is_random
 
 aten = torch.ops.aten
 
@@ -79,12 +79,14 @@ def scattering(call: Call) -> OpOverload | None:
 
 
 def _labeller(func: object) -> Labeller | None:
-    return _aten_labeller(func) if isinstance(func, OpOverload) else None
+    return _operators_labeller(func) if isinstance(func, OpOverload) else None
 
 
 @functools.cache
-def _aten_labeller(func: OpOverload) -> Labeller | None:
+def _operators_labeller(func: OpOverload) -> Labeller | None:
     """An extension's tags are only its author's word, so they count for nothing."""
+    if func.name() == FOUR_BIT_PRODUCT:
+        return _quantized_product
     if func.namespace != "aten" or any(argument.is_out for argument in schema(func).arguments):
         return None
     if torch.Tag.pointwise in func.tags and torch.Tag.data_dependent_output not in func.tags:
@@ -198,6 +200,13 @@ def _product(call: Call) -> Rule:
     result = (*batch, "row", "column")
     bias = [result[rank - bias_rank :] for bias_rank in operands[:-2]]
     return [*bias, (*batch, "row", inner), (*batch, inner, "column")], [result]
+
+
+def _quantized_product(call: Call) -> Rule:
+    """By rows of the first operand. The others are the packed weight, its scales and the bias."""
+    (rank, *others), _ = _ranks(call)
+    rows = _except(rank, [-1])
+    return [rows, *((None,) * other for other in others)], [rows]
 
 
 def _reduction(call: Call) -> Rule:

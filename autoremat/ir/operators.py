@@ -71,7 +71,16 @@ FUSED_RNNS = {aten.mkldnn_rnn_layer.default, *_LIBRARY_RNNS}
 """These pass their backward a buffer whose size the fake kernels do not know."""
 
 WRONGLY_FAKED = _named("_unique")
-"""Their results are sized by data, and torch 2.11's fake tensors give them a size all the same."""
+"""Their results are sized by data, though torch 2.11 neither tags nor fakes them so."""
+
+FOUR_BIT_PRODUCT = "bitsandbytes::gemm_4bit"
+
+# Extensions that are known to draw no random numbers, by name since they may not be installed.
+_DRAW_NOTHING = {
+    FOUR_BIT_PRODUCT,
+    "bitsandbytes::dequantize_4bit",
+    "bitsandbytes::dequantize_blockwise",
+}
 
 ATTENTION = _named(
     "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward",
@@ -159,8 +168,9 @@ def traits_of(func: OpOverload) -> Traits:
         collective=collective,
         effects=collective or fresh or has_effects(func),
         # Indexing is tagged too, for its masks, but it is too common to leave out.
-        sized_by_data=torch.Tag.dynamic_output_shape in tags and packet is not aten.index,
-        may_draw=(seeded or extension) and not silent,
+        sized_by_data=packet in WRONGLY_FAKED
+        or (torch.Tag.dynamic_output_shape in tags and packet is not aten.index),
+        may_draw=(seeded or extension) and not silent and func.name() not in _DRAW_NOTHING,
         picks_by_size=extension or packet in _PICK_BY_SIZE,
     )
 

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from autoremat.capture.graphs.dynamo import History, Miss, Symbols, Tracer
+from autoremat.capture.graphs.frozen_weights import FrozenWeights
 from autoremat.capture.graphs.labels import name_modules
 from autoremat.capture.graphs.own_errors import contained
 from autoremat.capture.graphs.returned_views import take_out_views
@@ -110,10 +111,14 @@ class Traced:
         with contained(runs_model=True):
             if (model := trained_module(self._session.model)) is not None:
                 name_modules(module.graph, model)
+            weights = FrozenWeights(module, inputs)
             # A view that is made later adds its gradient in another order.
-            views = None if self._options.exact else take_out_views(module)
-            graph = self._graph(module, inputs, self._session, self._options)
-            return graph if views is None else _WithViews(graph, views)
+            views = None if self._options.exact else take_out_views(weights.module)
+            graph = weights.call(
+                lambda plain: self._graph(weights.module, plain, self._session, self._options),
+                inputs,
+            )
+            return _Rewritten(weights, graph, views)
 
     def _put_first(self, tracer: Tracer[Executable]) -> None:
         others = [x for x in self._tracers.get(_attention_backends(), ()) if x is not tracer]
@@ -121,15 +126,19 @@ class Traced:
 
 
 @dataclass(frozen=True)
-class _WithViews:
+class _Rewritten:
+    """A graph whose inputs and outputs were changed, behind those that Dynamo expects."""
+
+    weights: FrozenWeights
     graph: Executable
-    views: fx.GraphModule
+    views: fx.GraphModule | None
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        return self.views.forward(*self.graph.run(inputs))
+        outputs = self.weights.call(self.graph.run, inputs)
+        return outputs if self.views is None else self.views.forward(*outputs)
 
     def plan(self, inputs: Sequence[Any]) -> Plan:
-        return self.graph.plan(inputs)
+        return self.weights.call(self.graph.plan, inputs)
 
 
 def _run(graph: Executable, inputs: Sequence[Any]) -> Sequence[Any]:

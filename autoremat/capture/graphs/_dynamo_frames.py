@@ -24,6 +24,7 @@ from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
 from autoremat.capture.graphs import _dynamo
+from autoremat.capture.graphs.frozen_weights import FrozenWeights
 from autoremat.capture.graphs.thread_state import quiet
 from autoremat.compat import _torch
 from autoremat.support.undo import undoing
@@ -90,9 +91,10 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         set_eval_frame(before)
 
 
-def _backend(module: fx.GraphModule, _examples: Sequence[Any]) -> Callable[..., Any]:
-    segment = Segment(module, symbolic_convert.InstructionTranslator.current_tx().f_code)
-    return lambda *inputs: _listener.get().run(segment, inputs)
+def _backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    weights = FrozenWeights(module, examples)
+    segment = Segment(weights.module, symbolic_convert.InstructionTranslator.current_tx().f_code)
+    return lambda *inputs: _listener.get().run(segment, weights.plain(inputs))
 
 
 class _Converter(convert_frame.CatchErrorsWrapper):

@@ -13,10 +13,11 @@ from torch import Tensor, fx, nn
 from autoremat.capture.fake_layouts import fake_result
 from autoremat.capture.graphs import _dynamo
 from autoremat.capture.graphs.labels import module_path, source_line
-from autoremat.capture.graphs.purity import require_pure
+from autoremat.capture.graphs.purity import require_pure, require_pure_subclass
 from autoremat.capture.graphs.reasons import READS_VALUES, operator_name
 from autoremat.capture.graphs.thread_state import Modes
 from autoremat.capture.recorder import Recorder
+from autoremat.capture.tape.storages import has_subclass
 from autoremat.compat import _torch
 from autoremat.errors import Untraceable
 from autoremat.ir.calls import SYMBOLIC, Call, Ref, Value, leaves
@@ -54,6 +55,10 @@ class FakeRecorder(Recorder):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _DEVICE:  # two in three of all calls, so they skip the fake mode
             return args[0].fake_device
+        if has_subclass(types):  # it goes first, and its calls on its inner tensors come here
+            for subclass in set(types) - {_torch.FakeTensor}:
+                require_pure_subclass(subclass)
+            return NotImplemented
         if func is aten.lift_fresh.default:  # torch.tensor(...), whose result may be written to
             return self._copy_of_constant(args[0])
         if not self.forward and (number := _torch.running_sequence_number()) is not None:
@@ -161,6 +166,9 @@ def run_forward(module: fx.GraphModule, fakes: list[Any], recorder: FakeRecorder
     torch.clear_autocast_cache()
     if Modes.now() != modes:
         raise Untraceable("it leaves gradients or autocast switched otherwise than it found them")
+    for output in outputs:
+        if isinstance(output, Tensor) and has_subclass([type(output)]):
+            raise Untraceable(f"it returns {_described(output)}")
     _require_pure_backward(outputs)
     return outputs
 
@@ -186,7 +194,9 @@ class _Interpreter(fx.Interpreter):
         try:
             if self._counts_from_storage(node):
                 raise Untraceable("it addresses the storage of an input by an offset")
-            return super().run_node(node)
+            if _torch.is_wrapper(result := super().run_node(node)):
+                require_pure_subclass(type(result))
+            return result
         except BaseException as error:
             self._leave_blocks(node)
             if isinstance(error, Untraceable) and line and not str(error).endswith(")"):

@@ -118,7 +118,7 @@ def _trace(
     placeholders = module.graph.find_nodes(op="placeholder")
     examples = [node.meta["example_value"] for node in placeholders]
     recorder = FakeRecorder()
-    with _fake_mode(module):
+    with _torch.only_subclass_functions(), _fake_mode(module):
         fakes = [stand_in(example, real) for example, real in zip(examples, inputs, strict=True)]
         new_data = {index: stand_in(examples[index], inputs[index]).detach() for index in swapped}
         handles = tuple(handle_of(fake, recorder) for fake in (*fakes, *new_data.values()))

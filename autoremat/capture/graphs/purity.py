@@ -29,7 +29,10 @@ _TRUSTED = {
     "operator",
     "_operator",
     "torch",
+    "torchao",
 }
+# It reads the quantization state of a frozen weight, which is a Python object.
+_TRUSTED_FUNCTIONS = {"bitsandbytes.autograd._functions.MatMul4Bit.backward"}
 _IMPURE_BUILTINS = {"breakpoint", "eval", "exec", "globals", "input", "open", "print", "setattr"}
 
 _UNCHANGING = (
@@ -57,6 +60,13 @@ def require_pure(function: Any, context: Mapping[str, Sequence[type]]) -> None:
         )
 
 
+def require_pure_subclass(subclass: type[torch.Tensor]) -> None:
+    """Likewise for the overrides of a wrapper subclass, which a trace runs only once."""
+    for override in (subclass.__torch_function__, subclass.__torch_dispatch__):
+        for name, place in _state(override, set(), set()):
+            raise Untraceable(f"the tensor subclass `{subclass.__name__}` uses `{name}` ({place})")
+
+
 def names_used(function: Any) -> set[str]:
     """The globals and attributes that a pure function names, with those of its callees."""
     functions: set[Any] = set()
@@ -70,6 +80,8 @@ def _state(function: Any, attributes: set[str], seen: set[Any]) -> Iterator[tupl
     if not inspect.isfunction(function) or function in seen:
         return
     seen.add(function)
+    if f"{function.__module__}.{function.__qualname__}" in _TRUSTED_FUNCTIONS:
+        return
     if _package(function.__globals__.get("__name__")) in _TRUSTED:  # such as `once_differentiable`
         yield from _state(getattr(function, "__wrapped__", None), attributes, seen)
         return

@@ -57,8 +57,7 @@ class Meter(Recorder, InsideMode):
         if storages.takes_nested(args):
             return self.follow_nested(func, args, kwargs)
         if (traits := traits_of(func)).decomposed:
-            with self:
-                return func.decompose(*args, **kwargs)
+            return self._decomposed(func, args, kwargs)
         if traits.silent or (is_faking() and not self._fake):
             return func(*args, **kwargs)
         return super().__torch_dispatch__(func, types, args, kwargs)

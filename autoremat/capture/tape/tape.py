@@ -215,8 +215,7 @@ class Tape(Recorder, InsideMode):
             pointer_access.arm(args[0])
             return None
         if traits.decomposed:
-            with self:
-                return func.decompose(*args, **kwargs)
+            return self._decomposed(func, args, kwargs)
         result = func(*args, **kwargs)
         if func is _UNSAFE_VIEW and storages.is_dense(result, self.fake):  # it outlives its base
             slot = self._version(result.untyped_storage())
