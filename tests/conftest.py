@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ pytest_plugins = ["on_cuda"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# On some CPUs, importing bitsandbytes would download a kernel for inference.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
 
 # Otherwise pytest gives this logger a handler, which turns on Dynamo's slow structured logging.
 _trace_log = logging.getLogger("torch.__trace")
