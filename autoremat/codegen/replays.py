@@ -15,23 +15,41 @@ It is called as `module(kept, *arguments)`, and knows the tape's slots by number
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from autoremat.capture.tape.entries import Entry, TapeSlot
-from autoremat.ir.calls import Call, Layout, Ref
+from autoremat.ir.calls import Call, Layout, Ref, map_operands
 from autoremat.ir.draws import random_operator
 from autoremat.ir.emit import Emitter
-from autoremat.ir.operators import by_name
+from autoremat.ir.operators import by_name, traits_of
 
-_MOST_FORMS = 2048
 _LITERALS = {type(None), bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format}
 
-_modules: dict[Hashable, fx.GraphModule] = {}
+_Form = tuple[Any, ...]
+"""One flat tuple, since a nested one takes twice as long to make and to look up. For each call:
+
+    the operator, the number of positional operands, the number of keywords, and those keywords
+    each operand
+    None, or the device of its random draw and the argument `k` that has the draw
+    the number of writes, and for each the old slot, whether that is dropped, and the new slot
+    the number of results, and the slot of each
+
+A result that is not used has None for its slot. An operand is one of these:
+
+    n                   the tensor of slot `n`, in the layout in which it was made
+    "view", n, k        the same storage, in the layout that is argument `k`
+    "like", k           a tensor of which only the layout counts
+    "given", k          a number, or anything else that may change with the sizes
+    "literal", value    what is written into the code
+    "list", length      so many operands follow
+"""
 
 
 class Order(NamedTuple):
@@ -63,134 +81,166 @@ class Replay(NamedTuple):
         """This runs for every recomputed call of every pass, so it is written for speed."""
         form: list[Any] = []
         numbers: dict[Any, int] = {}
+        layouts: dict[int, int] = {}
         arguments: list[Any] = []
         held, dropped = set[int](), set[int]()
         for index, keeps, drops, _, sends in orders:
             entry, keeps = entries[index], keeps + sends
             call: Any = entry.again
-            form += call.func, len(call.args), *call.kwargs, entry.draw and entry.draw.source.device
+            form += call.func, len(call.args), len(call.kwargs), *call.kwargs
+            operands = (*call.args, *call.kwargs.values()) if call.kwargs else call.args
+            _split(operands, form, numbers, layouts, arguments)
             if entry.draw:
+                form += entry.draw.source.device, len(arguments), len(call.writes)
                 arguments.append({0: entry.draw})
-            _split(call.args, call, form, numbers, arguments)
-            if call.kwargs:
-                _split(call.kwargs.values(), call, form, numbers, arguments)
+            else:
+                form += None, len(call.writes)
             for old, new in call.writes:
-                form += "write", numbers[old], old.index in drops
-                form.append(numbers.setdefault(new, len(numbers)) if new.index in keeps else "-")
+                number = numbers.setdefault(new, len(numbers)) if new.index in keeps else None
+                form += numbers[old], old.index in drops, number
+            form.append(len(call.outputs))
             for slot in call.outputs:
                 is_kept = slot is not None and slot.index in keeps
-                form.append(numbers.setdefault(slot, len(numbers)) if is_kept else "-")
+                form.append(numbers.setdefault(slot, len(numbers)) if is_kept else None)
             held.update(keeps)
             held.difference_update(drops)
             dropped.update(drops)
         indices = [slot.index for slot in numbers]
-        key = *form, "end", *map(dropped.__contains__, indices), *map(held.__contains__, indices)
-        if (module := _modules.get(key)) is None:
-            emitter = _ReplayEmitter(numbers, dropped)
-            module = _remembered(key, emitter.replaying(orders, entries, held))
+        fates = tuple(map(dropped.__contains__, indices)), tuple(map(held.__contains__, indices))
+        module = _module(tuple(form), *fates)
         return cls(module, list(numbers), arguments, dropped.difference(indices))
 
 
 def _split(
     operands: Iterable[Any],
-    call: Call,
     form: list[Any],
     numbers: dict[Any, int],
+    layouts: dict[int, int],
     arguments: list[Any],
 ) -> None:
-    """Adds each operand to the form, or else to the arguments. The emitter does likewise."""
+    """Adds the operands to the form, and what may vary of them to the arguments."""
     for operand in operands:
         if (kind := type(operand)) is Ref:
-            form.append(numbers.setdefault(operand.value, len(numbers)))
-            if call.writes or operand.layout != operand.value.layout:
-                form.append("view")
-                arguments.append(operand.layout)
+            number = numbers.setdefault(operand.value, len(numbers))
+            if (layout := operand.layout) == operand.value.layout:
+                form.append(number)
+                continue
+            if (at := layouts.setdefault(id(layout), len(arguments))) == len(arguments):
+                arguments.append(layout)
+            form += "view", number, at
         elif kind in _LITERALS:
-            form += kind, operand
+            form += "literal", operand
         elif kind is tuple and Ref in map(type, operand):
-            form += list, len(operand)
-            _split(operand, call, form, numbers, arguments)
+            form += "list", len(operand)
+            _split(operand, form, numbers, layouts, arguments)
         else:
-            form.append("like" if kind is Layout else "given")
+            form += "like" if kind is Layout else "given", len(arguments)
             arguments.append(operand)
 
 
-def _remembered(key: Hashable, module: fx.GraphModule) -> fx.GraphModule:
-    if len(_modules) >= _MOST_FORMS:
-        _modules.clear()
-    return _modules.setdefault(key, module)
+@functools.lru_cache(maxsize=2048)
+def _module(form: _Form, dropped: tuple[bool, ...], held: tuple[bool, ...]) -> fx.GraphModule:
+    """`dropped` tells of each slot whether a call is its last reader, and `held` if it stays."""
+    return _ReplayEmitter(form, dropped).replaying(held)
+
+
+class _Window(NamedTuple):
+    """A tensor operand, before it is known whether its call writes to a copy of the slot."""
+
+    slot: Any
+    layout: fx.Node | None
 
 
 class _ReplayEmitter(Emitter):
-    """Writes the module for one form, from the first calls that have it."""
+    """Writes the module for one form. Its values are the numbers of the slots."""
 
-    def __init__(self, numbers: Mapping[Any, int], dropped: Set[int]) -> None:
+    tensors: dict[Any, fx.Node]
+
+    def __init__(self, form: _Form, dropped: Sequence[bool]) -> None:
         super().__init__(self._take)
-        self._numbers, self._dropped = numbers, dropped
-        self._kept = self._last_argument = self.graph.placeholder("kept")
+        self._form, self._dropped = iter(form), dropped
+        self._kept = self.graph.placeholder("kept")
+        self._arguments: list[fx.Node] = []
         self._taken: set[fx.Node] = set()
+        self._windows: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
 
-    def replaying(
-        self, orders: Sequence[Order], entries: Sequence[Entry], held: Set[int]
-    ) -> fx.GraphModule:
-        for position, order in enumerate(orders):
+    def replaying(self, held: Sequence[bool]) -> fx.GraphModule:
+        for position, func in enumerate(self._form):  # `_replay` reads on, to the next operator
             self._labels = {"position": position}
-            self._replay(entries[order.entry], order)
-        for slot, number in self._numbers.items():
-            if slot.index in held and slot in self.tensors:
-                self.node(operator.setitem, self._kept, number, self.tensors[slot])
+            self._replay(func)
+        for number, tensor in self.tensors.items():
+            if held[number]:
+                self.node(operator.setitem, self._kept, number, tensor)
         return self.module(None, "recompute")
 
-    def _replay(self, entry: Entry, order: Order) -> None:
-        call: Any = entry.again
-        head: tuple[Any, ...] = (call.func,)
-        if entry.draw:
-            head = random_operator(call.func, entry.draw.source.device), self._argument("draws"), 0
-        targets = {old: self._target(old, old.index in order.drops) for old, _ in call.writes}
-        named = by_name(call.func, call.args, call.kwargs).items()
-        operands = [self._operand(operand, name, targets) for name, operand in named]
-        args, others = tuple(operands[: len(call.args)]), operands[len(call.args) :]
-        keeps = order.keeps + order.sends
-        outputs = tuple(x if x and x.index in keeps else None for x in call.outputs)
-        kwargs = dict(zip(call.kwargs, others, strict=True))
-        self.run(Call(call.func, args, kwargs, outputs), head=lambda _: head)
-        self.tensors |= {new: targets[old] for old, new in call.writes if new.index in keeps}
+    def _next(self, count: int) -> tuple[Any, ...]:
+        return tuple(itertools.islice(self._form, count))
+
+    def _replay(self, func: Any) -> None:
+        """A call that may resize what it writes to gets tensors of its own on those storages."""
+        count, keywords = next(self._form), self._next(next(self._form))
+        names = by_name(func, range(count), dict.fromkeys(keywords))
+        operands = [self._read_operand(name) for name in names]
+        head: tuple[Any, ...] = (func,)
+        if (device := next(self._form)) is not None:
+            head = random_operator(func, device), self._read_argument("draws"), 0
+        writes = [self._next(3) for _ in range(next(self._form))]
+        targets = {old: self._target(old, is_dropped) for old, is_dropped, _ in writes}
+        traits = traits_of(func)
+        is_apart = bool(writes) and not (traits.pointwise and traits.writes_first)
+
+        def emitted(operand: Any) -> Any:
+            if type(operand) is not _Window:
+                return operand
+            tensor = self._window(targets.get(operand.slot) or self.tensor(operand.slot), operand)
+            return self.node(torch.ops.aten.alias.default, tensor) if is_apart else tensor
+
+        given, results = map_operands(emitted, operands), self._next(next(self._form))
+        kwargs = dict(zip(keywords, given[count:], strict=True))
+        self.run(Call(func, given[:count], kwargs, results), head=lambda _: head)
+        self.tensors |= {new: targets[old] for old, _, new in writes if new is not None}
 
     def _label(self, call: Call) -> None:
         """A form belongs to no one module. Its nodes have the position of their call."""
 
-    def _take(self, slot: TapeSlot) -> fx.Node:
-        how = "pop" if slot.index in self._dropped else operator.getitem
-        self._taken.add(node := self.node(how, self._kept, self._numbers[slot]))
+    def _take(self, number: int) -> fx.Node:
+        how = "pop" if self._dropped[number] else operator.getitem
+        self._taken.add(node := self.node(how, self._kept, number))
         return node
 
-    def _target(self, slot: TapeSlot, is_dropped: bool) -> fx.Node:
+    def _target(self, number: Any, is_dropped: bool) -> fx.Node:
         """What a call writes to. It is a copy if the old version is still wanted."""
-        tensor = self.tensor(slot)
+        tensor = self.tensor(number)
         if not is_dropped:
             return self.node("copy", self._kept, tensor)
-        del self.tensors[slot]
-        if tensor in self._taken:
-            return self.node("own", self._kept, self._numbers[slot], tensor)
-        return tensor
+        del self.tensors[number]
+        return self.node("own", self._kept, number, tensor) if tensor in self._taken else tensor
 
-    def _operand(self, operand: Any, name: str, targets: Mapping[Any, fx.Node]) -> Any:
-        """A call that writes gets views, since it may resize the tensors that it is given."""
-        if (kind := type(operand)) is Ref:
-            tensor = targets.get(operand.value) or self.tensor(operand.value)
-            if targets or operand.layout != operand.value.layout:
-                return self.node("view", self._kept, tensor, self._argument("layout"))
+    def _window(self, tensor: fx.Node, window: _Window) -> fx.Node:
+        if window.layout is None:
             return tensor
-        if kind in _LITERALS:
-            return operand
-        if kind is tuple and Ref in map(type, operand):
-            return [self._operand(each, name, targets) for each in operand]
-        if kind is Layout:
-            return self.node("like", self._kept, self._argument("layout"))
-        return self._argument(name)
+        if (key := (tensor, window.layout)) not in self._windows:
+            self._windows[key] = self.node("view", self._kept, *key)
+        return self._windows[key]
 
-    def _argument(self, name: str) -> fx.Node:
-        with self.graph.inserting_after(self._last_argument):
-            node = self._last_argument = self.graph.placeholder(f"{name}_0")
-        node.target = node.name  # which fx has made distinct
-        return node
+    def _read_operand(self, name: str) -> Any:
+        match next(self._form):
+            case "literal":
+                return next(self._form)
+            case "given":
+                return self._read_argument(name)
+            case "like":
+                return self.node("like", self._kept, self._read_argument("layout"))
+            case "list":
+                return [self._read_operand(name) for _ in range(next(self._form))]
+            case "view":
+                return _Window(next(self._form), self._read_argument("layout"))
+            case number:
+                return _Window(number, None)
+
+    def _read_argument(self, name: str) -> fx.Node:
+        if (at := next(self._form)) == len(self._arguments):
+            with self.graph.inserting_after([self._kept, *self._arguments][-1]):
+                self._arguments.append(node := self.graph.placeholder(f"{name}_0"))
+            node.target = node.name  # which fx has made distinct
+        return self._arguments[at]

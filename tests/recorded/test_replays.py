@@ -28,13 +28,6 @@ class Net(nn.Module):
         return x.square().mean()
 
 
-@pytest.fixture
-def generated(monkeypatch):
-    """The modules that are generated during the test."""
-    monkeypatch.setattr(replays, "_modules", {})
-    return replays._modules
-
-
 def test_the_code_of_the_plan_is_what_runs(recorded, monkeypatch):
     model, x, ran = autoremat.optimize(Net(), "50%"), torch.randn(256, WIDTH), set()
     for _ in range(2):
@@ -53,14 +46,14 @@ def test_the_code_of_the_plan_is_what_runs(recorded, monkeypatch):
     assert {ast.dump(ast.Module(ast.parse(m.code).body[0].body, [])) for m in ran} == bodies
 
 
-def test_layers_and_sizes_share_their_modules(recorded, generated):
+def test_layers_and_sizes_share_their_modules(recorded):
     model = autoremat.optimize(Net(depth=24), "1GiB", recompute="ups.*")
     for rows in (256, 256, 200):
         model(torch.randn(rows, WIDTH)).backward()
-    count = len(generated)
+    count = replays._module.cache_info().misses
     for rows in (190, 101, 7):
         model(torch.randn(rows, WIDTH)).backward()
-    assert len(generated) == count
+    assert replays._module.cache_info().misses == count
     code = autoremat.get_plan(model).code
     assert len(re.findall(r"`ups\.\d+`", code)) == 24
     assert code.count("def recompute") <= 2
