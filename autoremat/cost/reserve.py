@@ -38,10 +38,9 @@ class Reserve:
 
     def added_to(self, problem: Problem) -> Problem:
         """The problem with this memory added. Its ops and tensors, and so its schedules, stay."""
-        turn = sum(op.forward for op in problem.ops)
         if self == NO_RESERVE or not problem.ops:
             return problem
-        ops, at = list(problem.ops), min(turn, len(problem.ops) - 1)
+        ops, at = list(problem.ops), min(problem.turn, len(problem.ops) - 1)
         ops[at] = replace(ops[at], workspace_bytes=ops[at].workspace_bytes + self.turn_bytes)
         reserved_bytes = problem.reserved_bytes + self.lasting_bytes
         return replace(problem, ops=tuple(ops), reserved_bytes=reserved_bytes)

@@ -144,6 +144,8 @@ class Traits:
     """May use a random generator, as any extension may."""
     picks_by_size: bool
     """May need a workspace at one size and none at another."""
+    grows_with_size: bool
+    """Is taken to need no more memory at smaller sizes, which is not so of a convolution."""
 
 
 @functools.cache
@@ -172,6 +174,7 @@ def traits_of(func: OpOverload) -> Traits:
         or (torch.Tag.dynamic_output_shape in tags and packet is not aten.index),
         may_draw=(seeded or extension) and not silent and func.name() not in _DRAW_NOTHING,
         picks_by_size=extension or packet in _PICK_BY_SIZE,
+        grows_with_size=packet is aten.sort or packet not in _PICK_BY_SIZE,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from itertools import pairwise, starmap
 from typing import Literal
@@ -58,6 +59,11 @@ class Problem:
     """Tensors that the solver must not keep from the forward pass, if they can be made again."""
     reruns_from: int = 0
     """No op runs again until this many ops have run, and no first run moves across that point."""
+
+    @property
+    def turn(self) -> int:
+        """The number of forward ops."""
+        return bisect_left(self.ops, True, key=lambda op: not op.forward)
 
     @property
     def outputs(self) -> set[int]:

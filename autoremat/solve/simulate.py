@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -71,7 +70,7 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
 
 def turn_of(problem: Problem, schedule: Schedule) -> int:
     """The number of steps in the forward pass of a valid schedule."""
-    count = bisect_left(problem.ops, True, key=lambda op: not op.forward)
+    count = problem.turn
     return schedule.index(list(dict.fromkeys(schedule))[count - 1]) + 1 if count else 0
 
 

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Sequence, Set
 from autoremat.capture.tape.entries import TapeSlot
 from autoremat.capture.tape.tape import Tape
 from autoremat.offload.transfers import Transfer
+from autoremat.planning.planner import Planner
 from autoremat.run.recorded.ending import Turn
+from autoremat.run.recorded.fit import Fit
 from autoremat.run.recorded.orders import Order, Orders, route
 from autoremat.run.recorded.outline import Outline
 from autoremat.solve.problem import Problem, Schedule
@@ -28,11 +30,28 @@ def catch_up_bytes(
     """The peak of catching up with this schedule."""
     if step.ending.units:
         return simulate(problem, belated(step, schedule, tape, turn)).peak_bytes
+    program = step.program(schedule, transfers)
+    return _peak_bytes(step, problem, tape, *_shortfall(step, program, tape, turn))
 
+
+def to_keep(fit: Fit, wanted: Set[int], tape: Tape, turn: Turn, planner: Planner) -> list[TapeSlot]:
+    """All the `wanted` slots that the pass has kept, if it can catch up beside them."""
+    step, kept = fit.step, [slot for slot in tape.kept if slot.index in wanted]
+    fewer = _before_the_first_missing(step, wanted, tape)
+    if len(fewer) == len(kept) or fit.plain:
+        return fewer
+    shortfall = _shortfall(step, fit.program, tape, turn, kept)
+    peak_bytes = _peak_bytes(step, fit.plan.problem, tape, *shortfall)
+    needed_bytes = planner.needed_bytes(peak_bytes, fit.slack_bytes(planner))
+    return kept if needed_bytes <= fit.plan.budget_bytes else fewer
+
+
+def _peak_bytes(
+    step: Outline, problem: Problem, tape: Tape, have: Set[int], orders: Sequence[Order]
+) -> int:
     def size(slots: Iterable[int]) -> int:
         return sum(step.costs.allocated_bytes(tape.slots[index].nbytes) for index in slots)
 
-    have, orders = _shortfall(step, step.program(schedule, transfers), tape, turn)
     held, ops = problem.reserved_bytes + size(have), list(step.entry_of)
     peak = held
     for order in orders:
@@ -46,12 +65,12 @@ def catch_up_bytes(
 
 def belated(step: Outline, schedule: Schedule, tape: Tape, turn: Turn) -> Schedule:
     """The schedule for catching up during the backward pass, when FSDP has the weights again."""
-    ops, end = list(step.entry_of), sum(op.forward for op in step.problem.ops)
+    ops, end = list(step.entry_of), step.problem.turn
     missed = [ops[order.entry] for order in _shortfall(step, step.program(schedule), tape, turn)[1]]
     return step.feasible((*schedule[:end], *missed, *schedule[end:])) if missed else schedule
 
 
-def worth_keeping(step: Outline, wanted: Set[int], tape: Tape) -> list[TapeSlot]:
+def _before_the_first_missing(step: Outline, wanted: Set[int], tape: Tape) -> list[TapeSlot]:
     """The kept slots up to the first missing one. Later ones would add to the peak of making it."""
     kept = [slot for slot in tape.kept if slot.index in wanted]
     missing = missing_slots(step, wanted, tape)
@@ -68,11 +87,11 @@ def missing_slots(step: Outline, wanted: Set[int], tape: Tape) -> list[TapeSlot]
 
 
 def _shortfall(
-    step: Outline, program: Orders, tape: Tape, turn: Turn
+    step: Outline, program: Orders, tape: Tape, turn: Turn, kept: Sequence[TapeSlot] = ()
 ) -> tuple[set[int], list[Order]]:
     """The slots at hand when the forward pass ends, and the orders that make the rest."""
     wanted = program.keep | set(step.sources.pins)
-    have = {slot.index for slot in worth_keeping(step, wanted, tape)}
+    have = {slot.index for slot in kept or _before_the_first_missing(step, wanted, tape)}
     have |= turn.at_hand | {slot.index for slot in tape.fixed if not slot.external}
     parked = wanted.intersection(slot.index for slot in tape.parked)
     have |= parked - program.away  # these are fetched first

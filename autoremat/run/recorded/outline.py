@@ -202,7 +202,7 @@ class Outline:
 
         Under FSDP that must also be a moment at which the weights that it may read are whole.
         """
-        turn = sum(op.forward for op in self.problem.ops)
+        turn = self.problem.turn
         moved, waiting = list(schedule[:turn]), []
         for index in schedule[turn:]:
             if index < turn:
@@ -221,7 +221,7 @@ class Outline:
             self._programs[schedule] = self._compile(schedule)
         if not transfers:
             return self._programs[schedule]
-        turn = sum(op.forward for op in self.problem.ops)
+        turn = self.problem.turn
         later = enumerate(schedule[turn:], turn)
         positions = [at for at, op in later if op < turn or op in self._openings]
         fetches = {self.slots[x.tensor]: bisect_left(positions, x.fetched) for x in transfers}
@@ -240,7 +240,7 @@ class Outline:
         ops = self.problem.ops
         needed: set[int] = set()
         stages: list[tuple[list[Order], int, Order]] = []
-        for index in reversed(schedule[sum(op.forward for op in ops) :]):
+        for index in reversed(schedule[self.problem.turn :]):
             reads = self._holdable(ops[index].inputs)
             if ops[index].forward:
                 makes = set(self._holdable(ops[index].outputs)) - self._results

@@ -27,7 +27,7 @@ from autoremat.run.ledger import Costing
 from autoremat.run.recorded.backward_checks import Review
 from autoremat.run.recorded.borrowing import Borrowing
 from autoremat.run.recorded.buffers import restored_on_refusal
-from autoremat.run.recorded.catch_up import belated, worth_keeping
+from autoremat.run.recorded.catch_up import belated, to_keep
 from autoremat.run.recorded.ending import Ending, Remains
 from autoremat.run.recorded.fit import Fit
 from autoremat.run.recorded.keep_policy import KeepPolicy
@@ -236,7 +236,8 @@ class Recorded:
         wanted = program.keep.union(sources.pins, sources.stand_ins)
         if fit.plain:
             wanted = frozenset(index for index in ending.saved if index is not None)
-        tape.kept = {slot: tape.kept[slot] for slot in worth_keeping(fit.step, wanted, tape)}
+        kept = to_keep(fit, wanted, tape, remains.turn, self._session.planner)
+        tape.kept = {slot: tape.kept[slot] for slot in kept}
         tape.parked = {slot: parcel for slot, parcel in tape.parked.items() if slot.index in wanted}
         with _torch.no_function_modes():
             replayer = replayer_for(tape, self._session.stats)

@@ -2,13 +2,14 @@
 
 Most kernels need no workspace at any size. The others are found on the tape, or by calling one
 autograd node of each kind on fake tensors, and are then run once. Some sizes are new at every step,
-such as a detector's number of boxes. So a call that needs little takes the figure of a slightly
-larger one.
+such as a detector's number of boxes. So a call that needs little takes the figure of one with
+about its sizes.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,6 +33,7 @@ from autoremat.solve.problem import Problem
 LITTLE_BYTES = 2048  # a workspace of Python numbers wrapped in tensors
 _MOST_SAMPLES = 256
 _MOST_DIMENSIONS = 64  # a larger integer argument is a size
+_MOST_GROWTH = 2
 _SLIGHT = 1 / 16  # of the step's unplanned peak
 
 
@@ -87,7 +89,9 @@ class Workspaces:
         calls = {op: tape.entries[index].call for op, index in self.entries.items()}
         forward = {op: Kernel.of(call) for op, call in calls.items()}
         kernels = kernels_inside(set(works.values()))
-        seen = {op: self._seen_bytes(self.entries[op], calls[op], forward[op]) for op in calls}
+        ran = {op: x for op in calls if (x := self._seen_bytes(calls[op], forward[op])) is not None}
+        others = (op for op in calls if op not in ran)
+        seen = {op: self._covering_bytes(self.entries[op], forward[op]) for op in others} | ran
         wanted = [kernel for op, kernel in forward.items() if seen[op] is None]
         wanted += [kernel for kernel in kernels.values() if not kernel.is_simple]
         self._costs.measure(wanted, limit_bytes, timed=False, required=True)
@@ -95,7 +99,7 @@ class Workspaces:
         found = {op: self._costs[kernel].workspace_bytes for op, kernel in forward.items()}
         found |= {op: nbytes for op, nbytes in seen.items() if nbytes is not None}
         for op, kernel in forward.items():
-            if seen[op] is not None or not self._costs[kernel].guessed:
+            if op in ran or (seen[op] is None and not self._costs[kernel].guessed):
                 self._remember(self.entries[op], kernel, found[op] + _made_bytes(calls[op]))
         for op, work in works.items():
             cost = stretch_cost(work, work.makes, kernels, self._costs)
@@ -105,27 +109,30 @@ class Workspaces:
             ops[op] = replace(ops[op], workspace_bytes=nbytes)
         return replace(problem, ops=tuple(ops))
 
-    def _seen_bytes(self, entry: int, call: Call, kernel: Kernel) -> int | None:
+    def _seen_bytes(self, call: Call, kernel: Kernel) -> int | None:
         """The workspace of a call that was measured, with its results, just before it ran."""
         costs, unborn = self._costs, replace(kernel, outputs=())
         if costs.knows(kernel) or not costs.knows(unborn) or costs[unborn].guessed:
-            return self._covering_bytes(entry, kernel)
+            return None
         if torch.Tag.dynamic_output_shape in call.func.tags or traits_of(call.func).extension:
             return costs[unborn].workspace_bytes  # made-up data may have given smaller results
         return max(0, costs[unborn].workspace_bytes - _made_bytes(call))
 
     def _covering_bytes(self, entry: int, kernel: Kernel) -> int | None:
-        """For a kernel that has not been measured, all that a slightly larger one allocated."""
-        larger, nbytes = self._largest.get(entry, (None, 0))
-        is_covered = larger and not self._costs.knows(kernel) and _is_within(kernel, larger)
-        return nbytes if is_covered else None
+        """For a kernel that has not been measured, a bound from all that a like one allocated."""
+        if entry not in self._largest or self._costs.knows(kernel):
+            return None
+        known, nbytes = self._largest[entry]
+        growth = _growth(kernel, known)
+        if growth > (1 if traits_of(kernel.func).picks_by_size else _MOST_GROWTH):
+            return None
+        return int(nbytes * growth) if nbytes * growth <= self._slight_bytes else None
 
     def _remember(self, entry: int, kernel: Kernel, nbytes: int) -> None:
-        traits = traits_of(kernel.func)
-        if traits.picks_by_size and not traits.extension:
+        is_slight = nbytes + kernel.moved_bytes <= self._slight_bytes
+        if not (is_slight and traits_of(kernel.func).grows_with_size):
             return
-        is_new = entry not in self._largest or not _is_within(kernel, self._largest[entry][0])
-        if is_new and nbytes + kernel.moved_bytes <= self._slight_bytes:
+        if entry not in self._largest or _growth(kernel, self._largest[entry][0]) > 1:
             self._largest[entry] = kernel, nbytes
 
     def _works(self, nodes: Mapping[int, Node], survey: Survey) -> dict[int, Work]:
@@ -146,23 +153,35 @@ def _made_bytes(call: Call) -> int:
     return sum(value.nbytes for value in call.outputs if value)
 
 
-def _is_within(kernel: Kernel, larger: Kernel) -> bool:
-    """Whether the calls differ only in sizes, each of which has shrunk by at most a half."""
-    ours, theirs = (list(leaves((each.args, each.kwargs))) for each in (kernel, larger))
-    return len(ours) == len(theirs) and all(map(_is_no_larger, ours, theirs))
+def _growth(kernel: Kernel, known: Kernel) -> float:
+    """The product of the factors by which sizes have grown from the `known` call's.
+
+    It is infinite unless the calls differ only in sizes, none of which has shrunk below a half.
+    """
+    ours, theirs = (list(leaves((each.args, each.kwargs))) for each in (kernel, known))
+    return math.prod(map(_operand_growth, ours, theirs)) if len(ours) == len(theirs) else math.inf
 
 
-def _is_no_larger(operand: Any, other: Any) -> bool:
-    if type(operand) is int and type(other) is int and other > _MOST_DIMENSIONS:
-        return other // 2 <= operand <= other
-    if type(operand) is not Layout or type(other) is not Layout:
-        return bool(operand == other)
-    if operand.dtype != other.dtype or len(operand.shape) != len(other.shape):
-        return False
-    is_packed = [x.span_bytes == x.numel * x.dtype.itemsize for x in (operand, other)]
-    orders = [sorted(range(len(x.shape)), key=x.strides.__getitem__) for x in (operand, other)]
-    halves = (n // 2 <= m <= n for m, n in zip(operand.shape, other.shape, strict=True))
-    return is_packed[0] == is_packed[1] and orders[0] == orders[1] and all(halves)
+def _operand_growth(operand: Any, known: Any) -> float:
+    if operand == known:
+        return 1
+    if type(operand) is int and type(known) is int and known > _MOST_DIMENSIONS:
+        return _size_growth(operand, known)
+    if type(operand) is not Layout or type(known) is not Layout or _kind(operand) != _kind(known):
+        return math.inf
+    return math.prod(map(_size_growth, operand.shape, known.shape))
+
+
+def _size_growth(size: int, known: int) -> float:
+    if size <= known:
+        return 1 if size >= known // 2 else math.inf
+    return size / known if known > 1 else math.inf
+
+
+def _kind(x: Layout) -> Hashable:
+    """Its type, the order of its dimensions in memory, and whether they leave no gaps."""
+    order = sorted(range(len(x.shape)), key=x.strides.__getitem__)
+    return x.dtype, tuple(order), x.span_bytes == x.numel * x.dtype.itemsize
 
 
 def _scales(costs: Costs, kernel: Kernel) -> bool:

@@ -95,7 +95,7 @@ def _owners(fit: Fit, visits: Sequence[Visit]) -> list[Visit | None]:
     by_node = {node: visit for visit in visits for node in visit.nodes}
     owners = [by_node.get(step.node_of.get(op, -1)) for op in range(len(ops))]
     entry = -1
-    for op in range(sum(op.forward for op in ops) - 1):  # the last is what the pass ends with
+    for op in range(step.eager.turn - 1):  # the last is what the pass ends with
         entry = step.entry_of.get(op, entry)
         owners[op] = by_entry.get(entry)
     return owners
