@@ -71,9 +71,8 @@ def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     return torch._foreach_mul(tensors, 1) if tensors else ()
 
 
-def version(tensor: torch.Tensor) -> int:
-    """How often the tensor, or a view of it, has been written in place."""
-    return tensor._version
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+"""How often the tensor, or a view of it, has been written in place."""
 
 
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr

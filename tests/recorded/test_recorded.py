@@ -130,7 +130,7 @@ def test_a_slight_kernel_is_not_measured_at_each_size_that_the_data_gives(monkey
     model = autoremat.optimize(Net(run=run, depth=4), "60%")
     monkeypatch.setattr(costs, "measure", spy)
     peak(model, torch.randn(2048, WIDTH))
-    for count, is_measured in [(1200, True), (1100, False), (900, False), (1300, True)]:
+    for count, is_measured in [(2100, True), (1100, False), (2500, False), (900, True)]:
         measured.clear()
         x = torch.randn(2048 - count // 10, WIDTH)
         assert peak(model, x) <= autoremat.get_plan(model).budget_bytes

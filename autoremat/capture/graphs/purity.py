@@ -60,7 +60,7 @@ def require_pure(function: Any, context: Mapping[str, Sequence[type]]) -> None:
         )
 
 
-def require_pure_subclass(subclass: type[torch.Tensor]) -> None:
+def require_pure_subclass(subclass: Any) -> None:
     """Likewise for the overrides of a wrapper subclass, which a trace runs only once."""
     for override in (subclass.__torch_function__, subclass.__torch_dispatch__):
         for name, place in _state(override, set(), set()):

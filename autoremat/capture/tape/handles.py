@@ -30,7 +30,7 @@ class Handle:
         self.sequence_number = next_sequence_number() - 1
         self.ref = ref
         holds = ref is None or ref.value.external
-        self.witness = Witness(saved, holds)
+        self.witness = Witness(saved, holds, ref is not None)
         self.tensor = self.witness.alias if holds else None
         self.pins: Any = None
         """Keeps alive the values that it is recomputed from and that cannot be made again."""

@@ -37,6 +37,11 @@ def is_dense(tensor: Tensor, fake: bool) -> bool:
     )
 
 
+def is_plain(tensor: Tensor, fake: bool) -> bool:
+    """Whether it is dense, and its storage holds its values: it is not conjugated or negated."""
+    return is_dense(tensor, fake) and not (tensor.is_conj() or tensor.is_neg())
+
+
 def has_subclass(types: Sequence[type[Tensor]]) -> bool:
     """Whether a dispatch mode should let an operand go first, and then see the calls it makes."""
     return any(x.__torch_dispatch__ is not _NO_OVERRIDE and x is not FakeTensor for x in types)
@@ -133,18 +138,21 @@ class Witness:
 
     __slots__ = ("_version", "alias")
 
-    def __init__(self, tensor: Tensor, holds: bool = False) -> None:
-        fake = isinstance(tensor, FakeTensor)  # its alias would keep its storage in the plan
-        self.alias = _NOTHING if fake else tensor.detach()
-        self._version = None if fake or tensor.is_inference() else version(tensor)
+    def __init__(self, tensor: Tensor, holds: bool = False, dense: bool = False) -> None:
+        """A caller who knows that the tensor is `dense` saves it the test."""
+        if isinstance(tensor, FakeTensor):  # its alias would keep its storage in the plan
+            self.alias, self._version = _NOTHING, None
+            return
+        self.alias = alias = tensor.detach()
+        self._version = None if tensor.is_inference() else version(tensor)
         if holds or self._version is None:
             return
-        if type(self.alias) is Tensor and is_dense(tensor, False):
-            self.alias.data = _NOTHING  # the version counter stays shared
-        elif is_wrapper(self.alias) and self.alias is not tensor:
-            for name in self.alias.__tensor_flatten__()[0]:
-                if isinstance(getattr(self.alias, name), Tensor):
-                    setattr(self.alias, name, _NOTHING)
+        if type(alias) is Tensor and (dense or is_dense(tensor, False)):
+            alias.data = _NOTHING  # the version counter stays shared
+        elif is_wrapper(alias) and alias is not tensor:
+            for name in alias.__tensor_flatten__()[0]:
+                if isinstance(getattr(alias, name), Tensor):
+                    setattr(alias, name, _NOTHING)
 
     @property
     def changed(self) -> bool:

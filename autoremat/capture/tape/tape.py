@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -52,6 +53,8 @@ class Keeper(Protocol):
 class Tape(Recorder, InsideMode):
     """Holds externals, what cannot be made again, and what its `keeper` asks for."""
 
+    _live: dict[int, Any]
+
     def __init__(self, keeper: Keeper, trial: bool = False, fake: bool = False) -> None:
         super().__init__()
         self.keeper, self.trial, self.fake = keeper, trial, fake
@@ -82,13 +85,15 @@ class Tape(Recorder, InsideMode):
             return self.follow(func, args, kwargs)
         if types and storages.has_subclass(types):
             return NotImplemented
-        if storages.takes_nested(args):
-            return self.follow_nested(func, args, kwargs)
         if (traits := traits_of(func)).silent:
+            if storages.takes_nested(args):
+                return self.follow_nested(func, args, kwargs)
             return self._view(func, traits, args, kwargs)
         operands = _TensorArguments(self)
         named = () if func is _LIFT_FRESH else args  # its argument is new, and is its result
         call = Call(func, operands.convert(named), operands.options(kwargs) if kwargs else {}, ())
+        if not operands.complete and storages.takes_nested(args):
+            return self.follow_nested(func, args, kwargs)
         return self._record(call, traits, operands, args, kwargs)
 
     @property
@@ -100,8 +105,9 @@ class Tape(Recorder, InsideMode):
 
     def slot(self, tensor: Tensor, storage: UntypedStorage) -> TapeSlot:
         """The current version of a dense tensor's storage. One not seen before is external."""
-        slot: TapeSlot | None = self._version(storage)
-        if slot is None:
+        if self._dead:
+            self._bury()
+        if (slot := self._live.get(id(storage))) is None:
             slot = self._add(TapeSlot(Layout.of(tensor), storage.nbytes(), True))
             slot.trains = tensor.requires_grad
             slot.parameter = isinstance(view_base(tensor), torch.nn.Parameter)
@@ -130,7 +136,7 @@ class Tape(Recorder, InsideMode):
         """The storages that exist now, each with its current version."""
         for key, watcher in list(self._watchers.items()):
             if (storage := watcher()) is not None:
-                yield self._live[key], storage  # type: ignore[misc]
+                yield self._live[key], storage
 
     def keep(self, slots: Collection[TapeSlot]) -> None:
         """Keep values that exist now, though the keeper did not ask for them as they were made."""
@@ -232,9 +238,8 @@ class Tape(Recorder, InsideMode):
             written_slot = call.args[0].value
             targets = {written_slot: operands.storages[written_slot]}
         elif traits.writes:
-            written = (
-                operands.tensors if traits.collective else operators.written(func, args, kwargs)
-            )
+            every = leaves((args, *kwargs.values()))
+            written = every if traits.collective else operators.written(func, args, kwargs)
             targets = operands.targets(written)
         reads = list(operands.storages)
         if traits.like and not operands.opaque:
@@ -259,11 +264,11 @@ class Tape(Recorder, InsideMode):
             if not traits.pointwise or slot in targets:
                 pointer_access.disarm(operands.storages[slot])
         if traits.may_draw and again is not None:
-            result = self._draw(entry, operands, args, kwargs)
+            result = self._draw(entry, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        if targets:
-            call.writes = tuple([self._overwrite(entry, x, targets[x]) for x in targets])
+        for slot, storage in targets.items():
+            call.writes += (self._overwrite(entry, slot, storage),)
         if type(result) is not Tensor:
             call.outputs = tuple([self._made(entry, leaf) for leaf in leaves(result)])
         else:
@@ -291,14 +296,14 @@ class Tape(Recorder, InsideMode):
         """What to run again for a call that writes to a value which no replay can make."""
         if not all(slot.external for slot in targets):
             return None
-        call.writes = tuple((slot, slot) for slot in targets)
-        return operators.replayed(call)
+        writes = tuple((slot, slot) for slot in targets)
+        return operators.replayed(replace(call, writes=writes))
 
-    def _draw(self, entry: Entry, operands: _TensorArguments, args: Any, kwargs: Any) -> Any:
+    def _draw(self, entry: Entry, args: Any, kwargs: Any) -> Any:
         call = entry.call
         if not operators.is_random(call):
             return call.func(*args, **kwargs)
-        result, entry.draw = draw(call.func, operands.device(kwargs), *args, **kwargs)
+        result, entry.draw = draw(call.func, _device_of(call), *args, **kwargs)
         return result
 
     def _spare(self, slot: TapeSlot, storage: UntypedStorage) -> None:
@@ -407,11 +412,10 @@ class Tape(Recorder, InsideMode):
 class _TensorArguments:
     """The tensor arguments of one call."""
 
-    __slots__ = ("_tape", "complete", "opaque", "storages", "tensors", "watched")
+    __slots__ = ("_tape", "complete", "opaque", "storages", "watched")
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        self.tensors: list[Tensor] = []
         self.storages: dict[TapeSlot, UntypedStorage] = {}
         self.watched: dict[TapeSlot, Tensor] = {}
         """Those whose storages are armed against unseen code."""
@@ -421,36 +425,45 @@ class _TensorArguments:
         """Whether an argument is one that a replay could not put together again."""
 
     def convert(self, operands: Any) -> tuple[Any, ...]:
-        return tuple([x if type(x) in CONSTANTS else self._operand(x) for x in operands])
+        """The operands with a `Ref` for each dense tensor. This is the tape's innermost loop."""
+        tape = self._tape
+        converted: list[Any] = []
+        for x in operands:
+            if type(x) in CONSTANTS:
+                converted.append(x)
+            elif isinstance(x, Tensor) and (storages.is_plain(x, tape.fake) or self._is_lazy(x)):
+                slot = tape.slot(x, storage := x.untyped_storage())
+                self.storages[slot] = storage
+                if slot.exposed:
+                    self.opaque = True
+                elif not (slot.external or tape.fake):
+                    self.watched[slot] = x
+                converted.append(Ref(slot, Layout.of(x)))
+            elif isinstance(x, (tuple, list)):
+                converted.append(self.convert(x))
+            else:
+                self.complete, self.opaque = False, True
+                converted.append(None)
+        return tuple(converted)
 
     def options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(kwargs, self.convert(kwargs.values()), strict=True))
 
-    def targets(self, written: list[Tensor]) -> dict[TapeSlot, UntypedStorage]:
-        dense = ((x, x.untyped_storage()) for x in written if storages.is_dense(x, self._tape.fake))
+    def targets(self, written: Iterable[Any]) -> dict[TapeSlot, UntypedStorage]:
+        tensors = (x for x in written if isinstance(x, Tensor))
+        dense = ((x, x.untyped_storage()) for x in tensors if storages.is_dense(x, self._tape.fake))
         return {self._tape.slot(tensor, storage): storage for tensor, storage in dense}
 
-    def device(self, kwargs: dict[str, Any]) -> torch.device:
-        """Where the call runs."""
-        found = kwargs.get("device") or (self.tensors[0].device if self.tensors else "cpu")
-        return torch.empty(0, device=found).device
+    def _is_lazy(self, tensor: Tensor) -> bool:
+        """Whether one that is not plain is dense all the same, and only conjugated or negated."""
+        self.opaque = True
+        return storages.is_dense(tensor, self._tape.fake)
 
-    def _operand(self, operand: Any) -> Any:
-        tape = self._tape
-        if not isinstance(operand, Tensor) or not storages.is_dense(operand, tape.fake):
-            if isinstance(operand, (tuple, list)):
-                return self.convert(operand)
-            self.complete, self.opaque = False, True
-            return None
-        storage = operand.untyped_storage()
-        slot = tape.slot(operand, storage)
-        self.tensors.append(operand)
-        if slot.exposed or operand.is_conj() or operand.is_neg():
-            self.opaque = True
-        if not (slot.external or slot.exposed or tape.fake):
-            self.watched[slot] = operand
-        self.storages[slot] = storage
-        return Ref(slot, Layout.of(operand))
+
+def _device_of(call: Call) -> torch.device:
+    """Where the call runs."""
+    found = call.kwargs.get("device") or (call.refs[0].layout.device if call.refs else "cpu")
+    return torch.empty(0, device=found).device
 
 
 def _from_layout(call: Call) -> Call:

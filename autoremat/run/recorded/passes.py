@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -214,7 +215,7 @@ class RecordedPass:
 
     def handles(self) -> list[Handle | None]:
         """In the order of saving, with None for those that autograd has let go."""
-        return [handle() for handle in self._handles]
+        return list(map(operator.call, self._handles))
 
     def held_bytes(self) -> int:
         return sum(storage.nbytes() for storage in self.storages())
@@ -303,7 +304,7 @@ class RecordedPass:
         self.numels.append(numel)
         if self.started_at is None and self._untaped and not self._untaped(index, numel):
             self.start()
-        if self.started_at is None or not _can_be_rebuilt(tensor, tape):
+        if self.started_at is None or not storages.is_plain(tensor, tape.fake):
             handle = Handle(index, len(tape.entries), tensor, None)
         else:
             with no_dispatch_modes() if not tape.fake else contextlib.nullcontext():
@@ -360,8 +361,9 @@ class RecordedPass:
         return unwatched(self._play, self.playback, handle, task)
 
     def _play(self, playback: Playback, handle: Handle, task: int) -> Tensor:
-        storage = playback.open(handle.index, slot_of(handle), task, self._alive)
-        return storages.window(storage, handle.layout)
+        ref: Any = handle.ref
+        storage = playback.open(handle.index, ref.value.latest, task, self._alive)
+        return storages.window(storage, ref.layout)
 
     def _unpack_early(self, ref: Ref) -> Tensor:
         """For a backward pass that runs inside the forward pass."""
@@ -400,10 +402,6 @@ def _on_this_thread() -> Iterator[None]:
     with undoing(switch, torch.autograd.is_multithreading_enabled()):
         switch(False)
         yield
-
-
-def _can_be_rebuilt(tensor: Tensor, tape: Tape) -> bool:
-    return storages.is_dense(tensor, tape.fake) and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _storages(tensors: list[Tensor]) -> set[UntypedStorage]:

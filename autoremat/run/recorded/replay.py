@@ -142,8 +142,9 @@ class Replayer:
 
     def _run(self, orders: Sequence[Order]) -> None:
         self._stats.ops_recomputed += len(orders)
-        if any(self.entries[order.entry].again is None for order in orders):
-            raise RuntimeError(_CHANGED.format(what="A result that cannot be computed again"))
+        for order in orders:
+            if self.entries[order.entry].again is None:
+                raise RuntimeError(_CHANGED.format(what="A result that cannot be computed again"))
         module, slots, arguments, unread = Replay.of(orders, self.entries)
         self.drop(unread)
         try:
