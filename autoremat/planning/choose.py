@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from autoremat.solve.simulate import simulate, unplanned, unplanned_peak_bytes
 from autoremat.solve.timeline import Timeline, highest_bytes
 
 _NEGLIGIBLE = 1.015  # a ratio of times for which no further variant is solved
+_CHEAP = 1.04  # a ratio of times that the costly variants are not expected to beat
 _WORTH_HALVING = 1.005  # a ratio of times for which fewer chunks are tried
 _NOISE = 1.1  # a ratio of measured times that may come from the machine's load alone
 _WORTH_SHRINKING = 0.98  # a costlier variant must lower the smallest peak at least to this
@@ -57,6 +59,8 @@ class Chooser:
         self._eager, self._reserve = Baseline(joint, sizes, costs), current_reserve()
         self._steps = variants(joint, evaluator(sizes), options)
         self._lowerings: list[Lowering] = []
+        self._cheap_count: int | None = None
+        """How many of them come before the costly ones, once that is known."""
         self._halved: dict[Lowering, Lowering | None] = {}
         self._scheduler = Scheduler(planner, costs, options.offload, Runtime())
         self._baseline_bytes = 0
@@ -213,13 +217,17 @@ class Chooser:
             return self.unplanned(self.sizes, self._baseline_bytes)
         return None
 
-    def _variants(self) -> Iterator[Lowering]:
-        yield from self._lowerings
-        for step in self._steps:
-            if any(map(self.planner.manual.keeps, _chunked_modules(step))):
-                continue  # loops run their ops a second time in backward
-            self._lowerings.append(Lowering(step, self.sizes, self.costs, self._reserve))
-            yield self._lowerings[-1]
+    def _variants(self, only_cheap: bool = False) -> Iterator[Lowering]:
+        yield from self._lowerings[: self._cheap_count if only_cheap else None]
+        for step in () if only_cheap and self._cheap_count else self._steps:
+            if step is None:
+                self._cheap_count = len(self._lowerings)
+                if only_cheap:
+                    return
+            # A loop runs its ops a second time in backward, which `keep=` may forbid.
+            elif not any(map(self.planner.manual.keeps, _chunked_modules(step))):
+                self._lowerings.append(Lowering(step, self.sizes, self.costs, self._reserve))
+                yield self._lowerings[-1]
 
     def _saved(self) -> Chosen | None:
         for lowering in self._variants() if self.planner.saved else ():
@@ -232,7 +240,14 @@ class Chooser:
         room_bytes = self.planner.room_bytes(self._slack_bytes(self.sizes, self._baseline_bytes))
         assert room_bytes is not None
         best: Chosen | None = None
-        for lowering in self._promising(room_bytes):
+
+        def candidates() -> Iterator[Lowering]:
+            yield from self._promising(self._variants(only_cheap=True), room_bytes)
+            if self._cheap_count and not (best and best.slowdown <= _CHEAP):
+                costly = itertools.islice(self._variants(), self._cheap_count, None)
+                yield from self._promising(costly, room_bytes)
+
+        for lowering in candidates():
             if best and self._least_overhead(lowering) >= best.slowdown:
                 break
             if self._least_bytes(lowering) > room_bytes or not self._measure(lowering):
@@ -279,13 +294,13 @@ class Chooser:
             lowering = coarser
         return self._overhead(lowering)
 
-    def _promising(self, room_bytes: int) -> Iterator[Lowering]:
+    def _promising(self, lowerings: Iterator[Lowering], room_bytes: int) -> Iterator[Lowering]:
         """The variants worth solving, in order.
 
         One that needs recomputation to fit is skipped if the next, which is smaller, is as fast.
         """
-        lowerings, limit = self._variants(), _NEGLIGIBLE
-        current: Lowering | None = next(lowerings)
+        current = next(lowerings, None)
+        limit = _NEGLIGIBLE * (self._overhead(current) if current else 1)
         while current:
             fits = unplanned_peak_bytes(current.problem) <= room_bytes
             if fits:

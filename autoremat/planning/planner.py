@@ -30,6 +30,7 @@ from autoremat.support.undo import undoing
 _MARGIN_SHARE = 0.002
 _MARGIN_BYTES = 16 << 10  # scalars, and generator states on their way in and out
 _LADDER_STEP = 0.7
+_TOLERANCE = 0.003  # of a step's time: no user waits for the solver to gain less
 _STRETCH = 1.1  # so that a slightly larger input need not stretch the budget again
 
 _solutions = Cache("schedules", Solution)
@@ -301,7 +302,7 @@ class Planner:
             solution = replace(solution, solve_seconds=0.0)
         else:
             if self._solver is None or self._solver[0] is not problem:
-                self._solver = problem, solve.Solver(constrained)
+                self._solver = problem, solve.Solver(constrained, _TOLERANCE)
             solution = self._solver[1].solve(room_bytes, solve.quick_limit_seconds(problem))
             _solutions.put(key, solution)
         self.learn(problem, solution.schedule)

@@ -25,8 +25,11 @@ from autoremat.solve.manual import Manual
 log = logging.getLogger(__name__)
 
 
-def variants(joint: Joint, evaluate: Evaluate, options: Options) -> Iterator[Step]:
-    """The plainest first, then forms with ever smaller working sets and more overhead."""
+def variants(joint: Joint, evaluate: Evaluate, options: Options) -> Iterator[Step | None]:
+    """The plainest first, then forms with ever smaller working sets and more overhead.
+
+    If cheap chunks apply, a None follows them. The forms after it run whole blocks a second time.
+    """
     passes = _Passes(evaluate)
     start = joint.rearranged if options.compile else joint.step
     plain = passes.run(tidy, start, evaluate)
@@ -34,7 +37,7 @@ def variants(joint: Joint, evaluate: Evaluate, options: Options) -> Iterator[Ste
         raise Untraceable("autoremat failed to rewrite its graph")
     narrowed = passes.narrowed(plain)
 
-    def chunked() -> Iterator[Step]:
+    def chunked() -> Iterator[Step | None]:
         if start is joint.rearranged:
             yield from passes.chunked(narrowed)
         elif rearranged := passes.run(tidy, joint.rearranged, evaluate):
@@ -42,8 +45,8 @@ def variants(joint: Joint, evaluate: Evaluate, options: Options) -> Iterator[Ste
 
     chunks = iter(()) if options.exact else chunked()
     for step in passes.forms(narrowed if options.compile else plain, narrowed, chunks):
-        fused = options.compile and passes.run(fuse, step, evaluate, options.manual or Manual())
-        yield fused or step
+        manual = options.manual or Manual()
+        yield (step and options.compile and passes.run(fuse, step, evaluate, manual)) or step
 
 
 class _Passes:
@@ -63,22 +66,24 @@ class _Passes:
             return None
         return result
 
-    def forms(self, plain: Step, narrowed: Step, chunked: Iterator[Step]) -> Iterator[Step]:
+    def forms(
+        self, plain: Step, narrowed: Step, chunked: Iterator[Step | None]
+    ) -> Iterator[Step | None]:
         yield plain
         if narrowed is not plain:
             yield narrowed
-        coarsest = next(chunked, narrowed)
+        coarsest = next(chunked, None) or narrowed
         if coarsest is not narrowed:
             yield coarsest
         if compacted := self.run(compact, coarsest, self._evaluate):
             yield compacted
         for finer in chunked:
-            yield self.run(compact, finer, self._evaluate) or finer
+            yield finer and (self.run(compact, finer, self._evaluate) or finer)
 
     def narrowed(self, step: Step) -> Step:
         return self.run(narrow_noise, step) or step
 
-    def chunked(self, step: Step) -> Iterator[Step]:
+    def chunked(self, step: Step) -> Iterator[Step | None]:
         evaluate, seen = self._evaluate, []
         for grain in grains(step, evaluate):
             if chunked := self.run(chunk, step, grain, evaluate):
@@ -87,6 +92,8 @@ class _Passes:
                 if shape not in seen:
                     seen.append(shape)
                     yield chunked
+        if seen:
+            yield None
         if blocks := self.run(chunk_blocks, step, evaluate):
             yield blocks
         for slabbing in slabbings(step, evaluate):

@@ -57,10 +57,12 @@ def quick_limit_seconds(problem: Problem) -> float:
 class Solver:
     """Plans one problem for any number of budgets, keeping its options between them.
 
+    CP-SAT gets no plan that is within `tolerance` of the bound, as a share of the step's time.
     OR-Tools is slow to import, so the modules that use it are imported when they are needed.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, tolerance: float = 0.0) -> None:
+        self._tolerance = tolerance
         self._graph = graph = Graph(problem)
         self._fastest = Candidate(graph, graph.settled(unplanned(problem)))
         self._floors: dict[float, Refinement] = {}
@@ -122,6 +124,12 @@ class Solver:
             seconds_per_byte = STEPS_PER_PEAK * graph.step_seconds / (plan.peak_bytes or 1)
         else:
             found.bound_seconds = max(found.bound_seconds, self._time_bound.seconds(budget_bytes))
+            gap_seconds = plan.extra_seconds - found.bound_seconds
+            if (
+                plan.peak_bytes <= budget_bytes
+                and gap_seconds < self._tolerance * graph.step_seconds
+            ):
+                return found
             seconds = max(plan.extra_seconds, 1e-4 * graph.step_seconds)
             seconds_per_byte = 2 * seconds / max(1, fastest.peak_bytes - budget_bytes)
         if work_seconds > _LEAST_WORK_SECONDS:

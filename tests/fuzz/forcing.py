@@ -102,7 +102,7 @@ class Variants:
     def _only_one(self, joint, evaluate, options):
         key = joint.step, tuple(evaluate(size) for size in joint.step.size_symbols)
         if key not in self._found:
-            self._found[key] = list(variants(joint, evaluate, options))
+            self._found[key] = list(filter(None, variants(joint, evaluate, options)))
         steps = self._found[key]
         self.count = max(self.count, len(steps))
         yield steps[min(self.chosen, len(steps) - 1)]

@@ -28,6 +28,7 @@ from autoremat.capture.graphs._dynamo_patches import (
     expect,
     tracing_like_eager,
 )
+from autoremat.capture.graphs._dynamo_texts import without_texts
 from autoremat.capture.graphs.thread_state import quiet
 from autoremat.compat._torch import FakeTensorMode
 from autoremat.errors import Untraceable
@@ -83,6 +84,7 @@ def tracing(
         quiet("torch._dynamo", _REPEAT_ERRORS),  # its warnings are advice on torch.compile
         tracing_like_eager(whole),
         guarding_hooks(),
+        without_texts(),
         numbers_as_inputs(varies),
         folding_numpy() if whole else contextlib.nullcontext(),
         undoing(sys.setrecursionlimit, sys.getrecursionlimit()),

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from autoremat.capture.fake_layouts import fake_result
 from autoremat.capture.graphs import _dynamo
-from autoremat.capture.graphs.labels import module_path, source_line
+from autoremat.capture.graphs.labels import module_path
 from autoremat.capture.graphs.purity import require_pure, require_pure_subclass
 from autoremat.capture.graphs.reasons import READS_VALUES, operator_name
 from autoremat.capture.graphs.thread_state import Modes
@@ -190,7 +190,7 @@ class _Interpreter(fx.Interpreter):
         self.recorder = recorder
 
     def run_node(self, node: fx.Node) -> Any:
-        self.recorder.label(module_path(node), line := source_line(node))
+        self.recorder.label(module_path(node), line := node.meta.get("source", ""))
         try:
             if self._counts_from_storage(node):
                 raise Untraceable("it addresses the storage of an input by an offset")

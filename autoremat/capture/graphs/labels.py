@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
-import torch
 from torch import fx, nn
 
 _PATH_ROOT = re.compile(r"L\['(self|function)'\]|L\['args'\]\[\d+\]|G\['__import_\w+'\]")
@@ -15,8 +12,6 @@ _PATH_CELL = re.compile(r"\.__closure__\[\d+\]\.cell_contents")
 _PATH_PART = re.compile(r"\['([^']+)'\]|\[(\d+)\]|\.([^.\[,)]+)|, '([^']+)'\)")
 _PLUMBING = {"_modules", "__dict__"}
 _NAME_PLUMBING = {"", "l", "self", "modules", "parameters", "buffers"}
-_SOURCE_LINE = re.compile(r'File "([^"]+)", line (\d+)')
-_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 
 
 def name_modules(graph: fx.Graph, model: nn.Module) -> None:
@@ -52,11 +47,3 @@ def input_names(placeholders: Sequence[fx.Node]) -> tuple[str, ...]:
     """`in_head_weight_7` from the likes of `l_self_modules_head_parameters_weight_`."""
     words = ([w for w in node.name.split("_") if w not in _NAME_PLUMBING] for node in placeholders)
     return tuple(f"{'_'.join(['in', *name])}_{index}" for index, name in enumerate(words))
-
-
-def source_line(node: fx.Node) -> str:
-    """The innermost frame outside PyTorch, or else inside it, and never one of this package."""
-    frames = _SOURCE_LINE.findall(node.stack_trace or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_PACKAGE)]
-    own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
-    return ":".join((own or frames)[-1]) if frames else ""
