@@ -21,6 +21,7 @@ from torch.fx.experimental import recording, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autoremat.capture.graphs._dynamo_guards import guarding_hooks
+from autoremat.capture.graphs._dynamo_logs import without_logs
 from autoremat.capture.graphs._dynamo_numbers import numbers_as_inputs
 from autoremat.capture.graphs._dynamo_numpy import folding_numpy
 from autoremat.capture.graphs._dynamo_patches import (
@@ -28,7 +29,6 @@ from autoremat.capture.graphs._dynamo_patches import (
     expect,
     tracing_like_eager,
 )
-from autoremat.capture.graphs._dynamo_texts import without_texts
 from autoremat.capture.graphs.thread_state import quiet
 from autoremat.compat._torch import FakeTensorMode
 from autoremat.errors import Untraceable
@@ -84,7 +84,7 @@ def tracing(
         quiet("torch._dynamo", _REPEAT_ERRORS),  # its warnings are advice on torch.compile
         tracing_like_eager(whole),
         guarding_hooks(),
-        without_texts(),
+        without_logs(),
         numbers_as_inputs(varies),
         folding_numpy() if whole else contextlib.nullcontext(),
         undoing(sys.setrecursionlimit, sys.getrecursionlimit()),

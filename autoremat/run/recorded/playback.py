@@ -9,7 +9,7 @@ from torch import UntypedStorage
 
 from autoremat.capture.tape import storages
 from autoremat.capture.tape.entries import ABSENT_ENTRY, TapeSlot
-from autoremat.run.recorded.orders import Orders, Stage, ancestry
+from autoremat.run.recorded.orders import Order, Orders, Stage, ancestry
 from autoremat.run.recorded.replay import Replayer
 
 _NO_BACKWARD = -1
@@ -111,17 +111,21 @@ class Playback:
                 self.replayer.drop(stage.all_drops)
 
     def _carry_out(self, stage: Stage) -> None:
-        """A stage of which only a part is wanted runs call by call, and so needs no new code."""
+        """A run of which only a part is wanted goes call by call, and so needs no new code."""
         entries, useful = self.replayer.entries, self._useful
-        is_whole = ABSENT_ENTRY not in map(entries.__getitem__, stage.entries)
-        if is_whole and (useful is None or useful.issuperset(stage.entries)):
+        if useful is None and ABSENT_ENTRY not in map(entries.__getitem__, stage.entries):
             return self.replayer.carry_out(stage.runs)
-        wanted = (
-            order
-            for order in stage.orders
-            if useful is None or order.entry in useful or entries[order.entry] is ABSENT_ENTRY
-        )
-        return self.replayer.carry_out([[order] for order in wanted])
+        runs: list[Sequence[Order]] = []
+        for run in stage.runs:
+            made = [entries[order.entry] for order in run]
+            wanted = [
+                order
+                for order, entry in zip(run, made, strict=True)
+                if useful is None or order.entry in useful or entry is ABSENT_ENTRY
+            ]
+            is_whole = len(wanted) == len(run) and ABSENT_ENTRY not in made
+            runs += [run] if is_whole else ([order] for order in wanted)
+        return self.replayer.carry_out(runs)
 
     def _release(self) -> None:
         self._unopened.clear()

@@ -1,7 +1,7 @@
-"""Spares Dynamo the texts that it prepares for its logs, which take a tenth of a trace's time.
+"""Spares Dynamo the work that it does for its logs alone.
 
-They are a formatted stack for each node, a source line for each guard, and function names for which
-it tokenizes whole files. Each node gets only the user's line, in `meta["source"]`.
+It would format a stack for each node, find a source line for each guard, tokenize whole files for
+the names of functions, and time its guards. Here a node gets the user's line in `meta["source"]`.
 """
 
 from __future__ import annotations
@@ -26,11 +26,12 @@ _NEVER_NAMED = tuple(
 
 
 @contextlib.contextmanager
-def without_texts() -> Iterator[None]:
+def without_logs() -> Iterator[None]:
     with (
         intercepted(output_graph.SubgraphTracer, "create_node", _create_node),
         intercepted(guards, "get_verbose_code_part", lambda _, code, *_rest: code),
         intercepted(symbolic_convert, "get_funcname", lambda *_: None),
+        intercepted(guards, "profile_guard_manager", lambda *_: 0.0),
     ):
         yield
 
