@@ -33,7 +33,8 @@ _WORDS = torch.int64, torch.int32, torch.int16, torch.int8
 def checksum(storage: UntypedStorage) -> Tensor:
     """A few integers on the storage's device, found without a copy or a wait."""
     runs = _runs(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
-    return torch.cat([each.sum(1, dtype=each.dtype) for each in runs])
+    sums = [each.sum(1, dtype=each.dtype) for each in runs]
+    return torch.cat(sums) if len(sums) > 1 else sums[0]
 
 
 class _Part(NamedTuple):

@@ -15,19 +15,27 @@ from autoremat.ir.emit import Emitter
 
 aten = torch.ops.aten
 
-# Only those whose binding takes the same arguments, and picks this very overload for them.
-_BINDINGS: dict[Any, Callable[..., Any]] = {
+# Only those whose binding takes the same arguments, and picks this very overload for them. A name
+# stands for a method.
+_BINDINGS: dict[Any, Callable[..., Any] | str] = {
     aten.add.Tensor: torch.add,
     aten.add.out: torch.add,
+    aten.add_.Tensor: "add_",
     aten.addmm.default: torch.addmm,
     aten.bmm.default: torch.bmm,
+    aten.clone.default: torch.clone,
     aten.embedding.default: torch.embedding,
     aten.gelu.default: torch.nn.functional.gelu,
     aten.mm.default: torch.mm,
     aten.mul.Tensor: torch.mul,
     aten.mul.out: torch.mul,
+    aten.mul_.Tensor: "mul_",
     aten.native_layer_norm.default: torch.native_layer_norm,
+    aten.relu_.default: torch.relu_,
+    aten.sigmoid_.default: torch.sigmoid_,
+    aten.sub.Tensor: torch.sub,
     aten.sum.dim_IntList: torch.sum,
+    aten.tanh_.default: torch.tanh_,
 }
 
 
@@ -46,6 +54,7 @@ def use_bindings(emitter: Emitter) -> None:
             node.args = (node.args[0], *node.args[1])
         elif node.op == "call_function":
             node.target = _BINDINGS.get(node.target, node.target)
+            node.op = "call_method" if isinstance(node.target, str) else node.op
 
 
 def _is_plain_cast(options: Mapping[str, Any]) -> bool:

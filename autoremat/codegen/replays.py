@@ -25,6 +25,7 @@ import torch
 from torch import fx
 
 from autoremat.capture.tape.entries import Entry, TapeSlot
+from autoremat.codegen.bindings import use_bindings
 from autoremat.ir.calls import Call, Layout, Ref, map_operands
 from autoremat.ir.draws import random_operator
 from autoremat.ir.emit import Emitter
@@ -171,7 +172,11 @@ class _ReplayEmitter(Emitter):
         for number, tensor in self.tensors.items():
             if held[number]:
                 self.node(operator.setitem, self._kept, number, tensor)
+        use_bindings(self)
         return self.module(None, "recompute")
+
+    def is_tensor(self, operand: Any) -> bool:
+        return isinstance(operand, fx.Node) and operand.op != "placeholder"
 
     def _next(self, count: int) -> tuple[Any, ...]:
         return tuple(itertools.islice(self._form, count))

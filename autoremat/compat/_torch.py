@@ -38,6 +38,10 @@ __all__ = [
 ]
 
 
+kernel_of: Callable[[OpOverload], Callable[..., Any]] = operator.attrgetter("_op")
+"""What a call of the operator calls, which spares a Python frame."""
+
+
 def schema(func: OpOverload) -> torch.FunctionSchema:
     return func._schema
 

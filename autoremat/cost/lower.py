@@ -17,7 +17,7 @@ from autoremat.cost.releases import releases
 from autoremat.cost.rescale import rescale
 from autoremat.cost.reserve import NO_RESERVE, Reserve
 from autoremat.cost.stretches import kernels_inside, stretch_cost
-from autoremat.ir.calls import Call, Value
+from autoremat.ir.calls import Call, Evaluate, Value
 from autoremat.ir.externals import Protection, protect
 from autoremat.ir.inplace import overwritable
 from autoremat.ir.step import INCOMING, ROWS, START, Fused, Loop, Step, Stretch, evaluator
@@ -42,7 +42,9 @@ class Lowering:
         costs: Costs,
         reserve: Reserve = NO_RESERVE,
         recomputes: bool = True,
+        kernels: dict[Call, Kernel] | None = None,
     ) -> None:
+        """`kernels` may be given by another lowering of the same calls, at the same sizes."""
         self.step, self.sizes, self.costs, self._reserve = step, sizes, costs, reserve
         self.values = [value for call in step.calls for value in call.makes if not value.external]
         self._ids = {value: index for index, value in enumerate(self.values)}
@@ -53,12 +55,7 @@ class Lowering:
             self.protection = Protection(frozenset(), pinned)
         else:
             self.protection = protect(forward, step.saved, step.parameters, evaluate)
-        self.kernels = {
-            call: Kernel.of(call, evaluate)
-            for call in step.calls
-            if isinstance(call.func, OpOverload | Fused)
-        }
-        self.kernels |= kernels_inside(x.func for x in step.calls if isinstance(x.func, Stretch))
+        self.kernels = _kernels(step, evaluate) if kernels is None else kernels
         self.bodies = {
             call: Lowering(call.func.body, _first_chunk(call.func, sizes), costs)
             for call in step.calls
@@ -262,6 +259,12 @@ class Lowering:
         evaluate = evaluator(sizes)
         copied = (value for value in self.step.inputs if value in self.protection.copied)
         return sum(self.costs.allocated_bytes(evaluate(value.nbytes)) for value in copied)
+
+
+def _kernels(step: Step, evaluate: Evaluate) -> dict[Call, Kernel]:
+    own = (call for call in step.calls if isinstance(call.func, OpOverload | Fused))
+    inside = kernels_inside(call.func for call in step.calls if isinstance(call.func, Stretch))
+    return {call: Kernel.of(call, evaluate) for call in own} | inside
 
 
 def _compile(kernels: Iterable[Kernel]) -> bool:

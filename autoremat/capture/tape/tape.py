@@ -19,6 +19,7 @@ from autoremat.capture.tape.entries import CONSTANTS, PINNED, UNSEEN, Entry, Tap
 from autoremat.compat._higher_order import HigherOrderOperator, InsideMode, is_faking
 from autoremat.compat._torch import (
     OpOverload,
+    kernel_of,
     next_sequence_number,
     no_dispatch_modes,
     tensor_count,
@@ -222,7 +223,7 @@ class Tape(Recorder, InsideMode):
             return None
         if traits.decomposed:
             return self._decomposed(func, args, kwargs)
-        result = func(*args, **kwargs)
+        result = kernel_of(func)(*args, **kwargs)
         if func is _UNSAFE_VIEW and storages.is_dense(result, self.fake):  # it outlives its base
             slot = self._version(result.untyped_storage())
             if slot is not None:
@@ -266,7 +267,7 @@ class Tape(Recorder, InsideMode):
         if traits.may_draw and again is not None:
             result = self._draw(entry, args, kwargs)
         else:
-            result = func(*args, **kwargs)
+            result = kernel_of(func)(*args, **kwargs)
         for slot, storage in targets.items():
             call.writes += (self._overwrite(entry, slot, storage),)
         if type(result) is not Tensor:

@@ -155,15 +155,14 @@ class KeepPolicy:
         if position in fit.step.unscalable:
             measured_bytes = fit.step.workspaces.allocation_bytes(position, entry.call, free_bytes)
             return fit.step.standing_bytes + (measured_bytes or self._room_bytes or 0)
-        operands = [slot.nbytes / (self._size(fit, slot) or 1) for slot in entry.reads]
-        bound = max([1.0, self._growth, *operands]) ** 2  # as for an outer product
+        growth = max(1.0, self._growth)
+        for slot in entry.reads:
+            if (index := self._index(slot)) < len(fit.sizes) and slot.nbytes > fit.sizes[index]:
+                growth = max(growth, slot.nbytes / (fit.sizes[index] or 1))
+        bound = growth**2  # as for an outer product
         if need_bytes * bound > free_bytes:
             bound = _result_growth(entry, fit.made_bytes[position]) or bound
         return int(need_bytes * bound)
-
-    def _size(self, fit: Fit, slot: TapeSlot) -> int:
-        index = self._index(slot)
-        return fit.sizes[index] if index < len(fit.sizes) else slot.nbytes
 
 
 def _result_growth(entry: Entry, known_bytes: int) -> float | None:

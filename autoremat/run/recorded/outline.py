@@ -49,13 +49,10 @@ class Outline:
         notes: Sequence[str],
     ) -> None:
         """`eager` is the transcript's step as plain autograd runs it, with its kernels measured."""
-        tape, lowering = transcript.tape, Lowering(transcript.step(), {}, eager.costs)
+        tape = transcript.tape
+        lowering = Lowering(transcript.step(), {}, eager.costs, kernels=eager.kernels)
         self.kind, self.tokens = inputs.kind, [entry.token for entry in tape.entries]
-        self.ending, self.sources, self.costs = (
-            transcript.ending,
-            transcript.sources,
-            lowering.costs,
-        )
+        self.ending, self.sources, self.costs = transcript.ending, transcript.sources, eager.costs
         self.weights, self.notes = weights, tuple(notes)
         self.labels = [(call.module, call.source) for call in tape.calls]
         self.freed_at = {s.index: at for s, at in tape.freed_at.items() if isinstance(s, TapeSlot)}
@@ -116,6 +113,8 @@ class Outline:
         self.standing_bytes = transcript.standing_bytes
         self._needs, self._offers = self._windows()
         self._programs: dict[Schedule, Orders] = {}
+        self.listings: dict[Schedule, str] = {}
+        """The code of each schedule that has been run without transfers, for `Plan.code`."""
 
     def ending_otherwise(self, ending: Ending, sources: Sources) -> Outline:
         """The same problem and orders, for a shorter pass that has been padded to this one."""

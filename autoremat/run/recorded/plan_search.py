@@ -32,6 +32,7 @@ from autoremat.run.recorded.runtime import TapeRuntime
 from autoremat.run.recorded.sources import Sources
 from autoremat.run.recorded.survey import Survey
 from autoremat.run.recorded.transcript import Transcript
+from autoremat.run.recorded.workspace import Sampled
 from autoremat.run.session import Session
 from autoremat.run.weights import Weights
 from autoremat.solve.limits import require_plannable
@@ -45,6 +46,7 @@ class Recording:
 
     session: Session
     usages: Usages
+    sampled: Sampled
     expectation: Expectation
     tape: Tape
     inputs: Inputs
@@ -57,6 +59,7 @@ class PlanSearch:
         self._session, self._planner = recording.session, recording.session.planner
         self._usages, self._tape, self._inputs = recording.usages, recording.tape, recording.inputs
         self._run, self._turn, self._ending = run, turn, ending
+        self._sampled = recording.sampled
         self._measuring_bytes = 0
         self._sizes = sizes_of(self._tape.slots)
         self._kinds: dict[int, Kind] = {}
@@ -214,15 +217,18 @@ class PlanSearch:
                 self._kinds[op] = survey.kind_of(self._turn.own_nodes[work.node])
                 if usage := self._usages.get(self._kinds[op]):
                     known[op] = step.measured_work(problem, op, usage)
-            limit_bytes = self._planner.measuring_bytes()
+            nodes, limit_bytes = (lambda: self._turn.own_nodes), self._planner.measuring_bytes()
             return step.workspaces.measured(
-                problem, self._tape, lambda: self._turn.own_nodes, survey, known, limit_bytes
+                problem, self._tape, nodes, survey, self._sampled, known, limit_bytes
             )
 
     def _conclude(self, step: Outline, bare: Problem, found: Scheduled, baseline_bytes: int) -> Fit:
         solution, transfers = found.solution, found.transfers
         reserve, program = current_reserve(), step.program(solution.schedule, transfers)
         problem = reserve.added_to(bare)
+        listings = {} if transfers else step.listings
+        if solution.schedule not in listings:
+            listings[solution.schedule] = listing(program, self._tape.entries)
         plan = self._session.conclude(
             problem,
             solution,
@@ -233,7 +239,7 @@ class PlanSearch:
             weights=step.weights,
             slack_bytes=found.slack_bytes,
             notes=(*step.notes, *offload_notes(problem, transfers)),
-            code=listing(program, self._tape.entries),
+            code=listings[solution.schedule],
         )
         kinds = self._kinds or {op: work.kind for op, work in step.opaque.items() if work.kind}
         fit = Fit(

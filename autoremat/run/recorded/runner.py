@@ -39,6 +39,7 @@ from autoremat.run.recorded.recurrences import TimeChunks, may_recur
 from autoremat.run.recorded.running import running_pass
 from autoremat.run.recorded.sources import watch_results
 from autoremat.run.recorded.untaped import Untaped
+from autoremat.run.recorded.workspace import Sampled
 from autoremat.run.session import Session
 from autoremat.support.collector import nothing_promoted
 from autoremat.support.undo import locked, undoing
@@ -64,6 +65,7 @@ class Recorded:
         self._session, self._forward = session, forward
         self._chunks_time = not exact and may_recur(session.model)
         self._plans, self._usages, self._expectation = PlanCache(), Usages(), Expectation(reach)
+        self._sampled: Sampled = {}
         self._fitted: deque[object] = deque(maxlen=64)
         """Input sizes that have had a plan, each with its budget."""
 
@@ -173,7 +175,7 @@ class Recorded:
         tape.end()
         for slot, position in policy.freed_at.items():
             tape.freed_at[slot] = min(position, tape.freed_at.get(slot, position))
-        recording = Recording(session, self._usages, self._expectation, tape, inputs)
+        recording = Recording(session, self._usages, self._sampled, self._expectation, tape, inputs)
         return recording, Remains(tape, output, self._expectation, nodes)
 
     def _borrowing(

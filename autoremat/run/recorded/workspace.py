@@ -36,14 +36,17 @@ _MOST_DIMENSIONS = 64  # a larger integer argument is a size
 _MOST_GROWTH = 2
 _SLIGHT = 1 / 16  # of the step's unplanned peak
 
+Sampled = dict[Hashable, Work | None]
+"""One model's earlier samples. New inputs often leave the shapes in most layers as they were."""
+
 
 @dataclass(frozen=True)
 class _Sample:
     node: int
     """Counted from the pass's first node."""
     gradients: tuple[Layout | None, ...]
-    kind: int
-    """Equal for nodes that ran the same kernels."""
+    kind: Hashable
+    """Equal for nodes that ran the same kernels, whatever the sizes."""
 
 
 class Workspaces:
@@ -61,14 +64,12 @@ class Workspaces:
         self._slight_bytes = _SLIGHT * peak_bytes
         self._largest: dict[int, tuple[Kernel, int]] = {}
         """For an entry that needs little, its largest measured call and all that it allocated."""
-        self._sampled: dict[Hashable, Work | None] = {}
-        """Earlier samples, since new inputs often leave the shapes in most layers as they were."""
         self._samples: dict[int, _Sample] = {}
         for op, work in transcript.work_of.items():
             kernels = [lowering.kernels[call] for call, _ in work.calls if call in lowering.kernels]
             if work.gradients is not None and not all(map(scales, kernels)):
                 node = work.node - transcript.survey.nodes.start
-                self._samples[op] = _Sample(node, work.gradients, hash(tuple(kernels)))
+                self._samples[op] = _Sample(node, work.gradients, tuple(map(_sizeless, kernels)))
 
     def allocation_bytes(self, entry: int, call: Call, free_bytes: int) -> int | None:
         """What a call is about to allocate, or None if there is no room to find out."""
@@ -81,11 +82,12 @@ class Workspaces:
         tape: Tape,
         nodes: Callable[[], Mapping[int, Node]],
         survey: Survey,
+        sampled: Sampled,
         known: Mapping[int, Work],
         limit_bytes: float,
     ) -> Problem:
         """The problem with the workspace of this tape's sizes, and of the `known` ops."""
-        works = {**known, **self._works(nodes() if self._samples else {}, survey)}
+        works = {**known, **self._works(nodes() if self._samples else {}, survey, sampled)}
         calls = {op: tape.entries[index].call for op, index in self.entries.items()}
         forward = {op: Kernel.of(call) for op, call in calls.items()}
         kernels = kernels_inside(set(works.values()))
@@ -135,17 +137,17 @@ class Workspaces:
         if entry not in self._largest or _growth(kernel, self._largest[entry][0]) > 1:
             self._largest[entry] = kernel, nbytes
 
-    def _works(self, nodes: Mapping[int, Node], survey: Survey) -> dict[int, Work]:
-        if len(self._sampled) > _MOST_SAMPLES:
-            self._sampled.clear()
-        alike, works = self._sampled, {}
-        with survey.faking():
-            for op, sample in self._samples.items():
-                node = nodes[sample.node]
-                if (key := (sample.kind, survey.shapes_of(node))) not in alike:
-                    alike[key] = survey.sample(node, sample.gradients)
-                if (work := alike[key]) is not None:
-                    works[op] = work
+    def _works(self, nodes: Mapping[int, Node], survey: Survey, known: Sampled) -> dict[int, Work]:
+        if len(known) > _MOST_SAMPLES:
+            known.clear()
+        works = {}
+        for op, sample in self._samples.items():
+            node = nodes[sample.node]
+            if (key := (sample.kind, survey.shapes_of(node))) not in known:
+                with survey.faking():
+                    known[key] = survey.sample(node, sample.gradients)
+            if (work := known[key]) is not None:
+                works[op] = work
         return works
 
 
@@ -176,6 +178,10 @@ def _size_growth(size: int, known: int) -> float:
     if size <= known:
         return 1 if size >= known // 2 else math.inf
     return size / known if known > 1 else math.inf
+
+
+def _sizeless(kernel: Kernel) -> Hashable:
+    return kernel.func, *map(_kind, kernel.operands), *(x and _kind(x) for x in kernel.outputs)
 
 
 def _kind(x: Layout) -> Hashable:
