@@ -77,8 +77,8 @@ def with_weight(convert):
     return linear
 
 
-def four_bits(inputs, outputs, bias=False, nested=False):
-    layer = bitsandbytes.nn.Linear4bit(inputs, outputs, bias, torch.float32, nested, "nf4")
+def four_bits(inputs, outputs, bias=False, nested=False, dtype=torch.float32):
+    layer = bitsandbytes.nn.Linear4bit(inputs, outputs, bias, dtype, nested, "nf4")
     return layer.to("cpu").requires_grad_(False)
 
 
@@ -146,6 +146,15 @@ def test_it_runs_compiled_inside_the_budget(name, between):
         assert_same(ours := observe(model, x), eager, rounding=1e-5)
         assert ours.peak_bytes <= budget
     assert "fused_" in autoremat.get_plan(model).code
+
+
+def test_a_first_step_that_casts_the_biases_does_not_keep_later_ones_from_tracing():
+    model, plain, x = twins(lambda *sizes: four_bits(*sizes, bias=True, dtype=torch.bfloat16))
+    autoremat.optimize(model, "80%", exact=True)
+    for capture in ("recorded", "traced"):
+        assert_same(ours := observe(model, x), observe(plain, x))
+        plan = autoremat.get_plan(model)
+        assert plan.capture == capture and ours.peak_bytes <= plan.budget_bytes
 
 
 def test_four_bit_products_run_in_chunks():

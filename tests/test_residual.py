@@ -69,6 +69,12 @@ def test_the_floor_is_less_than_the_operands_of_one_attention(attend):
     assert floor_in_streams(Transformer(attend)) < 6
 
 
+def test_blocks_are_not_chunked_for_a_budget_that_costs_little_time(monkeypatch):
+    monkeypatch.setattr("autoremat.planning.variants.chunk_blocks", None)
+    plan, ours, eager = check(Transformer(), "80%", torch.randn(BATCH, LENGTH, 4), rounding=1e-5)
+    assert ours <= 0.8 * eager and plan.extra_seconds < 0.04 * plan.baseline_seconds
+
+
 def test_dropout_keeps_its_random_stream():
     """On a CPU it unfolds attention. The scores are eight streams, and their mask is two."""
     attend = functools.partial(F.scaled_dot_product_attention, dropout_p=0.1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from autoremat.budget import format_bytes
 from autoremat.solve.problem import Problem
@@ -24,6 +24,8 @@ class Reserve:
     """What the same work would need at the turn without a plan, which the baseline includes."""
     deferred_bytes: int = 0
     """The size of the logits that the step returns without computing them."""
+    early_bytes: int = field(default=0, compare=False)
+    """The part of `turn_bytes` that is in use already when a recorded forward pass ends."""
 
     @property
     def unplanned(self) -> Reserve:

@@ -14,9 +14,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autoremat.compat._torch import tree_leaves
+from autoremat.compat.stacks import trained_module
 from autoremat.errors import BudgetError, Untraceable
 from autoremat.plan.plan import Plan
 from autoremat.run.session import Session
@@ -46,6 +48,7 @@ class Patience:
         self._calls = Counter[Hashable]()
         """How often an unrolled loop has been called with each kind and sizes."""
         self._attempted: Hashable = None
+        self._first_types: list[torch.dtype] = []
 
     def require(self, args: Any, kwargs: Any) -> None:
         """Raise `Untraceable` unless this call should be traced."""
@@ -58,6 +61,8 @@ class Patience:
         if self._keeps_changing(kind, sizes) and self._falls_back_safely(kind, sizes, args, kwargs):
             raise Untraceable("it keeps changing from call to call")
         self._attempted = kind
+        if not self._session.stats.steps:
+            self._first_types = self._weight_types()
 
     def succeeded(self, plan: Plan) -> None:
         self._traces += 1
@@ -68,9 +73,16 @@ class Patience:
         self._attempted = None
 
     def failed(self, reason: str) -> None:
-        if (kind := self._attempted) is not None:
+        """A first step that casts its weights, as bitsandbytes does, says nothing of the next."""
+        kind, self._attempted = self._attempted, None
+        has_cast = not self._session.stats.steps and self._weight_types() != self._first_types
+        if kind is not None and not has_cast:
             self._failures[kind] += 1
-            self._reasons[kind], self._attempted = reason, None
+            self._reasons[kind] = reason
+
+    def _weight_types(self) -> list[torch.dtype]:
+        model = trained_module(self._session.model)
+        return [] if model is None else [x.dtype for x in model.parameters()]
 
     def _keeps_changing(self, kind: Hashable, sizes: tuple[int, ...]) -> bool:
         if self._traces >= _MOST_TRACES:

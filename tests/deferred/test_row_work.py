@@ -184,6 +184,20 @@ def test_a_recorded_step_counts_the_hidden_states_that_its_logits_keep(recorded)
     against_eager(own_loss, model=model)
 
 
+class Rescaled(torch.nn.Module):
+    def forward(self, x):
+        return x * x.detach().repeat(1, 1, 16).sin().mean(-1, keepdim=True)
+
+
+def test_a_recorded_step_catches_up_beside_the_gradients_of_its_own_loss(recorded):
+    """Those exist when the forward pass ends, before what the plan keeps has been made again."""
+    model, nn = Language(), torch.nn
+    blocks = (nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)) for _ in range(6))
+    model.embed, model.head = nn.Embedding(CLASSES, 64), nn.Linear(64, CLASSES)
+    model.mlp = nn.Sequential(*blocks, Rescaled())
+    against_eager(own_loss, "10MiB", model)
+
+
 def test_a_loss_for_each_sample_holds_no_head_gradient_for_each():
     def step(model, ids):
         logits = model(ids)

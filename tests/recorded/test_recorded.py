@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import autoremat
 from autoremat.cost import costs
 from autoremat.peak import measure_peak_bytes
+from autoremat.run.recorded.keep_policy import KeepPolicy
 
 pytestmark = pytest.mark.usefixtures("recorded")
 
@@ -115,6 +116,26 @@ def test_a_size_close_to_the_first_needs_no_solver(monkeypatch):
     peak(model, torch.randn(2048, WIDTH))
     monkeypatch.setattr("autoremat.planning.planner.Planner.ladder", None)
     assert peak(model, torch.randn(1900, WIDTH)) <= autoremat.get_plan(model).budget_bytes
+
+
+def test_a_pass_that_has_dropped_one_value_makes_only_that_again(monkeypatch):
+    model, x = autoremat.optimize(Net(depth=16), "60%"), torch.randn(2048, WIDTH)
+    peak(model, x)
+    keeps, dropped, counts = KeepPolicy.keeps, [], []
+
+    def all_but_the_first(policy, slot):
+        return keeps(policy, slot) and (bool(dropped) or bool(dropped.append(slot)))
+
+    def step():
+        before = autoremat.get_stats(model).ops_recomputed
+        loss = model(x)
+        counts.append(autoremat.get_stats(model).ops_recomputed - before)
+        loss.backward()
+
+    monkeypatch.setattr(KeepPolicy, "keeps", all_but_the_first)
+    model.zero_grad()
+    assert measure_peak_bytes(step) <= autoremat.get_plan(model).budget_bytes
+    assert 0 < counts[0] <= 8
 
 
 def test_a_slight_kernel_is_not_measured_at_each_size_that_the_data_gives(monkeypatch):

@@ -88,6 +88,16 @@ def test_cp_sat_improves_on_the_first_plan():
     assert refined.bound_seconds < refined.extra_seconds < first.extra_seconds
 
 
+def test_cp_sat_gets_no_plan_that_is_within_the_tolerance(monkeypatch):
+    problem = graphs.measured("resnet50")
+    budget_bytes = unplanned_peak_bytes(problem) // 2
+    monkeypatch.setattr("autoremat.solve.neighbourhoods.search_neighbourhoods", None)
+    found = solve.Solver(problem, tolerance=0.05).solve(budget_bytes)
+    step_seconds = sum(op.seconds for op in problem.ops)
+    assert found.peak_bytes <= budget_bytes
+    assert 0 < found.extra_seconds < found.bound_seconds + 0.05 * step_seconds
+
+
 def test_overwrites_lower_the_floor():
     plain = graphs.measured("vit")
     problem = graphs.with_overwrites(plain)

@@ -209,10 +209,12 @@ class DeferringRecorded:
         hollow = [term_of(x) for x in returned if is_hollow(x)]
         leaves = (x for term in hollow for x in sources(term) if isinstance(x, Leaf))
         call.operands = [x.source for x in leaves if not x.is_weight]
+        early_bytes = max(0, room.own_bytes - room.lasting_bytes)
         room.keep("hidden states", sum(head.hidden_bytes for head in room.heads))
         call.operands += [x for x in returned if type(x) is not Deferred]
         call.room, call.run = room, running_pass()
-        call.reserve = self._watched.deferral.reserve(room.heads, _reserve(room))
+        reserve = self._watched.deferral.reserve(room.heads, _reserve(room))
+        call.reserve = replace(reserve, early_bytes=early_bytes)
         reserve_instead(call.reserve)
         return call.operands
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence, Set
 
 from autoremat.capture.tape.entries import TapeSlot
 from autoremat.capture.tape.tape import Tape
+from autoremat.cost.reserve import current_reserve
 from autoremat.offload.transfers import Transfer
 from autoremat.planning.planner import Planner
 from autoremat.run.recorded.ending import Turn
@@ -52,8 +53,8 @@ def _peak_bytes(
     def size(slots: Iterable[int]) -> int:
         return sum(step.costs.allocated_bytes(tape.slots[index].nbytes) for index in slots)
 
-    held, ops = problem.reserved_bytes + size(have), list(step.entry_of)
-    peak = held
+    peak = held = problem.reserved_bytes + current_reserve().early_bytes + size(have)
+    ops = list(step.entry_of)
     for order in orders:
         entry = tape.entries[order.entry]
         made = size(slot.index for slot in entry.makes if not slot.external)
