@@ -138,6 +138,23 @@ def test_a_pass_that_has_dropped_one_value_makes_only_that_again(monkeypatch):
     assert 0 < counts[0] <= 8
 
 
+class Transcriber(Net):
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        scores, lengths = x.view(-1, 4, WIDTH).log_softmax(-1), torch.full((4,), len(x) // 4)
+        labels = torch.arange(1, 33).view(4, 8) % (WIDTH - 1) + 1
+        return nn.functional.ctc_loss(scores, labels, lengths, torch.full((4,), 8))
+
+
+def test_a_step_that_just_fits_does_so_when_the_tape_is_left_off():
+    """`ctc_loss` saves its lengths as tensors only under a dispatch mode."""
+    model, x = Transcriber(), torch.randn(2048, WIDTH)
+    autoremat.optimize(model, budget := int(1.03 * peak(model, x)))
+    assert max(peak(model, x) for _ in range(6)) <= budget
+    assert autoremat.get_stats(model).ops_recomputed < 100
+
+
 def test_a_slight_kernel_is_not_measured_at_each_size_that_the_data_gives(monkeypatch):
     count, measured, measure = 1000, [], costs.measure
 

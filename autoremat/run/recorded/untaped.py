@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import accumulate
 
 from autoremat.capture.tape.inputs import Inputs
 from autoremat.cost.reserve import current_reserve
@@ -12,6 +13,8 @@ from autoremat.run.recorded.plan_cache import PlanCache
 from autoremat.solve.simulate import simulate
 
 _AMPLE = 2  # a step that varies runs without a tape only if this many of it would fit
+_FEW = 1024  # elements. Under the tape some operators save more such tensors, as `ctc_loss` does.
+_BYTES_PER_ELEMENT = 32  # what one more saved element may take, with its gradient and temporaries
 
 
 class Untaped:
@@ -21,6 +24,13 @@ class Untaped:
         self._fit, self._growth = fit, growth
         self._allowance = room_bytes / (_AMPLE * max(1, fit.plan.peak_bytes))
         self._earlier, self._saved = max(1, sum(fit.numels)), 0
+        self._totals = [0, *accumulate(fit.numels)]
+        large = (at for at, numel in enumerate(fit.numels) if numel > _FEW)
+        self._before_large = [*large, len(fit.numels)]
+        """For each larger tensor of the earlier pass, and for its end, how many came before."""
+        self._large = 0
+        """How many tensors of more than a few elements the pass has saved."""
+        self._spare = max(0, room_bytes - fit.plan.peak_bytes) // _BYTES_PER_ELEMENT
 
     @classmethod
     def find(cls, known: PlanCache, inputs: Inputs, room_bytes: int | None) -> Untaped | None:
@@ -39,7 +49,10 @@ class Untaped:
         self._saved += numel
         if self._allowance >= 1:
             return self._saved <= self._allowance * self._earlier
-        return index < len(self._fit.numels) and numel <= self._fit.numels[index]
+        self._large += numel > _FEW
+        reached = self._before_large[min(self._large, len(self._before_large) - 1)]
+        count = min(max(index + 1, reached), len(self._fit.numels))
+        return self._saved <= self._totals[count] + self._spare
 
     def plan(self, numels: list[int]) -> Plan:
         """The earlier plan, scaled to a pass whose saved tensors had so many elements."""
