@@ -38,11 +38,18 @@ def train(name: str, budget: int | str | None = None) -> Run:
         seed(1)
     for _ in range(STEPS):
         model.zero_grad()
+        states = np.random.get_state(), torch.get_rng_state()
         run.peaks_bytes.append(measure_peak_bytes(lambda: run.observed.append(workload.step())))
         run.observed += [p.grad for p in model.parameters() if p.grad is not None]
         run.observed += [*(buffer.clone() for buffer in model.buffers()), torch.get_rng_state()]
         if budget is not None:
             run.plans.append(autoremat.get_plan(model))
+    if run.plans and run.plans[-1].capture == "recorded":  # a new path has no plan until it ends
+        np.random.set_state(states[0])
+        torch.set_rng_state(states[1])
+        model.zero_grad()
+        run.peaks_bytes.append(measure_peak_bytes(workload.step))
+        run.plans.append(autoremat.get_plan(model))
     return run
 
 
