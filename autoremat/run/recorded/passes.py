@@ -361,9 +361,8 @@ class RecordedPass:
         return unwatched(self._play, self.playback, handle, task)
 
     def _play(self, playback: Playback, handle: Handle, task: int) -> Tensor:
-        ref: Any = handle.ref
-        storage = playback.open(handle.index, ref.value.latest, task, self._alive)
-        return storages.window(storage, ref.layout)
+        storage = playback.open(handle.index, slot_of(handle), task, self._alive)
+        return storages.window(storage, handle.layout)
 
     def _unpack_early(self, ref: Ref) -> Tensor:
         """For a backward pass that runs inside the forward pass."""
