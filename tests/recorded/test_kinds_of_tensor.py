@@ -181,3 +181,21 @@ def test_the_callers_hooks_see_what_they_see_in_eager(name, run, most):
     plan = autoremat.get_plan(model)
     assert plan.peak_bytes <= 1.02 * most * plan.baseline_peak_bytes
     assert seen[1:] == seen[:1] * 3
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("compile", [False, True])
+def test_tensor_parallel_with_frozen_weights(mesh, compile):
+    """A `DTensor` may list its mesh among its inner tensors."""
+    model, styles = Net(), {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    for block in model.blocks:
+        parallelize_module(block, mesh, styles, src_data_rank=None)
+    model.requires_grad_(False)
+    x = rows().requires_grad_()
+    budget = int(0.8 * peak(model, x))
+    expected = x.grad
+    autoremat.optimize(model, budget, compile=compile)
+    for _ in range(4):
+        x.grad = None
+        assert peak(model, x) <= budget
+        torch.testing.assert_close(x.grad, expected)

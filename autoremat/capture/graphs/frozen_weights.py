@@ -1,17 +1,18 @@
 """Gives a graph plain tensors in place of frozen weights of a tensor subclass, as QLoRA has them.
 
-Dynamo has already followed such a weight's `__torch_function__`, so the graph needs only its data.
+Dynamo has already followed a dense one's `__torch_function__`, so the graph needs only its data.
 A wrapper with a `__torch_dispatch__` is passed as its inner tensors, and the graph puts it together
 again. The trace then sees the calls that the wrapper makes on those.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, fx, nn
 
+from autoremat.capture.tape import storages
 from autoremat.compat import _torch
 
 Result = TypeVar("Result")
@@ -29,7 +30,7 @@ class FrozenWeights:
         """The inputs of `module` that stand for those of Dynamo's graph."""
         plain = list(inputs)
         for at in reversed(self._positions):
-            plain[at : at + 1] = _plain_parts(inputs[at])
+            plain[at : at + 1] = map(_torch.as_frozen_parameter, storages.unwrapped(inputs[at]))
         return plain
 
     def call(self, function: Callable[[Sequence[Any]], Result], inputs: Sequence[Any]) -> Result:
@@ -46,17 +47,14 @@ class FrozenWeights:
 def _is_frozen_subclass(x: object) -> bool:
     if not isinstance(x, nn.Parameter) or type(x) in (nn.Parameter, _torch.FakeTensor):
         return False
-    is_dense = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return not x.requires_grad and (is_dense or _torch.is_wrapper(x))
+    return not x.requires_grad and _has_only_dense_parts(x)
 
 
-def _plain_parts(weight: Any) -> Iterator[Tensor]:
-    """Parameters that share the weight's memory and its version counters."""
-    if not _torch.is_wrapper(weight):
-        yield _torch.as_frozen_parameter(weight)
-        return
-    for name in weight.__tensor_flatten__()[0]:
-        yield from _plain_parts(getattr(weight, name))
+def _has_only_dense_parts(x: Any) -> bool:
+    """Not so for a `DTensor`, which lists its mesh among its inner tensors."""
+    if _torch.is_wrapper(x):
+        return all(_has_only_dense_parts(getattr(x, name)) for name in x.__tensor_flatten__()[0])
+    return isinstance(x, Tensor) and storages.is_dense(x, fake=False)
 
 
 def _taking_parts(module: fx.GraphModule, wrappers: set[int]) -> fx.GraphModule:
